@@ -1,0 +1,1 @@
+"""Families: the law of one site."""

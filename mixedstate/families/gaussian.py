@@ -1,0 +1,43 @@
+"""The Gaussian family."""
+
+import math
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mixedstate.arrays import Components
+from mixedstate.families.base import REAL_LINE, AbstractContinuous, Interval, Pair
+from mixedstate.noise import Noise
+
+if TYPE_CHECKING:
+    from mixedstate.integrability import Condition, Couplings
+
+
+class Gaussian(AbstractContinuous):
+    """Density ∝ exp(−b·x² + c·x) on the real line: mean c/2b and variance 1/2b.
+
+    A joint model is integrable when its precision matrix is positive definite on every support.
+    """
+
+    names = ("-x^2", "x")
+    support = REAL_LINE
+    positive = ("-x^2",)
+    degrees = (2, 1)
+
+    def statistics(self, x: Array) -> Components:
+        return -x * x, x
+
+    def log_normalizer(self, theta: Components) -> Array:
+        b, c = theta
+        return jnp.asarray(c * c * (0.25 / b) + 0.5 * jnp.log(math.pi / b))
+
+    def sample(self, noise: Noise, theta: Components) -> Array:
+        b, c = theta
+        return jnp.asarray(c * (0.5 / b) + noise.normal() * lax.rsqrt(2.0 * b))
+
+    def couplings(self) -> dict[Pair, Interval]:
+        return {("x", "x"): REAL_LINE}
+
+    def conditions(self, joint: "Couplings") -> "list[Condition]":
+        return joint.gaussian(square="-x^2", value="x")

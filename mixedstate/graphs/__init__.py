@@ -1,0 +1,1 @@
+"""Graphs: who neighbours whom."""

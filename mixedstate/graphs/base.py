@@ -1,0 +1,73 @@
+"""What a graph is: who neighbours whom."""
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import equinox as eqx
+
+from mixedstate.arrays import Host, Numeric, Shape
+from mixedstate.module import Module
+
+Offset = tuple[int, ...]
+
+
+class Edges(NamedTuple):
+    """The edges of one class, with sites numbered in row-major order."""
+
+    heads: Host
+    tails: Host
+    slots: Host
+    """Where each edge stands in a flattened per-edge array of its class."""
+
+
+class AbstractGraph(Module):
+    """Sites joined by oriented edges, each counted once and grouped in classes.
+
+    Sites are the trailing axes of an array; any leading axes are a batch.
+    """
+
+    ndim: eqx.AbstractVar[int]
+    """The number of array axes that index sites."""
+    classes: eqx.AbstractVar[tuple[str, ...]]
+    """A label for each class of edges."""
+    shape: eqx.AbstractVar[Shape | None]
+    """The shape of a field, or None if the graph fits any."""
+    mask: eqx.AbstractVar[Numeric | None]
+    """Which sites exist, or None if all do."""
+
+    @abc.abstractmethod
+    def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:
+        """The edge classes that have the given offsets; all of them for None."""
+
+    @abc.abstractmethod
+    def ends(self, k: int, values: Numeric) -> tuple[Numeric, Numeric]:
+        """Per-site values at the head and at the tail of each edge of class k."""
+
+    @abc.abstractmethod
+    def collect(self, k: int, to_heads: Numeric, to_tails: Numeric) -> Numeric:
+        """The sum at each site of what the edges of class k send to their two ends."""
+
+    @abc.abstractmethod
+    def edges(self, k: int, shape: Shape) -> Edges:
+        """The edges of class k that join existing sites."""
+
+    @abc.abstractmethod
+    def edge_shape(self, n_classes: int, shape: Shape) -> Shape:
+        """The shape of a per-edge array over that many classes."""
+
+    @abc.abstractmethod
+    def split(self, per_edge: Numeric) -> Sequence[Numeric]:
+        """The part of a per-edge array that belongs to each of its classes."""
+
+    @abc.abstractmethod
+    def join(self, parts: Sequence[Numeric]) -> Numeric:
+        """The inverse of `split`, for parts that may have leading batch axes."""
+
+    @abc.abstractmethod
+    def colouring(self, shape: Shape) -> Host:
+        """A colour for each site, such that no neighbours share one."""
+
+    @abc.abstractmethod
+    def check_shape(self, shape: Shape) -> None:
+        """Raise unless a field on this graph can have the shape."""
