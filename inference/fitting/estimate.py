@@ -1,0 +1,154 @@
+"""From an objective to a `Fit`: the prior that keeps values finite, and the standard errors."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import optax
+
+from mixedstate.arrays import Host
+from mixedstate.errors import DataError
+from mixedstate.inference.fitting.adapter import constrained
+from mixedstate.inference.fitting.coordinates import Coordinates
+from mixedstate.inference.fitting.optimise import Objective, Problem, Solution, newton
+from mixedstate.inference.fitting.quadratic import Curvature
+from mixedstate.inference.fitting.region import Region
+from mixedstate.inference.fitting.result import Fit, Status
+
+# Standard deviations of the weak prior in standardised units: for terms in indicators alone, and the rest.
+_PRIOR_WIDTHS = (30.0, 300.0)
+_PRIOR_SHARE = 0.01
+_FULL_COVARIANCE = 512
+_PROBES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What `fit` passes to every engine."""
+
+    optimizer: optax.GradientTransformation | None = None
+    max_steps: int | None = None
+    ridge: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.ridge < np.inf or (self.max_steps is not None and self.max_steps < 1):
+            raise DataError(f"need ridge ≥ 0 and max_steps ≥ 1, not {self.ridge} and {self.max_steps}")
+
+    def optimiser(self, rate: float = 1.0) -> optax.GradientTransformationExtraArgs:
+        """The step that the loop takes."""
+        return newton(rate) if self.optimizer is None else constrained(self.optimizer)
+
+    @property
+    def steps(self) -> int:
+        """The most steps that a deterministic fit takes."""
+        return self.max_steps or (100 if self.optimizer is None else 2000)
+
+
+class Estimator:
+    """Sets up the problem for a set of coordinates, and turns its solution into a `Fit`.
+
+    Args:
+        relax: A factor on the weak prior's precision.
+    """
+
+    def __init__(self, coordinates: Coordinates, ridge: float, relax: float = 1.0) -> None:
+        self.coordinates, self.region = coordinates, Region(coordinates)
+        self.prior = relax / np.where(coordinates.discrete(), *_PRIOR_WIDTHS) ** 2
+        self.precision = self.prior + ridge
+
+    def problem(self, objective: Objective, dtype: str, count: float | None = None) -> Problem:
+        """The objective with the penalty and the constraints."""
+        count = self.coordinates.summary.count if count is None else count
+        return Problem(
+            objective,
+            self.region,
+            self.precision,
+            self.coordinates.start,
+            count,
+            4 * np.finfo(dtype).eps.item(),
+        )
+
+    def feasible(self, point: Host) -> Host:
+        """The nearest point of the region."""
+        point = np.clip(point, self.region.lower, self.region.upper)
+        if not self.region.failing(point):
+            return point
+        from scipy.sparse import eye_array
+
+        return point + self.region.step(Curvature(eye_array(len(point))), 0 * point, point)
+
+    def prior_cost(self, point: Host) -> float:
+        """The weak prior's penalty, in nats."""
+        return float(0.5 * self.prior @ (point - self.coordinates.start) ** 2)
+
+    def report(
+        self,
+        solution: Solution,
+        method: str,
+        scores: tuple[Host, bool] | None,
+        log_likelihood: float | None = None,
+        extra: Host | None = None,
+    ) -> Fit:
+        """Describe a solution.
+
+        Args:
+            solution: Where the loop ended.
+            method: The kind of likelihood.
+            scores: The gradient's covariance as a design gives it, or None if it is the Hessian.
+            log_likelihood: Its value, if known.
+            extra: Further independent error, as a root with one row for each entry.
+        """
+        coordinates, curvature = self.coordinates, solution.curvature
+        size = len(solution.point)
+        root = _root(curvature, scores)
+        errors = curvature.solve(root)
+        effective = float(np.sum(root * errors))
+        probes = (
+            np.eye(size)
+            if size <= _FULL_COVARIANCE
+            else np.random.default_rng(0).normal(size=(size, _PROBES)) / _PROBES**0.5
+        )
+        # Where the prior, or rounding, supplies a noticeable share of the curvature, the data does not.
+        ignorance = np.sqrt(self.prior + curvature.damping)[:, None]
+        doubt = curvature.solve(ignorance * probes)
+        undetermined = np.linalg.norm(ignorance * doubt, axis=1) > _PRIOR_SHARE
+        errors = (
+            np.concatenate([errors, doubt, *([] if extra is None else [extra])], axis=1)
+            / coordinates.scale[:, None]
+        )
+        stderr = coordinates.unflatten(np.linalg.norm(errors, axis=1))
+
+        def named(flags: Host) -> tuple[str, ...]:
+            return (
+                tuple(name for name, at in coordinates.columns.items() if flags[at].any())
+                if flags.any()
+                else ()
+            )
+
+        return Fit(
+            model=coordinates.model_at(solution.point),
+            stderr={name: value if value.ndim else float(value) for name, value in stderr.items()},
+            status=Status.CONVERGED if solution.converged else Status.STOPPED,
+            steps=solution.steps,
+            method=method,
+            n_sites=round(coordinates.summary.count),
+            undetermined=named(undetermined),
+            constrained=named(self.region.at_bound | self.region.at_edge),
+            log_likelihood=log_likelihood,
+            effective_parameters=effective,
+            covariance=errors @ errors.T if size <= _FULL_COVARIANCE else None,
+        )
+
+
+def _root(curvature: Curvature, scores: tuple[Host, bool] | None) -> Any:
+    """R with R Rᵀ = J."""
+    matrix, is_root = (curvature.matrix, False) if scores is None else scores
+    if is_root:
+        return matrix
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        # On a small field the estimate of J can be indefinite; H stands in along those directions.
+        lower = np.linalg.cholesky(curvature.matrix + np.diag(10 * curvature.damping))
+        values, vectors = np.linalg.eigh(np.linalg.solve(lower, np.linalg.solve(lower, matrix).T))
+        return lower @ vectors * np.sqrt(np.where(values > 0, values, 1.0))

@@ -1,0 +1,81 @@
+"""Chromatic Gibbs sampling."""
+
+import dataclasses
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+from jax import Array
+
+from mixedstate.arrays import cast
+from mixedstate.graphs.graph import Graph
+from mixedstate.graphs.lattice import Lattice
+from mixedstate.inference.guarantee import Guarantee
+from mixedstate.inference.sampling.blocks import Blocks
+from mixedstate.inference.sampling.chains import AbstractChains
+from mixedstate.inference.sampling.layout import AbstractLayout, from_lanes, to_lanes
+from mixedstate.inference.sampling.planes import Planes
+from mixedstate.model import AutoModel
+from mixedstate.module import Module
+from mixedstate.noise import Words
+from mixedstate.terms import EdgeTerm
+
+
+class Gibbs(Module):
+    """Redraws all the sites of one colour at once, each from its conditional law.
+
+    Args:
+        dtype: "float32", or "float64" where JAX has it enabled.
+    """
+
+    dtype: str = eqx.field(static=True, default="float32")
+    guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
+
+    def start(self, model: AutoModel, fields: Array, free: Array | None) -> "GibbsChains":
+        """Chains that begin at `fields` and change only where `free` is true."""
+        chains: GibbsChains = _start(self, model, fields, free)
+        return chains
+
+
+class GibbsChains(AbstractChains):
+    """Gibbs chains. `heat`, if set, multiplies the couplings of each chain."""
+
+    model: AutoModel
+    layout: AbstractLayout
+    heat: Array | None = None
+
+    def fields(self) -> Array:
+        return from_lanes(self.layout.read(), self.layout.shape)
+
+    def sweep(self, seed: Words) -> Self:
+        return dataclasses.replace(self, layout=self.layout.sweep(seed, self.heat))
+
+    def at(self, fields: Array) -> Self:
+        """The same chains moved to other fields."""
+        return dataclasses.replace(
+            self, layout=self.layout.written(to_lanes(fields, self.layout.shape, len(fields)))
+        )
+
+    def heated(self, factors: Array) -> Self:
+        """The same chains with each one's couplings multiplied by its factor."""
+        shape = self.layout.shape
+        return dataclasses.replace(
+            self, heat=to_lanes(factors.reshape(-1, *[1] * len(shape)), shape, len(factors))
+        )
+
+
+@jax.jit
+def _start(engine: Gibbs, model: AutoModel, fields: Array, free: Array | None) -> GibbsChains:
+    model, fields = cast(model, engine.dtype), fields.astype(engine.dtype)
+    family, graph, chains = model.family, model.graph, len(fields)
+    shape = fields.shape[1 : 1 + graph.ndim]
+    if graph.mask is not None:
+        fields = jax.numpy.where(family.per_event(graph.mask), fields, family.vacant)
+        free = graph.mask[None] if free is None else free & graph.mask
+    fields, free = to_lanes(fields, shape, chains), None if free is None else to_lanes(free, shape, chains)
+    natural = model.natural_parameters()
+    if isinstance(graph, Lattice):
+        return GibbsChains(model, Planes.of(family, graph, shape, natural, fields, free))
+    assert isinstance(graph, Graph)
+    symmetric = all(term.symmetric for term in model.terms if isinstance(term, EdgeTerm))
+    return GibbsChains(model, Blocks.of(family, graph, natural, symmetric, fields, free))

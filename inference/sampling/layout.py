@@ -1,0 +1,92 @@
+"""How a sampler holds fields in memory."""
+
+import abc
+import math
+from collections.abc import Iterable
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mixedstate.arrays import Numeric, Shape
+from mixedstate.families.base import AbstractFamily
+from mixedstate.module import Module
+from mixedstate.noise import Noise, Words
+from mixedstate.terms import Matrix, apply
+
+_LANES_FROM = 8
+
+
+class AbstractLayout(Module):
+    """A model's parameters, and a batch of fields, arranged colour by colour.
+
+    Fields have axes (groups, *sites, lanes, *event). The chains lie along the lanes when there are
+    enough of them to fill a vector register, and along the groups otherwise.
+    """
+
+    family: eqx.AbstractVar[AbstractFamily]
+    shape: eqx.AbstractVar[Shape]
+
+    @abc.abstractmethod
+    def read(self) -> Array:
+        """The fields, with axes (groups, *sites, lanes, *event)."""
+
+    @abc.abstractmethod
+    def written(self, fields: Array) -> Self:
+        """The same layout holding other fields."""
+
+    @abc.abstractmethod
+    def sweep(self, seed: Words, heat: Array | None) -> Self:
+        """Redraw each colour in turn. `heat` multiplies each chain's couplings."""
+
+    def redraw(
+        self,
+        seed: Words,
+        numbers: Array,
+        alpha: dict[int, Numeric],
+        pull: dict[int, Numeric],
+        heat: Array | None,
+        old: Array,
+        free: Array | None,
+    ) -> Array:
+        """New values for sites of one colour, from their α and the pull of their neighbours."""
+        family, dtype = self.family, old.dtype
+        theta = []
+        for u in range(len(family.names)):
+            own = alpha.get(u, jnp.zeros((), dtype))
+            theta.append(own + (pull[u] if heat is None else heat * pull[u]) if u in pull else own)
+        new = family.sample(Noise(seed, numbers, dtype), tuple(theta)).astype(dtype)
+        if free is not None:
+            new = jnp.where(family.per_event(free), new, old)
+        # Without the barrier XLA fuses the draw into the in-place write, which it cannot vectorise.
+        fused: Array = lax.optimization_barrier(new)
+        return fused
+
+    def pull(self, neighbours: Iterable[tuple[Matrix, Array]]) -> dict[int, Numeric]:
+        """Σⱼ βᵢⱼ S(xⱼ)."""
+        total: dict[int, Numeric] = {}
+        for matrix, values in neighbours:
+            if matrix:
+                total = apply(matrix, self.family.site_statistics(values), total)
+        return total
+
+
+def to_lanes(array: Any, sites: Shape, chains: int) -> Array:
+    """From axes (chain, *sites, ...) to (groups, *sites, lanes, ...); a chain axis of length 1 stays so."""
+    if chains >= _LANES_FROM and sites[-1] < 16 * chains:
+        return jnp.moveaxis(array, 0, len(sites))[None]
+    return jnp.expand_dims(array, 1 + len(sites))
+
+
+def from_lanes(array: Array, sites: Shape) -> Array:
+    """The inverse of `to_lanes`."""
+    moved = jnp.moveaxis(array, 1 + len(sites), 1)
+    return moved.reshape(-1, *moved.shape[2:])
+
+
+def numbered(shape: Shape) -> Array:
+    """A different number for each entry, built from iotas so that it fuses with its consumer."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    steps = (lax.broadcasted_iota(jnp.uint32, shape, axis) * jnp.uint32(s) for axis, s in enumerate(strides))
+    return sum(steps, jnp.uint32(0))
