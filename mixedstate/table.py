@@ -28,7 +28,7 @@ class Table:
         """CSV text. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
         text = io.StringIO()
         rows = [self.columns, *zip(*self.columns.values())]
-        csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
+        csv.writer(text).writerows([inert(cell) for cell in row] for row in rows)
         return text.getvalue()
 
     def _cells(self) -> list[list[str]]:
@@ -91,5 +91,6 @@ def _text(cell: Any) -> str:
     return "" if cell is None else "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(cell))
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
+    """A cell that a spreadsheet will not run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

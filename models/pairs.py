@@ -1,0 +1,82 @@
+"""Successive frames as pairs, on a scale that does not depend on how they were stored."""
+
+import collections
+import itertools
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mixedstate.arrays import Host
+from mixedstate.errors import DataError
+from mixedstate.io.frames import Frames
+
+_AHEAD = 3
+_REPEAT_SHARE = 0.15
+_UNEVEN = 1.6
+
+
+class Pair(NamedTuple):
+    """Frames t and t + 1.
+
+    Attributes:
+        frame: The number of the first frame in its source.
+        time: Its time in seconds, if known.
+        repeated: Whether the second frame only repeats the first, exactly or up to compression noise.
+        uneven: Whether the time between them is far from the clip's usual.
+    """
+
+    first: Host
+    second: Host
+    frame: int
+    time: float | None
+    interval: float | None
+    repeated: bool = False
+    uneven: bool = False
+
+    def standardised(self) -> tuple[Host, Host]:
+        """Both frames in float32, less their mean and divided by their standard deviation."""
+        kind = np.result_type(self.first.dtype, np.float32)
+        sample = np.stack([thinned(self.first), thinned(self.second)]).astype(np.float64)
+        centre, spread = kind.type(sample.mean()), sample.std()
+        if spread == 0:  # the sample can miss a small object
+            spread = np.std([self.first, self.second]) or 1.0
+        first, second = (np.subtract(frame, centre, dtype=kind) for frame in (self.first, self.second))
+        for frame in first, second:
+            frame *= kind.type(1 / spread)
+        return first.astype(np.float32, copy=False), second.astype(np.float32, copy=False)
+
+
+def thinned(frame: Host) -> Host:
+    """About 30,000 pixels, in whole rows."""
+    return frame[:: max(frame.size // 30_000, 1) | 1]
+
+
+def pairs_of(frames: Frames) -> Iterator[Pair]:
+    """Each pair in turn. It reads three frames ahead, to tell a repeat from a scene that comes to rest."""
+    raw = _raw_pairs(frames)
+    waiting = collections.deque(itertools.islice(raw, _AHEAD))
+    if not waiting:
+        raise DataError(f"{frames.name}: motion needs at least two frames")
+    changes: collections.deque[float] = collections.deque(maxlen=_AHEAD)
+    intervals = collections.deque((p.interval for p, _ in waiting if p.interval), maxlen=25)
+    while waiting:
+        pair, change = waiting.popleft()
+        for later in itertools.islice(raw, 1):
+            waiting.append(later)
+            intervals.extend(filter(None, [later[0].interval]))
+        around = min((max(side) for side in (changes, [c for _, c in waiting]) if side), default=0.0)
+        repeated = change < _REPEAT_SHARE * around or (
+            change == 0 and np.array_equal(pair.first, pair.second)
+        )
+        ratio = pair.interval / statistics.median_low(intervals) if pair.interval else 1.0
+        changes.append(change)
+        yield pair._replace(repeated=repeated, uneven=not 1 / _UNEVEN < ratio < _UNEVEN)
+
+
+def _raw_pairs(frames: Frames) -> Iterator[tuple[Pair, float]]:
+    for number, ((before, first), (after, second)) in zip(frames.numbers, itertools.pairwise(frames.timed())):
+        interval = after - before if before is not None and after is not None and after > before else None
+        change = np.abs(np.subtract(thinned(second), thinned(first), dtype=np.float64)).mean()
+        yield Pair(first, second, number, before, interval), float(change)
