@@ -16,9 +16,18 @@ if TYPE_CHECKING:
         NotIntegrableError,
     )
     from mixedstate.families.base import AbstractContinuous, AbstractFamily
+    from mixedstate.families.beta import Beta
     from mixedstate.families.categorical import Bernoulli, Categorical
+    from mixedstate.families.exponential import Exponential
+    from mixedstate.families.gamma import Gamma
     from mixedstate.families.gaussian import Gaussian
+    from mixedstate.families.log_normal import LogNormal
     from mixedstate.families.mixed import MixedState
+    from mixedstate.families.mixed_gaussian import MixedGaussianLaw
+    from mixedstate.families.positive_gaussian import PositiveGaussian
+    from mixedstate.families.transformed import Asinh, Log, Power, Sqrt, Transform, Transformed
+    from mixedstate.families.truncated_exponential import TruncatedExponential
+    from mixedstate.families.vector_gaussian import VectorGaussian
     from mixedstate.graphs.graph import Graph
     from mixedstate.graphs.lattice import Lattice
     from mixedstate.model import AutoModel
@@ -29,23 +38,37 @@ if TYPE_CHECKING:
 __all__ = [
     "AbstractContinuous",
     "AbstractFamily",
+    "Asinh",
     "AutoModel",
     "Bernoulli",
+    "Beta",
     "Categorical",
     "ConvergenceError",
     "DataError",
     "EdgeTerm",
+    "Exponential",
+    "Gamma",
     "Gaussian",
     "Graph",
     "Lattice",
     "LimitError",
+    "Log",
+    "LogNormal",
+    "MixedGaussianLaw",
     "MixedState",
     "MixedStateError",
     "ModelError",
     "Noise",
     "NotIntegrableError",
+    "PositiveGaussian",
+    "Power",
     "SiteTerm",
+    "Sqrt",
     "Table",
+    "Transform",
+    "Transformed",
+    "TruncatedExponential",
+    "VectorGaussian",
     "default_terms",
     "inference",
     "io",

@@ -18,6 +18,7 @@ class Fields(NamedTuple):
         missing: Which existing sites are unobserved, or None if none is.
         batch: The leading axes that the replicates came in.
         shape: The shape of the sites.
+        imputed: Which sites hold drawn values: they serve as neighbours, but are not observed.
     """
 
     values: Host
@@ -25,6 +26,7 @@ class Fields(NamedTuple):
     missing: Host | None
     batch: Shape
     shape: Shape
+    imputed: Host | None = None
 
     @property
     def observed(self) -> Host:
@@ -32,7 +34,8 @@ class Fields(NamedTuple):
         present = (
             np.broadcast_to(True, (len(self.values), *self.shape)) if self.present is None else self.present
         )
-        return present if self.missing is None else present & ~self.missing
+        unseen = self.imputed if self.missing is None else self.missing
+        return present if unseen is None else present & ~unseen
 
 
 def as_numbers(x: Numeric, what: str = "the data") -> Host:

@@ -76,10 +76,11 @@ class AutoModel(Tabular, Module):
                     self.family.index(statistic)
             if isinstance(term, EdgeTerm):
                 self.graph.select(term.offsets)
-            if not isinstance(self.family, AbstractFinite) and isinstance(term.value, np.ndarray):
-                if not (finite := np.isfinite(term.value)).all():
-                    where = f" at {first_index(~finite)}" if finite.ndim else ""
-                    raise ModelError(f"the value of term {term.name!r} must be finite, but it is -inf{where}")
+            concrete = isinstance(term.value, np.ndarray)
+            labels = isinstance(term, SiteTerm) and isinstance(self.family, AbstractFinite)
+            if concrete and not labels and not (finite := np.isfinite(term.value)).all():
+                where = f" at {first_index(~finite)}" if finite.ndim else ""
+                raise ModelError(f"the value of term {term.name!r} must be finite, but it is -inf{where}")
         if (shape := self.shape) is not None:
             self._check_arrays(shape)
 
@@ -256,7 +257,11 @@ class AutoModel(Tabular, Module):
 
     def statistics(self, x: Numeric) -> dict[str, Array]:
         """The sufficient statistic T of each term, such that the log density is linear in φ·T."""
-        statistics = dict(zip(self.family.names, self.site_statistics(x)))
+        return self.statistics_of(self.site_statistics(x))
+
+    def statistics_of(self, site_statistics: Components) -> dict[str, Array]:
+        """The same from S(xᵢ) at every site, or from its mean if sites are independent."""
+        statistics = dict(zip(self.family.names, site_statistics))
         first = next(iter(statistics.values()))
         batch = first.shape[: first.ndim - self.graph.ndim]
         totals = {}

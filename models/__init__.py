@@ -7,7 +7,8 @@ from mixedstate import _lazy
 if TYPE_CHECKING:
     from mixedstate.models import motion_clusters, motion_texture
     from mixedstate.models.motion_texture.model import MotionTexture
+    from mixedstate.models.rainfall import Rainfall
 
-__all__ = ["MotionTexture", "motion_clusters", "motion_texture"]
+__all__ = ["MotionTexture", "Rainfall", "motion_clusters", "motion_texture"]
 
 __getattr__, __dir__ = _lazy.attach(__name__)

@@ -13,7 +13,8 @@ from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.optimise import Objective, Problem, Solution, newton
 from mixedstate.inference.fitting.quadratic import Curvature
 from mixedstate.inference.fitting.region import Region
-from mixedstate.inference.fitting.result import Fit, Status
+from mixedstate.inference.fitting.result import Fit
+from mixedstate.inference.results import Status
 
 # Standard deviations of the weak prior in standardised units: for terms in indicators alone, and the rest.
 _PRIOR_WIDTHS = (30.0, 300.0)

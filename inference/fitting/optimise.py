@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import optax
@@ -11,7 +11,6 @@ import optax
 from mixedstate.arrays import Host
 from mixedstate.errors import ConvergenceError
 from mixedstate.inference.fitting.quadratic import Curvature
-from mixedstate.inference.fitting.region import Region
 
 _HALVINGS = 40
 
@@ -27,6 +26,13 @@ class Evaluation(NamedTuple):
 Objective = Callable[[Host], Evaluation]
 
 
+class Stepper(Protocol):
+    """The part of a problem that is not smooth: its constraints, or a penalty with a proximal step."""
+
+    def step(self, curvature: Curvature, gradient: Host, point: Host) -> Host:
+        """The move from `point` that minimises the quadratic model together with that part."""
+
+
 @dataclasses.dataclass
 class Problem:
     """A convex objective, a quadratic penalty ½ Σ precision·(point − centre)², and a region.
@@ -37,7 +43,7 @@ class Problem:
     """
 
     objective: Objective
-    region: Region
+    region: Stepper
     precision: Host
     centre: Host
     count: float
@@ -132,13 +138,12 @@ def minimise(
             raise ConvergenceError("the likelihood is not finite: some conditional law is outside its domain")
         curvature = Curvature(here.hessian, max(problem.rounding / 100, 1e-14))
         newton_step = problem.region.step(curvature, here.gradient, point)
-        if average_from is None and (np.abs(newton_step) <= tolerance * (1 + np.abs(point))).all():
+        gain = -0.5 * here.gradient @ newton_step
+        small = (np.abs(newton_step) <= tolerance * (1 + np.abs(point))).all()
+        if average_from is None and small and gain <= max(tolerance, 10 * tolerance**2 * problem.count):
             # Convergence is quadratic, so this last step needs no check.
-            if (gain := -0.5 * here.gradient @ newton_step) <= max(
-                tolerance, 10 * tolerance**2 * problem.count
-            ):
-                here = here._replace(value=None if here.value is None else here.value - gain)
-                return Solution(point + newton_step, True, steps, here, curvature)
+            here = here._replace(value=None if here.value is None else here.value - gain)
+            return Solution(point + newton_step, True, steps, here, curvature)
         move, state = optimiser.update(here.gradient, state, point, newton_step=newton_step, problem=problem)
         if average_from is None and not move.any():
             break

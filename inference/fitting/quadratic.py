@@ -6,31 +6,36 @@ from typing import Any
 import numpy as np
 
 from mixedstate.arrays import Host
+from mixedstate.errors import ConvergenceError
 
 DENSE_PARAMETERS = 6000
 _SMALL = 128
 
 
 class Curvature:
-    """A positive semi-definite matrix, dense or sparse, ready for solving.
-
-    Attributes:
-        damping: What was added to the diagonal to make the matrix definite despite rounding.
-    """
+    """A positive semi-definite matrix, dense or sparse, that is factorised when first needed."""
 
     def __init__(self, matrix: Any, rounding: float = 1e-13) -> None:
-        self.matrix, diagonal = matrix, matrix.diagonal()
+        self.matrix, self._ridge = matrix, rounding
         self.dense = isinstance(matrix, np.ndarray)
-        self._scale = 1 / np.sqrt(np.maximum(diagonal, 1e-300))
-        while True:
+        self._scale = 1 / np.sqrt(np.maximum(matrix.diagonal(), 1e-300))
+
+    @functools.cached_property
+    def _solve(self) -> Any:
+        while self._ridge < 1e6:
             try:
-                self._solve = self._factorise(rounding)
-                break
+                return self._factorise(self._ridge)
             except np.linalg.LinAlgError:
-                if rounding > 1e6:
-                    raise
-                rounding *= 100
-        self.damping = rounding * diagonal
+                self._ridge *= 100
+        raise ConvergenceError(
+            "the likelihood's curvature is not positive: check the family with check_family"
+        )
+
+    @property
+    def damping(self) -> Host:
+        """What is added to the diagonal to make the matrix definite despite rounding."""
+        _ = self._solve
+        return np.asarray(self._ridge / self._scale**2)
 
     def _factorise(self, ridge: float) -> Any:
         scale, size = self._scale, len(self._scale)

@@ -1,21 +1,14 @@
 """The result of a fit."""
 
 import dataclasses
-import enum
 from typing import Any
 
 import numpy as np
 
 from mixedstate.arrays import Host
+from mixedstate.inference.results import Status
 from mixedstate.model import AutoModel
 from mixedstate.table import Table, Tabular, describe
-
-
-class Status(enum.StrEnum):
-    """How an iteration ended."""
-
-    CONVERGED = "converged"
-    STOPPED = "stopped before converging"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -187,9 +187,7 @@ def _flatten(lattice: Lattice, vacant: float, fields: Fields, dtype: str) -> tup
         values, roles = np.full((*padded, *event), vacant, dtype), np.zeros(padded, np.uint8)
     inside = tuple(slice(before, before + n) for (before, _), n in zip(widths, used.shape))
     values[inside] = fields.values
-    roles[inside] = (
-        _USED if fields.present is None and fields.missing is None else used.view(np.uint8) * _USED
-    )
+    roles[inside] = used.view(np.uint8) * _USED if any(used.strides) else _USED * int(used.flat[0])
     distances = np.array(lattice.offsets) @ np.array(roles.strides[1:])
     return values.reshape(-1, *event), roles.ravel(), distances.astype(np.int32)
 

@@ -44,29 +44,19 @@ class StoredDesign(AbstractDesign):
         model: The model.
         fields: The data. A missing site, and each of its neighbours, is left out.
         dtype: The precision.
-        used: Count just these sites, whose neighbours all have values.
-        coordinates: Those of an earlier design for the same model.
     """
 
-    def __init__(
-        self,
-        model: AutoModel,
-        fields: Fields,
-        dtype: str,
-        used: Host | None = None,
-        coordinates: Coordinates | None = None,
-    ) -> None:
+    def __init__(self, model: AutoModel, fields: Fields, dtype: str) -> None:
         self.dtype, self._model, family = dtype, model, model.family
         self._n, self._replicates = n, replicates = math.prod(fields.shape), len(fields.values)
         self._edges = [model.graph.edges(k, fields.shape) for k in range(len(model.graph.classes))]
         self._adjacency = adjacency(model, fields.shape)
         values = fields.values.reshape(replicates, n, *family.event_shape).swapaxes(0, 1).astype(dtype)
-        used = (fields.observed if used is None else used).reshape(replicates, n).T
+        used = fields.observed.reshape(replicates, n).T
         if fields.missing is not None:
             used = used & (self._adjacency @ fields.missing.reshape(replicates, n).T.astype(np.float32) == 0)
-        if coordinates is None:
-            totals = np.asarray(summarise(family, values, used), np.float64)
-            coordinates = Coordinates(model, fields.shape, Summary.of(totals))
+        totals = np.asarray(summarise(family, values, used), np.float64)
+        coordinates = Coordinates(model, fields.shape, Summary.of(totals))
         self.coordinates, self._size = coordinates, len(coordinates.scale)
         self._local = not all(term.shared for term in coordinates.free)
         statistics = dict(zip(family.names, map(np.asarray, _statistics(family, values))))

@@ -11,7 +11,7 @@ from jax import Array, lax
 from mixedstate.arrays import Numeric, Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.graph import Graph
-from mixedstate.inference.sampling.layout import AbstractLayout, numbered
+from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, numbered
 from mixedstate.module import Module
 from mixedstate.noise import Words
 from mixedstate.terms import Matrix, NaturalParameters, accumulate
@@ -86,7 +86,7 @@ class Blocks(AbstractLayout):
     def read(self) -> Array:
         return _gather(self.state, self.positions)
 
-    def sweep(self, seed: Words, heat: Array | None) -> Self:
+    def sweep(self, seed: Words, adjustment: Adjustment) -> Self:
         count, _, size = self.rows.neighbours.shape
 
         def spread(tree: Numeric, slot: int | slice = slice(None)) -> Numeric:
@@ -103,7 +103,7 @@ class Blocks(AbstractLayout):
                     total = jnp.zeros(numbers.shape, state.dtype)
                     accumulate(pull, u, total.at[:, row.spilled_lanes].add(part, mode="promise_in_bounds"))
             numbers += b.astype(jnp.uint32) * jnp.uint32(numbers.size)
-            new = self.redraw(seed, numbers, spread(row.alpha), pull, heat, old, row.free)
+            new = self.redraw(seed, numbers, spread(row.alpha), pull, adjustment, old, row.free)
             return lax.dynamic_update_slice_in_dim(state, new, b * size, axis=1)
 
         return dataclasses.replace(self, state=lax.fori_loop(0, count, update, self.state))

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
@@ -108,4 +109,4 @@ def whole_fields(model: AutoModel, fields: Array) -> Array:
 
 def sufficient_statistics(model: AutoModel, fields: Array) -> dict[str, Array]:
     """The observer that keeps each term's statistic."""
-    return model.statistics(fields)
+    return OrderedDict(model.statistics(fields))  # JAX would sort the keys of a plain one

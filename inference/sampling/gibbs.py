@@ -13,7 +13,7 @@ from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.sampling.blocks import Blocks
 from mixedstate.inference.sampling.chains import AbstractChains
-from mixedstate.inference.sampling.layout import AbstractLayout, from_lanes, to_lanes
+from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, from_lanes, to_lanes
 from mixedstate.inference.sampling.planes import Planes
 from mixedstate.model import AutoModel
 from mixedstate.module import Module
@@ -38,30 +38,21 @@ class Gibbs(Module):
 
 
 class GibbsChains(AbstractChains):
-    """Gibbs chains. `heat`, if set, multiplies the couplings of each chain."""
+    """Gibbs chains."""
 
     model: AutoModel
     layout: AbstractLayout
-    heat: Array | None = None
 
     def fields(self) -> Array:
         return from_lanes(self.layout.read(), self.layout.shape)
 
-    def sweep(self, seed: Words) -> Self:
-        return dataclasses.replace(self, layout=self.layout.sweep(seed, self.heat))
-
-    def at(self, fields: Array) -> Self:
-        """The same chains moved to other fields."""
-        return dataclasses.replace(
-            self, layout=self.layout.written(to_lanes(fields, self.layout.shape, len(fields)))
-        )
-
-    def heated(self, factors: Array) -> Self:
-        """The same chains with each one's couplings multiplied by its factor."""
+    def sweep(self, seed: Words, heat: Array | None = None, tilt: Array | None = None) -> Self:
+        """Update every free site once. `heat` and `tilt` hold one number a chain, as in `Adjustment`."""
         shape = self.layout.shape
-        return dataclasses.replace(
-            self, heat=to_lanes(factors.reshape(-1, *[1] * len(shape)), shape, len(factors))
+        adjustment = jax.tree.map(
+            lambda a: to_lanes(a.reshape(-1, *[1] * len(shape)), shape, len(a)), Adjustment(heat, tilt)
         )
+        return dataclasses.replace(self, layout=self.layout.sweep(seed, adjustment))
 
 
 @jax.jit

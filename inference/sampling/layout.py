@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,6 +16,13 @@ from mixedstate.noise import Noise, Words
 from mixedstate.terms import Matrix, apply
 
 _LANES_FROM = 8
+
+
+class Adjustment(NamedTuple):
+    """Changes to each chain's model: `heat` multiplies its couplings, and `tilt` is added to its α of `s`."""
+
+    heat: Array | None = None
+    tilt: Array | None = None
 
 
 class AbstractLayout(Module):
@@ -37,8 +44,8 @@ class AbstractLayout(Module):
         """The same layout holding other fields."""
 
     @abc.abstractmethod
-    def sweep(self, seed: Words, heat: Array | None) -> Self:
-        """Redraw each colour in turn. `heat` multiplies each chain's couplings."""
+    def sweep(self, seed: Words, adjustment: Adjustment) -> Self:
+        """Redraw each colour in turn."""
 
     def redraw(
         self,
@@ -46,16 +53,18 @@ class AbstractLayout(Module):
         numbers: Array,
         alpha: dict[int, Numeric],
         pull: dict[int, Numeric],
-        heat: Array | None,
+        adjustment: Adjustment,
         old: Array,
         free: Array | None,
     ) -> Array:
         """New values for sites of one colour, from their α and the pull of their neighbours."""
         family, dtype = self.family, old.dtype
-        theta = []
+        (heat, tilt), theta = adjustment, []
         for u in range(len(family.names)):
             own = alpha.get(u, jnp.zeros((), dtype))
             theta.append(own + (pull[u] if heat is None else heat * pull[u]) if u in pull else own)
+        if tilt is not None:
+            theta[family.index("s")] += tilt
         new = family.sample(Noise(seed, numbers, dtype), tuple(theta)).astype(dtype)
         if free is not None:
             new = jnp.where(family.per_event(free), new, old)

@@ -13,7 +13,7 @@ from mixedstate.arrays import Numeric, Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import Offset
 from mixedstate.graphs.lattice import Lattice, as_slices, opposite
-from mixedstate.inference.sampling.layout import AbstractLayout, numbered
+from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, numbered
 from mixedstate.noise import Words
 from mixedstate.terms import Matrix, NaturalParameters, transposed
 
@@ -156,7 +156,7 @@ class Planes(AbstractLayout):
             parts = [lax.collapse(stack, axis, axis + 2) for stack in stacks]
         return parts[0][(slice(None), *map(slice, g.shape))]
 
-    def sweep(self, seed: Words, heat: Array | None) -> Self:
+    def sweep(self, seed: Words, adjustment: Adjustment) -> Self:
         g, planes = self.geometry, dict(self.planes)
 
         def take(block: Block, shift: Offset | None = None) -> Array:
@@ -175,7 +175,7 @@ class Planes(AbstractLayout):
             old = take(block)
             numbers = numbered(old.shape[: len(block) + 2])
             pull = self.pull((matrix, take(block, e)) for matrix, e in zip(beta, g.directions))
-            new = self.redraw(seed, numbers + jnp.uint32(used), alpha, pull, heat, old, free)
+            new = self.redraw(seed, numbers + jnp.uint32(used), alpha, pull, adjustment, old, free)
             used += numbers.size
             put(block, new)
             for part, image in g.images(block):

@@ -20,6 +20,7 @@ from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.sampling.burn_in import converge, require_finite
 from mixedstate.inference.sampling.chains import AbstractChains, Observer, Sampler, whole_fields
 from mixedstate.inference.sampling.gibbs import Gibbs
+from mixedstate.inference.sampling.held import HELD_SWEEPS, HeldChains, check_share
 from mixedstate.inference.sampling.starts import STARTS, Start, initial_fields
 from mixedstate.model import AutoModel
 from mixedstate.module import Module
@@ -47,6 +48,7 @@ class Run(Module):
     model: AutoModel
     given: Numeric | None
     free: Numeric | None
+    atom_share: Numeric | None
     engine: Sampler = eqx.field(static=True)
     batch: Shape = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
@@ -62,6 +64,7 @@ class Run(Module):
         init: Numeric | Start = "half",
         clamp: Numeric | None = None,
         engine: Sampler | None = None,
+        atom_share: Numeric | None = None,
     ) -> "Run":
         """Validate what `sample` takes."""
         if not isinstance(key, jax.Array) or not isinstance(model, AutoModel):
@@ -81,7 +84,11 @@ class Run(Module):
         if clamp is not None and not is_traced(clamp):
             clamp = as_mask(clamp, (*batch, *sites) if np.ndim(clamp) > len(sites) else sites, "clamp")
         free = None if clamp is None else ~clamp.reshape(-1, *sites)
-        return cls(key, model, given, free, engine or Gibbs(), batch, sites, init)
+        engine = engine or Gibbs()
+        if atom_share is not None:
+            check_share(model, engine, atom_share)
+            init = "continuous" if init == "half" else init  # bands would outlive the run
+        return cls(key, model, given, free, atom_share, engine, batch, sites, init)
 
     def begin(self) -> tuple[AbstractChains, Words]:
         """The chains at their start, and the seed to run them with."""
@@ -90,7 +97,8 @@ class Run(Module):
             fields = initial_fields(fold(seed, 0), self.model, shape, self.kind, self.engine.dtype)
         else:
             fields = jnp.broadcast_to(self.given, (*shape, *self.model.family.event_shape))
-        return self.engine.start(self.model, fields, self.free), fold(seed, 1)
+        chains = self.engine.start(self.model, fields, self.free)
+        return chains if self.atom_share is None else HeldChains.of(chains, self.atom_share), fold(seed, 1)
 
     def observe(
         self, sweeps: int | None, draws: int, thin: int, observe: Observer, average: bool = False
@@ -98,6 +106,8 @@ class Run(Module):
         """Burn in for some sweeps, or until converged, and then record."""
         plan = _Plan(at_least(1, draws, "draws"), observe, average, self.batch)
         at_least(1, thin, "thin")
+        if sweeps is None and self.atom_share is not None:
+            sweeps = HELD_SWEEPS
         if self.engine.guarantee is Guarantee.EXACT:
             done = 1
             with jax.enable_x64(self.engine.dtype == "float64"):

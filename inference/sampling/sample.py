@@ -22,6 +22,7 @@ def sample(
     thin: int = 1,
     init: Numeric | Start = "half",
     clamp: Numeric | None = None,
+    atom_share: float | None = None,
     engine: Sampler | None = None,
 ) -> Array:
     """Draw fields from a model.
@@ -38,6 +39,9 @@ def sample(
         init: A starting field, one for each chain, or "atoms", "continuous" or "half". From half atoms
             and half continuous values, a model that has two phases ends in the stable one.
         clamp: True at the sites that keep their value in `init`.
+        atom_share: Hold the share of sites on atoms near this value. Fits to real data often lie just
+            off a phase transition, and left alone simulate to nearly all atoms or none. Patches keep
+            growing as such a run goes on, so `sweeps` (by default 1000) sets their size.
         engine: `Gibbs()` by default.
 
     Returns:
@@ -50,7 +54,7 @@ def sample(
         >>> inference.sample(jax.random.key(0), model, (16, 24), chains=3).shape
         (3, 16, 24)
     """
-    run = Run.of(key, model, shape, chains, init, clamp, engine)
+    run = Run.of(key, model, shape, chains, init, clamp, engine, atom_share)
     if draws is None:
         return run.observe(sweeps, 1, thin, _nothing).state
     fields: Array = run.observe(sweeps, draws, thin, whole_fields).values

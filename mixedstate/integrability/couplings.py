@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,22 +121,14 @@ class Couplings:
         text = "the parameter of {!r} must be positive, whichever neighbours are on atoms"
         return [Condition(text.format(u), value, value * 0.0) for u, value in worst.items()]
 
-    def repulsive(self, *names: str, free: Iterable[Pair] = ()) -> list[Condition]:
+    def repulsive(self, *names: str, free: Sequence[Pair] = ()) -> list[Condition]:
         """Couplings among these statistics are ≤ 0, and other continuous couplings but `free` are 0.
 
         If the named statistics never change sign, and all have the same one, such couplings only lower
         the density.
         """
-        conditions = []
-        for u, v in itertools.product(self.continuous, repeat=2):
-            if self.coupled(u, v) and (u, v) not in free:
-                beta = self.beta(u, v)
-                signed = u in names and v in names
-                text = f"the coupling of {u!r} with {v!r} must be {'at most ' if signed else ''}0"
-                conditions.append(Condition(text, beta * 0.0, beta, strict=False))
-                if not signed:
-                    conditions.append(Condition(text, beta, beta * 0.0, strict=False))
-        return conditions
+        pairs = (pair for pair in itertools.product(self.continuous, repeat=2) if pair not in free)
+        return [c for u, v in pairs for c in self._zero(u, v, or_less=u in names and v in names)]
 
     def gaussian(self, *, square: str, value: str, positive: bool = False) -> list[Condition]:
         """The conditions for statistics −y² and y: the precision is positive definite on every support.
@@ -168,6 +160,30 @@ class Couplings:
         if definite.violated(self.slack).any() and any(square in p for t in others for p, _ in t.statistics):
             return [*signs, dominant]
         return [*signs, definite]
+
+    def vector_gaussian(
+        self, *, squares: Mapping[tuple[int, int], str], values: Sequence[str]
+    ) -> list[Condition]:
+        """The conditions for statistics −yᵢyⱼ, named by `squares[i, j]` for i ≤ j, and yᵢ, named by `values`."""
+        conditions = self.repulsive(free=list(itertools.product(values, repeat=2)))
+        for square, flag in itertools.product(squares.values(), self.family.indicators):
+            conditions += self._zero(square, flag) + self._zero(flag, square)
+        size = range(len(values))
+        diagonal = [
+            [self.alpha(squares[min(i, j), max(i, j)]) * (1.0 if i == j else 0.5) for j in size] for i in size
+        ]
+        couplings = [[self.beta(u, v) for v in values] for u in values]
+        return [*conditions, spectrum.positive_definite(self, diagonal, couplings)]
+
+    def _zero(self, u: str, v: str, or_less: bool = False) -> list[Condition]:
+        if not self.coupled(u, v):
+            return []
+        beta, text = (
+            self.beta(u, v),
+            f"the coupling of {u!r} with {v!r} must be {'at most ' if or_less else ''}0",
+        )
+        sides = [(beta * 0.0, beta), (beta, beta * 0.0)]
+        return [Condition(text, bound, load, strict=False) for bound, load in sides[: 2 - or_less]]
 
     def _linear(self, key: str | Pair, rows: int, ignoring: tuple[str, ...]) -> Linear:
         if (key, ignoring) not in self._cache:

@@ -1,0 +1,45 @@
+"""The log-normal family."""
+
+import math
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jax import Array
+
+from mixedstate.arrays import Components
+from mixedstate.families.base import REAL_LINE, AbstractContinuous, Interval, Pair
+from mixedstate.families.gaussian import Gaussian
+from mixedstate.noise import Noise
+
+if TYPE_CHECKING:
+    from mixedstate.integrability import Condition, Couplings
+
+
+class LogNormal(AbstractContinuous):
+    """log x is Gaussian, and a joint model is integrable when the Gaussian one is.
+
+    An atom acts on its neighbours as x = 1 would, so couple `s` with `log x` unless the unit is natural.
+    """
+
+    names = ("-log^2 x", "log x")
+    support = (0.0, math.inf)
+    positive = ("-log^2 x",)
+    degrees = Gaussian.degrees
+
+    def statistics(self, x: Array) -> Components:
+        return Gaussian().statistics(jnp.log(x))
+
+    def log_base_measure(self, x: Array) -> Array:
+        return -jnp.log(x)
+
+    def log_normalizer(self, theta: Components) -> Array:
+        return Gaussian().log_normalizer(theta)
+
+    def sample(self, noise: Noise, theta: Components) -> Array:
+        return self.inside(jnp.exp(Gaussian().sample(noise, theta)))
+
+    def couplings(self) -> dict[Pair, Interval]:
+        return {("log x", "log x"): REAL_LINE}
+
+    def conditions(self, joint: "Couplings") -> "list[Condition]":
+        return joint.gaussian(square="-log^2 x", value="log x")
