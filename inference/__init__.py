@@ -16,15 +16,23 @@ if TYPE_CHECKING:
     from mixedstate.inference.fitting.result import Fit
     from mixedstate.inference.fitting.selection import EdgePath, select_edges
     from mixedstate.inference.guarantee import Guarantee
+    from mixedstate.inference.labels.graph_cut import GraphCut
+    from mixedstate.inference.labels.local import ICM, Annealing, MeanField
+    from mixedstate.inference.labels.propagation import BeliefPropagation
+    from mixedstate.inference.labels.verbs import marginals, mode
     from mixedstate.inference.partition import ClampedSite, ThermodynamicIntegration, log_partition
     from mixedstate.inference.results import Estimate, Marginals, Mode, Status
     from mixedstate.inference.sampling.gibbs import Gibbs
     from mixedstate.inference.sampling.impute import impute
     from mixedstate.inference.sampling.run import Trace
     from mixedstate.inference.sampling.sample import sample, trace
+    from mixedstate.inference.sampling.sharded import Sharded
     from mixedstate.inference.sampling.tempering import ParallelTempering
 
 __all__ = [
+    "ICM",
+    "Annealing",
+    "BeliefPropagation",
     "BlockLikelihood",
     "Bootstrap",
     "ClampedSite",
@@ -33,13 +41,16 @@ __all__ = [
     "Exact",
     "Fit",
     "Gibbs",
+    "GraphCut",
     "Guarantee",
     "Marginals",
     "MaximumLikelihood",
+    "MeanField",
     "Mode",
     "ParallelTempering",
     "PhaseTest",
     "PseudoLikelihood",
+    "Sharded",
     "Simulation",
     "Status",
     "Stream",
@@ -53,6 +64,8 @@ __all__ = [
     "impute",
     "log_partition",
     "log_score",
+    "marginals",
+    "mode",
     "newton",
     "phase_test",
     "sample",

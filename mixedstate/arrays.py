@@ -53,6 +53,15 @@ def as_float(x: Numeric) -> jax.Array:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(jnp.float32)
 
 
+def to_host(array: Numeric) -> Host:
+    """A NumPy copy, gathered from the other processes if they hold part of it."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        from jax.experimental import multihost_utils
+
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
 def first_index(where: Host) -> tuple[int, ...]:
     """The position of the first true entry."""
     return tuple(int(i) for i in np.unravel_index(np.argmax(where), where.shape))

@@ -12,3 +12,6 @@ def require(count: int, limit: int, what: str) -> None:
     """Refuse `count` of `what` if that is more than `limit`."""
     if count > limit:
         raise LimitError(f"{count:,} {what} is past the limit of {limit:,}")
+
+
+REGIONS = 64

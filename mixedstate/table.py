@@ -47,7 +47,7 @@ class Table:
             ).rstrip()
             for row in cells
         ]
-        return "\n".join(filter(None, [self.title, *lines, *self.notes]))
+        return "\n".join(filter(None, [_text(self.title), *lines, *map(_text, self.notes)]))
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: list[str]) -> str:

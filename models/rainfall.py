@@ -1,18 +1,14 @@
 """Rain as a mixed-state field: exactly zero, or a positive amount."""
 
-import math
-
 import mixedstate as ms
-
-SQUARED_DIFFERENCE = {("-x^2", "s"): 1, ("s", "-x^2"): 1, ("x", "x"): 2}
 
 
 def Rainfall(graph: ms.Lattice | ms.Graph | None = None) -> ms.AutoModel:
     """Dry, or a positive Gaussian on the square root of the amount.
 
-    Neighbours interact through being wet (`d`), through their amounts (`h`, of either sign), through
-    one's wetness and the other's amount (`e`), and, where both are wet, through the squared difference
-    of their amounts (`q`). Fit radar with `BlockLikelihood`, and simulate it with `atom_share`.
+    Neighbours interact through being wet (`d`), through their amounts (`h`, of either sign), and
+    through one's wetness and the other's amount (`e`). Fit radar with `BlockLikelihood`, and simulate
+    it with `atom_share`.
 
     Args:
         graph: By default a lattice with 24 neighbours, on which each offset has its own couplings.
@@ -32,8 +28,5 @@ def Rainfall(graph: ms.Lattice | ms.Graph | None = None) -> ms.AutoModel:
             ms.EdgeTerm(f"d{label}", ("s", "s"), offsets=offsets, shared=shared),
             ms.EdgeTerm(f"h{label}", ("x", "x"), offsets=offsets, shared=shared),
             ms.EdgeTerm(f"e{label}", {("s", "x"): 1, ("x", "s"): 1}, offsets=offsets, shared=shared),
-            ms.EdgeTerm(
-                f"q{label}", SQUARED_DIFFERENCE, offsets=offsets, shared=shared, bounds=(0, math.inf)
-            ),
         ]
     return ms.AutoModel(family, graph, terms, name="Rainfall")

@@ -12,7 +12,7 @@ from mixedstate.inference.fitting.adapter import constrained
 from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.optimise import Objective, Problem, Solution, newton
 from mixedstate.inference.fitting.quadratic import Curvature
-from mixedstate.inference.fitting.region import Region
+from mixedstate.inference.fitting.region import MARGIN, Region
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.results import Status
 
@@ -50,10 +50,13 @@ class Estimator:
 
     Args:
         relax: A factor on the weak prior's precision.
+        margin: How far inside its integrability condition the fit stays.
     """
 
-    def __init__(self, coordinates: Coordinates, ridge: float, relax: float = 1.0) -> None:
-        self.coordinates, self.region = coordinates, Region(coordinates)
+    def __init__(
+        self, coordinates: Coordinates, ridge: float, relax: float = 1.0, margin: float = MARGIN
+    ) -> None:
+        self.coordinates, self.region = coordinates, Region(coordinates, margin)
         self.prior = relax / np.where(coordinates.discrete(), *_PRIOR_WIDTHS) ** 2
         self.precision = self.prior + ridge
 

@@ -11,7 +11,7 @@ from mixedstate.inference.fitting.optimise import minimise
 from mixedstate.inference.fitting.pseudo import TOLERANCE, design_of
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.stored import adjacency
-from mixedstate.inference.sampling.gibbs import Gibbs
+from mixedstate.inference.sampling.gibbs import OVER_RELAXED
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold, key_words
 
@@ -31,7 +31,7 @@ def scattered(model: AutoModel, fields: Fields) -> bool:
 @jax.jit
 def redraw(model: AutoModel, values: Array, free: Array, seed: Words, sweeps: Array) -> Array:
     """The fields after some Gibbs sweeps over their free sites."""
-    return Gibbs().start(model, values, free).advance(seed, sweeps).fields()
+    return OVER_RELAXED.start(model, values, free).advance(seed, sweeps).fields()
 
 
 def fit(model: AutoModel, fields: Fields, settings: Settings, key: Array | None, dtype: str) -> Fit:

@@ -29,6 +29,7 @@ _PARAMETERS = 2000
 _STEPS = 300
 _RATE = 0.25
 _BATCHES = 8
+_MARGIN = 1e-5  # a margin pulls values toward the mean, which a likelihood of many sites can see
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _fit(
     steps = max(settings.max_steps or _STEPS, 2 * _BATCHES)
     floor = pseudo.curvature.matrix * used / coordinates.summary.count
     objective = _Objective(coordinates, units, floor, sweeps, key_words(key), steps // 3)
-    estimator = Estimator(coordinates, settings.ridge)
+    estimator = Estimator(coordinates, settings.ridge, margin=_MARGIN)
     problem = estimator.problem(objective, "float32", used)
     solution = minimise(problem, pseudo.point, settings.optimiser(_RATE), steps, 0.0, steps // 3)
     assert solution.path is not None

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from mixedstate.arrays import Host
 from mixedstate.errors import ConvergenceError, ModelError
@@ -36,10 +37,13 @@ class PseudoLikelihood:
             the fit, and False leaves those neighbours out. By default they are imputed when leaving
             them out would lose more than a tenth of the observed sites.
         dtype: The precision of the first attempt. Data that float32 cannot resolve is refitted in float64.
+        mesh: Share the sites of a lattice model with shared terms among these devices, in stretches with
+            halos. Every process must pass the same data.
     """
 
     impute: bool | None = None
     dtype: str = "float32"
+    mesh: Mesh | None = None
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
     def fit(self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None) -> Fit:
@@ -49,13 +53,20 @@ class PseudoLikelihood:
 
             if self.impute or incomplete.scattered(model, fields):
                 return incomplete.fit(model, fields, settings, key, self.dtype)
-        return self._fit(lambda dtype: design_of(model, fields, dtype), settings)
+        return self._fit(lambda dtype: design_of(model, fields, dtype, self._devices(model)), settings)
 
     def fit_stream(self, model: AutoModel, source: Callable[[], Iterable[Fields]], settings: Settings) -> Fit:
         """Fit fields that are read again for each pass."""
         if not _has_stencil(model):
             raise ModelError("fields of differing sizes, and streams, need a lattice model with shared terms")
-        return self._fit(lambda dtype: StencilDesign(model, source, True, dtype), settings)
+        return self._fit(
+            lambda dtype: StencilDesign(model, source, True, dtype, self._devices(model)), settings
+        )
+
+    def _devices(self, model: AutoModel) -> list[Any]:
+        if self.mesh is not None and not _has_stencil(model):
+            raise ModelError("a fit is shared among devices only for a lattice model with shared terms")
+        return [] if self.mesh is None else list(self.mesh.devices.ravel())
 
     def _fit(self, build: Callable[[str], AbstractDesign], settings: Settings) -> Fit:
         with jax.enable_x64(self.dtype == "float64"):
@@ -82,10 +93,10 @@ def _has_stencil(model: AutoModel) -> bool:
     return isinstance(model.graph, Lattice) and model.homogeneous
 
 
-def design_of(model: AutoModel, fields: Fields, dtype: str) -> AbstractDesign:
+def design_of(model: AutoModel, fields: Fields, dtype: str, devices: Sequence[Any] = ()) -> AbstractDesign:
     """The fastest design that suits the model."""
     if _has_stencil(model):
-        return StencilDesign(model, lambda: [fields], False, dtype)
+        return StencilDesign(model, lambda: [fields], False, dtype, devices)
     from mixedstate.inference.fitting.stored import StoredDesign
 
     return StoredDesign(model, fields, dtype)

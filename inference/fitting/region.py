@@ -25,7 +25,8 @@ class Region:
         at_edge: Which entries take part in an integrability condition that held the last step back.
     """
 
-    def __init__(self, coordinates: Coordinates) -> None:
+    def __init__(self, coordinates: Coordinates, margin: float) -> None:
+        self._margin = margin
         self._coordinates, model = coordinates, coordinates.model
         self.lower, self.upper = coordinates.lower.copy(), coordinates.upper.copy()
         size = len(self.lower)
@@ -38,8 +39,9 @@ class Region:
             terms = [t.holding(None) if not t.fixed else t for t in model.terms]
             self._joint = Couplings(model.family, model.graph, terms, shape, coordinates.columns)
 
-    def failing(self, point: Host, slack: float = MARGIN / 2) -> list[Condition]:
-        """The integrability conditions that a point does not meet with that much to spare."""
+    def failing(self, point: Host) -> list[Condition]:
+        """The integrability conditions that a point does not meet with half the margin to spare."""
+        slack = self._margin / 2
         if self._joint is None:
             return []
         conditions = conditions_of(self._joint.at(point / self._coordinates.scale, slack))[0]
@@ -91,7 +93,7 @@ class Region:
         return np.asarray(np.clip(target, self.lower, self.upper))
 
     def _cut(self, condition: Condition) -> None:
-        slack = MARGIN if condition.strict else 0.0
+        slack = self._margin if condition.strict else 0.0
         margin = (condition.bound * (1 - slack) - condition.load).matrix[
             np.flatnonzero(condition.violated(slack))
         ]

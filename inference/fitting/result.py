@@ -68,6 +68,12 @@ class Fit(Tabular):
             else -2 * self.log_likelihood + price * self.effective_parameters
         )
 
+    def to_record(self) -> dict[str, Any]:
+        """The estimates and how they were reached, as plain data."""
+        flags = {"undetermined": list(self.undetermined), "constrained": list(self.constrained)}
+        progress = {"status": str(self.status), "steps": self.steps, "sites": self.n_sites}
+        return {"params": self.params, "stderr": self.stderr, **progress, **flags}
+
     def to_table(self) -> Table:
         """One row for each term."""
         names = list(self.params)

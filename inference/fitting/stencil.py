@@ -7,8 +7,8 @@ arguments, so one compilation serves fields of every size.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -44,11 +44,12 @@ class Segment(Module):
 
 
 class _Job(NamedTuple):
-    """The tiles start, start + step, … before stop, of one segment."""
+    """Some tiles of one segment. It is `foreign` if another process holds the segment's device."""
 
     segment: Segment
     tiles: range
     reach: int
+    foreign: bool
 
     def bounds(self) -> Host:
         return np.array([self.tiles.start, self.tiles.step, len(self.tiles)], np.int32)
@@ -62,18 +63,26 @@ class StencilDesign(AbstractDesign):
         source: Returns the fields each time it is called.
         stream: Whether to read the source again for each pass, when it is too long to keep.
         dtype: The precision.
+        devices: If given, segments are dealt out among these.
     """
 
     def __init__(
-        self, model: AutoModel, source: Callable[[], Iterable[Fields]], stream: bool, dtype: str
+        self,
+        model: AutoModel,
+        source: Callable[[], Iterable[Fields]],
+        stream: bool,
+        dtype: str,
+        devices: Sequence[Any] = (),
     ) -> None:
         assert isinstance(model.graph, Lattice)
         self.dtype, self._source, self._lattice, self._family = dtype, source, model.graph, model.family
+        self._devices = itertools.cycle(devices or [None])
+        self._shared = any(device.process_index != jax.process_index() for device in devices)
         self._kept: list[_Job] = []
-        totals, seen, every, shape = [], 0, 1, None
+        totals, seen, every, shape = np.zeros(2 + len(model.family.names)), 0, 1, None
         for fields in source():
             shape, jobs = fields.shape, list(self._jobs(fields))
-            totals = [sum(in_parallel(lambda job: _summarise(model.family, job.segment), jobs), sum(totals))]
+            totals += self._sum(lambda job: _summarise(model.family, job.segment), jobs)
             self._kept += jobs[-seen % every :: every]
             seen += len(jobs)
             while (
@@ -85,7 +94,7 @@ class StencilDesign(AbstractDesign):
         if shape is None:
             raise DataError("there are no fields to fit")
         self._whole = every == 1
-        self.coordinates = coordinates = Coordinates(model, shape, Summary.of(totals[0]))
+        self.coordinates = coordinates = Coordinates(model, shape, Summary.of(totals))
         columns = columns_of(model)
         self._components = tuple(u for u, _ in columns)
         self._structure = _Structure.of(model)
@@ -111,8 +120,21 @@ class StencilDesign(AbstractDesign):
                 _window(a, start - margin, length + 3 * margin, fill)
                 for a, fill in ((values, self._family.vacant), (roles, 0))
             ]
-            segment = Segment(*jax.device_put((*window, distances)), margin, tile)
-            yield _Job(segment, range(-(-min(length, len(roles) - start) // tile)), reach)
+            device = next(self._devices)
+            foreign = device is not None and device.process_index != jax.process_index()
+            arrays = (*window, distances)
+            segment = Segment(*(arrays if foreign else jax.device_put(arrays, device)), margin, tile)
+            yield _Job(segment, range(-(-min(length, len(roles) - start) // tile)), reach, foreign)
+
+    def _sum(self, run: Callable[[_Job], Array], jobs: list[_Job]) -> Host:
+        own = [job for job in jobs if not job.foreign]
+        total = np.sum(in_parallel(run, own or jobs[:1]), axis=0) * bool(own)
+        if self._shared:
+            from jax.experimental import multihost_utils
+
+            with jax.enable_x64(True):
+                total = multihost_utils.process_allgather(total).sum(0)
+        return np.asarray(total)
 
     def _batches(self) -> Iterator[list[_Job]]:
         return iter([self._kept]) if self._whole else (list(self._jobs(fields)) for fields in self._source())
@@ -126,7 +148,7 @@ class StencilDesign(AbstractDesign):
         def run(job: _Job) -> Array:
             return _derivatives(self._structure, job.segment, job.bounds(), arguments)  # type: ignore[no-any-return]
 
-        packed = weight * sum(sum(in_parallel(run, _shared_out(jobs))) for jobs in batches)
+        packed = weight * sum(self._sum(run, _shared_out(jobs)) for jobs in batches)
         value, gradient, hessian = unpack(np.asarray(packed), self._components)
         return Evaluation(float(value), gradient @ self._links, self._links.T @ hessian @ self._links)
 
@@ -156,7 +178,7 @@ class StencilDesign(AbstractDesign):
         def run(job: _Job) -> Array:
             return _score_products(self._structure, job.reach, job.segment, len(job.tiles), arguments)  # type: ignore[no-any-return]
 
-        half = self._links.T @ sum(sum(in_parallel(run, jobs)) for jobs in self._batches()) @ self._links
+        half = self._links.T @ sum(self._sum(run, jobs) for jobs in self._batches()) @ self._links
         return half + half.T, False
 
 

@@ -1,0 +1,1 @@
+"""Engines for marginals and modes, chiefly of finite families."""

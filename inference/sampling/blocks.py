@@ -11,7 +11,7 @@ from jax import Array, lax
 from mixedstate.arrays import Numeric, Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.graph import Graph
-from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, numbered
+from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, site_numbers
 from mixedstate.module import Module
 from mixedstate.noise import Words
 from mixedstate.terms import Matrix, NaturalParameters, accumulate
@@ -95,14 +95,14 @@ class Blocks(AbstractLayout):
         def update(b: Array, state: Array) -> Array:
             row: _Rows = jax.tree.map(lambda a: a[b] if a.ndim else a, self.rows)
             old = lax.dynamic_slice_in_dim(state, b * size, size, axis=1)
-            numbers = numbered(old.shape[:3])
+            cells = b * size + lax.iota(jnp.int32, size)
+            numbers = site_numbers(old.shape[:3], [cells], (count * size,), adjustment.place.chain)
             around = lax.optimization_barrier(_gather(state, row.neighbours))
             pull = self.pull((spread(row.beta, k), around[:, k]) for k in range(len(row.neighbours)))
             if row.spilled.size:
                 for u, part in self.pull([(spread(row.spilled_beta), _gather(state, row.spilled))]).items():
                     total = jnp.zeros(numbers.shape, state.dtype)
                     accumulate(pull, u, total.at[:, row.spilled_lanes].add(part, mode="promise_in_bounds"))
-            numbers += b.astype(jnp.uint32) * jnp.uint32(numbers.size)
             new = self.redraw(seed, numbers, spread(row.alpha), pull, adjustment, old, row.free)
             return lax.dynamic_update_slice_in_dim(state, new, b * size, axis=1)
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mixedstate.arrays import to_host
 from mixedstate.errors import ConvergenceError
 from mixedstate.inference.sampling.chains import AbstractChains
 from mixedstate.model import AutoModel
@@ -32,7 +33,7 @@ def converge(chains: AbstractChains, seed: Words) -> tuple[AbstractChains, int]:
     done, thin = 0, 2
     while done < MOST_SWEEPS:
         chains, seen = chains.record(fold(seed, thin), thin, thin, draws=_LOOKS, observe=summaries)
-        done, looks = done + _LOOKS * thin, np.asarray(seen, np.float64)
+        done, looks = done + _LOOKS * thin, to_host(seen).astype(float)
         require_finite(looks)
         # Drift stands out in the mean over chains, and slow mixing within each chain.
         if max(_memory(looks), _memory(looks.mean(0, keepdims=True))) < _CORRELATION:

@@ -15,7 +15,7 @@ from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import Restriction
 from mixedstate.inference.sampling.burn_in import MOST_SWEEPS, require_finite
 from mixedstate.inference.sampling.chains import AbstractChains, Sampler, whole_fields
-from mixedstate.inference.sampling.gibbs import Gibbs
+from mixedstate.inference.sampling.gibbs import OVER_RELAXED
 from mixedstate.inference.sampling.run import Run, at_least
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold
@@ -42,7 +42,7 @@ def impute(
         draws: How many completions, each from its own chain.
         sweeps: Run exactly this many; by default, until the chains have forgotten their start.
         mask: True at the sites that exist. The others are returned as they came.
-        engine: `Gibbs()` by default.
+        engine: `Gibbs(relaxation=0.9)` by default.
 
     Returns:
         A NumPy array of shape (draws, *x.shape) in which observed values are unchanged, or for a
@@ -53,7 +53,7 @@ def impute(
     model.require_integrable(fields.shape)
     filled = np.repeat(given[None], draws, axis=0)
     if (missing := fields.missing) is not None:
-        engine, flat = engine or Gibbs(), filled.reshape(draws, *fields.values.shape)
+        engine, flat = engine or OVER_RELAXED, filled.reshape(draws, *fields.values.shape)
         if engine.guarantee is Guarantee.EXACT:
             run = Run(key, model, fields.values, missing, None, engine, (len(missing),), fields.shape)
             flat[:, missing] = run.observe(None, draws, 1, whole_fields).values.swapaxes(0, 1)[:, missing]

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -18,11 +18,34 @@ from mixedstate.terms import Matrix, apply
 _LANES_FROM = 8
 
 
+class Place(NamedTuple):
+    """Where a layout lies within a larger run, so that its sites get the random numbers they would there.
+
+    Attributes:
+        chain: The number of its first chain.
+        row: That of its first row, which may be negative.
+        rows: How many rows the whole lattice has, if more.
+    """
+
+    chain: Numeric = 0
+    row: Numeric = 0
+    rows: int | None = None
+
+
 class Adjustment(NamedTuple):
-    """Changes to each chain's model: `heat` multiplies its couplings, and `tilt` is added to its α of `s`."""
+    """Changes to one sweep.
+
+    Attributes:
+        heat: Multiplies each chain's couplings.
+        tilt: Is added to each chain's α of `s`.
+        relaxation: How far values overshoot.
+        place: Where the layout lies.
+    """
 
     heat: Array | None = None
     tilt: Array | None = None
+    relaxation: float = 0.0
+    place: Place = Place()
 
 
 class AbstractLayout(Module):
@@ -59,13 +82,19 @@ class AbstractLayout(Module):
     ) -> Array:
         """New values for sites of one colour, from their α and the pull of their neighbours."""
         family, dtype = self.family, old.dtype
-        (heat, tilt), theta = adjustment, []
+        (heat, tilt, relaxation, _), theta = adjustment, []
         for u in range(len(family.names)):
             own = alpha.get(u, jnp.zeros((), dtype))
             theta.append(own + (pull[u] if heat is None else heat * pull[u]) if u in pull else own)
         if tilt is not None:
             theta[family.index("s")] += tilt
-        new = family.sample(Noise(seed, numbers, dtype), tuple(theta)).astype(dtype)
+        noise = Noise(seed, numbers, dtype)
+        new = (
+            family.relax(noise, tuple(theta), old, relaxation)[1]
+            if relaxation
+            else family.sample(noise, tuple(theta))
+        )
+        new = new.astype(dtype)
         if free is not None:
             new = jnp.where(family.per_event(free), new, old)
         # Without the barrier XLA fuses the draw into the in-place write, which it cannot vectorise.
@@ -92,6 +121,16 @@ def from_lanes(array: Array, sites: Shape) -> Array:
     """The inverse of `to_lanes`."""
     moved = jnp.moveaxis(array, 1 + len(sites), 1)
     return moved.reshape(-1, *moved.shape[2:])
+
+
+def site_numbers(shape: Shape, lines: Sequence[Array], extent: Shape, first_chain: Numeric) -> Array:
+    """Each site's number in the whole run, with axes (groups, *sites, lanes), from its index along each axis."""
+    chains = numbered((shape[0], *[1] * len(lines), shape[-1])) + jnp.asarray(first_chain).astype(jnp.uint32)
+    numbers = chains * jnp.uint32(math.prod(extent))
+    for axis, line in enumerate(lines):
+        along = line.astype(jnp.uint32) * jnp.uint32(math.prod(extent[axis + 1 :]))
+        numbers += along.reshape(-1, *[1] * (len(lines) - axis))
+    return numbers
 
 
 def numbered(shape: Shape) -> Array:

@@ -13,7 +13,7 @@ from mixedstate.arrays import Numeric, Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import Offset
 from mixedstate.graphs.lattice import Lattice, as_slices, opposite
-from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, numbered
+from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, site_numbers
 from mixedstate.noise import Words
 from mixedstate.terms import Matrix, NaturalParameters, transposed
 
@@ -169,14 +169,15 @@ class Planes(AbstractLayout):
                 planes[residue], values, _corners(planes[residue], index)[0]
             )
 
-        used = 0
+        place = adjustment.place
+        extent = (place.rows or g.shape[0], *g.shape[1:])
         for colour, (block, free) in enumerate(zip(g.blocks, self.free)):
-            alpha, beta = self._parameters(colour)
-            old = take(block)
-            numbers = numbered(old.shape[: len(block) + 2])
+            (alpha, beta), old = self._parameters(colour), take(block)
+            lines = [run.start + run.step * lax.iota(jnp.int32, len(run)) for run in block]
+            lines[0] = lines[0] if place.rows is None else (lines[0] + place.row) % place.rows
+            numbers = site_numbers(old.shape[: len(block) + 2], lines, extent, place.chain)
             pull = self.pull((matrix, take(block, e)) for matrix, e in zip(beta, g.directions))
-            new = self.redraw(seed, numbers + jnp.uint32(used), alpha, pull, adjustment, old, free)
-            used += numbers.size
+            new = self.redraw(seed, numbers, alpha, pull, adjustment, old, free)
             put(block, new)
             for part, image in g.images(block):
                 put(image, new[part])

@@ -71,6 +71,14 @@ class AbstractFamily(Module):
     def sample(self, noise: Noise, theta: Components) -> Array:
         """One draw for each site of `noise`."""
 
+    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
+        """A fresh draw, and a move from x that keeps the law but lands on the far side of its mean.
+
+        Such moves cross smooth fields much faster than fresh draws do. Defining one is optional.
+        """
+        fresh = self.sample(noise, theta)
+        return fresh, fresh
+
     def log_base_measure(self, x: Array) -> Numeric:
         """log k(x), the part of the log density that has no parameter."""
         return 0.0

@@ -138,6 +138,21 @@ class MixedState(AbstractFamily):
         return tuple(jnp.exp(logit - total) for logit in (0.0, *self._logits(theta)))
 
     def sample(self, noise: Noise, theta: Components) -> Array:
+        on_atom, atom = self._draw_state(noise, theta)
+        return jnp.where(on_atom, atom, self.continuous.sample(noise, theta[len(self.atoms) :])).astype(
+            noise.dtype
+        )
+
+    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
+        (on_atom, atom), was_atom = self._draw_state(noise, theta), self.is_atom(x)
+        fresh, moved = self.continuous.relax(
+            noise, theta[len(self.atoms) :], self._off_atoms(x, was_atom), strength
+        )
+        moved = jnp.where(self.per_event(was_atom), fresh, moved)
+        return jnp.where(on_atom, atom, fresh), jnp.where(on_atom, atom, moved)
+
+    def _draw_state(self, noise: Noise, theta: Components) -> tuple[Array, Numeric]:
+        """Whether each site lands on an atom, and on which if so."""
         *others, last = self._logits(theta)
         atom: Numeric = self.codes[0]
         if others:
@@ -147,9 +162,7 @@ class MixedState(AbstractFamily):
                 total = jnp.logaddexp(total, logit)
             last, atom = last - total, self.per_event(atom)
         # Written as "not an atom", so that invalid parameters give NaN and not a silent atom.
-        on_atom = noise.uniform() * (1 + jnp.exp(last)) < 1
-        value = self.continuous.sample(noise, theta[len(self.atoms) :])
-        return jnp.where(self.per_event(on_atom), atom, value).astype(noise.dtype)
+        return self.per_event(noise.uniform() * (1 + jnp.exp(last)) < 1), atom
 
     def conditions(self, joint: "Couplings") -> "list[Condition] | None":
         return self.continuous.conditions(joint)

@@ -10,6 +10,7 @@ from jax.scipy.special import ndtri
 
 from mixedstate.arrays import Components, as_float
 from mixedstate.families.base import REAL_LINE, AbstractContinuous, Interval, Pair
+from mixedstate.families.gaussian import Gaussian
 from mixedstate.noise import Noise
 
 if TYPE_CHECKING:
@@ -46,6 +47,12 @@ class PositiveGaussian(AbstractContinuous):
         mean = (t * t + 3) / (t * (t * t + 5))
         tail = 2 * level / (t + mean + jnp.sqrt((t + mean) ** 2 + 2 * level * (1 - mean * mean)))
         return self.inside(sd * jnp.where(z < -_TAIL, tail, body))
+
+    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
+        fresh, proposal = self.sample(noise, theta), Gaussian().relax(noise, theta, x, strength)[1]
+        # The Gaussian move is reversible, so refusing it below zero keeps the law. It is seldom
+        # accepted when the mean is negative.
+        return fresh, jnp.where(theta[1] > 0, jnp.where(proposal > 0, proposal, x), fresh)
 
     def couplings(self) -> dict[Pair, Interval]:
         return {("x", "x"): REAL_LINE}

@@ -144,6 +144,10 @@ class Transformed(AbstractContinuous):
     def sample(self, noise: Noise, theta: Components) -> Array:
         return self.inside(self.transform.inverse(self.base.sample(noise, theta)))
 
+    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
+        fresh, moved = self.base.relax(noise, theta, self.transform.forward(x), strength)
+        return self.inside(self.transform.inverse(fresh)), self.inside(self.transform.inverse(moved))
+
     def typical(self) -> tuple[float, ...]:
         return self.base.typical()
 

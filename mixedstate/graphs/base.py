@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import equinox as eqx
+import numpy as np
 
 from mixedstate.arrays import Host, Numeric, Shape
 from mixedstate.module import Module
@@ -65,8 +66,12 @@ class AbstractGraph(Module):
         """The inverse of `split`, for parts that may have leading batch axes."""
 
     @abc.abstractmethod
-    def colouring(self, shape: Shape) -> Host:
-        """A colour for each site, such that no neighbours share one."""
+    def colours(self, shape: Shape) -> tuple[Numeric, int]:
+        """A colour for each site, such that no neighbours share one, and the number of colours."""
+
+    def colouring(self, shape: Shape | None = None) -> Host:
+        """The colours as a NumPy array."""
+        return np.asarray(self.colours(shape or self.shape or ())[0])
 
     @abc.abstractmethod
     def check_shape(self, shape: Shape) -> None:

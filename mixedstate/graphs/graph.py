@@ -143,8 +143,8 @@ class Graph(AbstractGraph):
     def join(self, parts: Sequence[Numeric]) -> Numeric:
         return parts[0]
 
-    def colouring(self, shape: Shape | None = None) -> Host:
-        return np.asarray(self.schedule.colours)
+    def colours(self, shape: Shape) -> tuple[Numeric, int]:
+        return self.schedule.colours, self.schedule.n_colours
 
     def check_shape(self, shape: Shape) -> None:
         if shape != self.shape:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import equinox as eqx
 import numpy as np
 
-from mixedstate.arrays import Host, Numeric, Shape, is_traced, namespace
+from mixedstate.arrays import Numeric, Shape, is_traced, namespace
 from mixedstate.errors import DataError, ModelError
 from mixedstate.graphs.base import AbstractGraph, Edges, Offset
 
@@ -81,13 +81,13 @@ class Lattice(AbstractGraph):
                 raise ModelError(f"offset {offset} is not among the lattice's {list(self.offsets)}")
         return tuple(map(self.offsets.index, self.offsets if offsets is None else offsets))
 
-    def shift(self, values: Numeric, offset: Offset) -> Numeric:
-        """The value at i + offset for every site i; zero beyond a free boundary."""
+    def shift(self, values: Numeric, offset: Offset, fill: float = 0) -> Numeric:
+        """The value at i + offset for every site i; `fill` beyond a free boundary."""
         xp = namespace(values)
         if self.periodic:
             return xp.roll(values, opposite(offset), tuple(range(-self.ndim, 0)))
         batch = [(0, 0)] * (values.ndim - self.ndim)
-        padded = xp.pad(values, batch + [(max(-e, 0), max(e, 0)) for e in offset])
+        padded = xp.pad(values, batch + [(max(-e, 0), max(e, 0)) for e in offset], constant_values=fill)
         sides = values.shape[-self.ndim :]
         return padded[(..., *(slice(max(e, 0), max(e, 0) + n) for e, n in zip(offset, sides)))]
 
@@ -136,12 +136,12 @@ class Lattice(AbstractGraph):
             axes.append([run for run in runs if run])
         return list(itertools.product(*axes))
 
-    def colouring(self, shape: Shape) -> Host:
+    def colours(self, shape: Shape) -> tuple[Numeric, int]:
         self.check_shape(shape)
-        colours = np.zeros(shape, np.int32)
-        for colour, block in enumerate(self.colour_blocks(shape)):
+        colours, blocks = np.zeros(shape, np.int16), self.colour_blocks(shape)
+        for colour, block in enumerate(blocks):
             colours[as_slices(block)] = colour
-        return colours
+        return colours, len(blocks)
 
     def check_shape(self, shape: Shape) -> None:
         if len(shape) != self.ndim or min(shape) < 1:

@@ -36,6 +36,7 @@ class Schedule(Module):
     spill: Numeric
     spill_lanes: Numeric
     width: int = eqx.field(static=True)
+    n_colours: int = eqx.field(static=True)
 
     @classmethod
     def of(cls, heads: Host, tails: Host, n: int) -> "Schedule":
@@ -58,7 +59,15 @@ class Schedule(Module):
         at = cells // blocks.shape[1], _ranks(counts)
         spill[at], lanes[at] = entries, cells % blocks.shape[1]
         return cls(
-            matrix.indptr, matrix.indices, matrix.data, colours, blocks, spill, np.maximum(lanes, 0), width
+            matrix.indptr,
+            matrix.indices,
+            matrix.data,
+            colours,
+            blocks,
+            spill,
+            np.maximum(lanes, 0),
+            width,
+            int(colours.max()) + 1,
         )
 
 
