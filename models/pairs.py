@@ -22,7 +22,9 @@ class Pair(NamedTuple):
 
     Attributes:
         frame: The number of the first frame in its source.
+        step: How many frames later the second is.
         time: Its time in seconds, if known.
+        interval: The seconds between the two, if known.
         repeated: Whether the second frame only repeats the first, exactly or up to compression noise.
         uneven: Whether the time between them is far from the clip's usual.
     """
@@ -30,22 +32,41 @@ class Pair(NamedTuple):
     first: Host
     second: Host
     frame: int
+    step: int
     time: float | None
     interval: float | None
     repeated: bool = False
     uneven: bool = False
 
+    def scale(self) -> "Scale":
+        """The mean and the contrast of the two frames together."""
+        return Scale.of(self.first, self.second)
+
     def standardised(self) -> tuple[Host, Host]:
-        """Both frames in float32, less their mean and divided by their standard deviation."""
-        kind = np.result_type(self.first.dtype, np.float32)
-        sample = np.stack([thinned(self.first), thinned(self.second)]).astype(np.float64)
-        centre, spread = kind.type(sample.mean()), sample.std()
-        if spread == 0:  # the sample can miss a small object
-            spread = np.std([self.first, self.second]) or 1.0
-        first, second = (np.subtract(frame, centre, dtype=kind) for frame in (self.first, self.second))
-        for frame in first, second:
-            frame *= kind.type(1 / spread)
-        return first.astype(np.float32, copy=False), second.astype(np.float32, copy=False)
+        """Both frames on that scale."""
+        scale = self.scale()
+        return scale(self.first), scale(self.second)
+
+
+class Scale(NamedTuple):
+    """Takes grey levels to float32 with a mean of 0 and a standard deviation of 1."""
+
+    centre: float
+    spread: float
+
+    @classmethod
+    def of(cls, *frames: Host) -> "Scale":
+        """The scale of some frames."""
+        sample = np.array([thinned(frame) for frame in frames], float)
+        return cls(
+            float(sample.mean()), float(sample.std() or np.std(frames) or 1)
+        )  # a sample can miss a small object
+
+    def __call__(self, levels: Host) -> Host:
+        kind = np.result_type(levels.dtype, np.float32)
+        scaled = np.subtract(levels, self.centre, dtype=kind)
+        scaled *= kind.type(1 / self.spread)
+        return np.asarray(scaled, np.float32)
 
 
 def thinned(frame: Host) -> Host:
@@ -66,7 +87,7 @@ def pairs_of(frames: Frames) -> Iterator[Pair]:
         for later in itertools.islice(raw, 1):
             waiting.append(later)
             intervals.extend(filter(None, [later[0].interval]))
-        around = min((max(side) for side in (changes, [c for _, c in waiting]) if side), default=0.0)
+        around = min(max(side, default=0.0) for side in (changes, [c for _, c in waiting]))
         repeated = change < _REPEAT_SHARE * around or (
             change == 0 and np.array_equal(pair.first, pair.second)
         )
@@ -79,4 +100,4 @@ def _raw_pairs(frames: Frames) -> Iterator[tuple[Pair, float]]:
     for number, ((before, first), (after, second)) in zip(frames.numbers, itertools.pairwise(frames.timed())):
         interval = after - before if before is not None and after is not None and after > before else None
         change = np.abs(np.subtract(thinned(second), thinned(first), dtype=np.float64)).mean()
-        yield Pair(first, second, number, before, interval), float(change)
+        yield Pair(first, second, number, frames.numbers.step, before, interval), float(change)

@@ -16,6 +16,8 @@ from mixedstate.models.motion_texture.model import MotionTexture
 from mixedstate.models.pairs import pairs_of
 from mixedstate.threads import prefetched
 
+_STILL = "{}: nothing moves in this clip, so its motion maps are all zeros"
+
 
 class PairFit(NamedTuple):
     """The fit to the pair that starts at a frame, or None if nothing moves in it."""
@@ -23,6 +25,15 @@ class PairFit(NamedTuple):
     frame: int
     time: float | None
     fit: Fit | None
+
+    def to_record(self) -> dict[str, Any]:
+        """As plain data."""
+        empty = {"params": None, "stderr": None, "status": "no motion"}
+        return {
+            "frame": self.frame,
+            "time": self.time,
+            **(empty if self.fit is None else self.fit.to_record()),
+        }
 
 
 def fit_clip(frames: FrameSource, *, mask: Host | None = None, measurement: Measurement | None = None) -> Fit:
@@ -45,7 +56,7 @@ def fit_clip(frames: FrameSource, *, mask: Host | None = None, measurement: Meas
                 moved = moved or bool(flow.any())
                 yield flow
         if not moved:
-            raise DataError(f"{clip.name}: nothing moves in this clip, so its motion maps are all zeros")
+            raise DataError(_STILL.format(clip.name))
 
     source = Stream(lambda: prefetched(maps())) if clip.repeatable else np.stack(list(maps()))
     return fit(MotionTexture(), source, mask=mask)
@@ -55,14 +66,17 @@ def fit_pairs(
     frames: FrameSource, *, mask: Host | None = None, measurement: Measurement | None = None
 ) -> Iterator[PairFit]:
     """A model for each pair in turn, started from the one before."""
-    model, measure = MotionTexture(), measurement or Measurement()
-    for pair, flow in prefetched((pair, measure(pair)) for pair in pairs_of(read_frames(frames))):
+    model, measure, clip, moved = MotionTexture(), measurement or Measurement(), read_frames(frames), False
+    for pair, flow in prefetched((pair, measure(pair)) for pair in pairs_of(clip)):
         moves = (
             flow.any() if mask is None or np.shape(mask) != flow.shape else flow[np.asarray(mask, bool)].any()
         )
         result = fit(model, flow, mask=mask) if moves and not pair.repeated else None
         model = model if result is None or result.undetermined else result.model
+        moved |= result is not None
         yield PairFit(pair.frame, pair.time, result)
+    if not moved:
+        raise DataError(_STILL.format(clip.name))
 
 
 def settings_of(frames: Frames, measurement: Measurement) -> dict[str, Any]:

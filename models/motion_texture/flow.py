@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import Host, Shape
 from mixedstate.errors import DataError
 from mixedstate.io.frames import FrameSource, read_frames
-from mixedstate.models.pairs import Pair, pairs_of, thinned
+from mixedstate.models.pairs import Pair, Scale, pairs_of
 
 _FLAT = 1e-4  # a gradient below this share of the contrast is rounding error
 _MOST_NOISE = 0.25  # of the contrast; a larger estimate is fine texture in motion
@@ -40,20 +40,24 @@ class Measurement:
 
     def __call__(self, pair: Pair) -> Host:
         """The motion map of one pair."""
-        first, second = pair.standardised()
-        change = second - first
-        first += second
-        return self.flow(first, change, noise_level(first, change))
+        scale = pair.scale()
+        noise = noise_level(pair.first, pair.second, scale)
 
-    def flow(self, total: Host, change: Host, noise: float) -> Host:
-        """The motion map from the sum and the difference of two standardised frames."""
-        rows, cols = total.shape
-        flow, half = np.empty((rows, cols), np.float32), self.window // 2
-        total, change = np.pad(total, half + 1, "edge"), np.pad(change, half, "edge")
-        band = max(_BAND_PIXELS // cols, 4 * self.window)  # rows at a time, to stay in the cache
-        for top in range(0, rows, band):
-            part = total[top : top + band + 2 * half + 2]
-            flow[top : top + band] = self._band(part, change[top : top + band + 2 * half], noise)
+        def rows(at: slice) -> tuple[Host, Host]:
+            first, second = scale(pair.first[at]), scale(pair.second[at])
+            return first + second, second - first
+
+        return self.flow(rows, pair.first.shape, noise)
+
+    def flow(self, rows: Callable[[slice], tuple[Host, Host]], shape: Shape, noise: float) -> Host:
+        """The motion map, given the sum and the difference of two standardised frames for any run of rows."""
+        flow, border = np.empty(shape, np.float32), self.window // 2 + 1
+        band = max(_BAND_PIXELS // shape[1], 4 * self.window)  # rows at a time, to stay in the cache
+        for top in range(0, shape[0], band):
+            start, stop = top - border, min(top + band, shape[0]) + border
+            widths = (max(-start, 0), max(stop - shape[0], 0)), (border, border)
+            total, change = (np.pad(part, widths, "edge") for part in rows(slice(max(start, 0), stop)))
+            flow[top : top + band] = self._band(total, change[1:-1, 1:-1], noise)
         return flow
 
     def _band(self, total: Host, change: Host, noise: float) -> Host:
@@ -81,24 +85,27 @@ def window_sums(values: Host, window: int) -> Host:
     return values
 
 
-def noise_level(total: Host, change: Host) -> float:
-    """The standard deviation of the noise in the difference of two standardised frames.
+def noise_level(first: Host, second: Host, scale: Scale) -> float:
+    """The standard deviation of the noise in the difference of two frames, once they are standardised.
 
     It comes from the finest diagonal detail in the quietest blocks, where motion adds least, and is
     never below the rounding of the grey levels. Flat blocks, such as black bars, are left out.
     """
-    sample = np.abs(thinned(change))
-    rounding = float(sample.min(initial=np.inf, where=sample > _FLAT / 10)) / math.sqrt(6)
-    side = 16 if min(change.shape) >= 48 else 4
-    rows, cols = (n // side for n in change.shape)
+    side = 16 if min(first.shape) >= 48 else 4
+    rows, cols = (n // side for n in first.shape)
     step = max(rows * cols // 300, 1)
-    blocks, scenes = (
-        a[: rows * side, : cols * side].reshape(rows, side, cols, side)[::step] for a in (change, total)
+    scenes, blocks = (
+        scale(frame[: rows * side, : cols * side].reshape(rows, side, cols, side)[::step])
+        for frame in (first, second)
     )
-    detail = np.diff(blocks[:, 1::2] - blocks[:, ::2], axis=3)[..., ::2]
-    power = (detail * detail).mean((1, 3)) / 4
-    power = np.sort(power[(power > 0) | (np.ptp(scenes[:, ::3, :, ::3], axis=(1, 3)) > _FLAT)])
-    measured = math.sqrt(power[len(power) // 5]) if len(power) else 0.0
+    blocks -= scenes
+    sizes = np.abs(blocks)
+    rounding = float(np.where(sizes > _FLAT / 10, sizes, np.inf).min(initial=np.inf)) / math.sqrt(6)
+    detail = blocks[:, 1::2] - blocks[:, ::2]
+    power = ((detail[..., 1::2] - detail[..., ::2]) ** 2).sum(1).mean(-1) / (2 * side)
+    if not power.all():
+        power = power[(power > 0) | (np.ptp(scenes[:, ::3, :, ::3], axis=(1, 3)) > _FLAT)]
+    measured = math.sqrt(np.sort(power, axis=None)[power.size // 5]) if power.size else 0.0
     return min(max(measured, rounding if rounding < math.inf else 0.0), _MOST_NOISE)
 
 

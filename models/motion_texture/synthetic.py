@@ -18,8 +18,8 @@ class _Motion(NamedTuple):
 
 
 MOTIONS = {
-    "waves": _Motion((3, 14), 2.0, (0.8, 0.1), -1.0),
-    "leaves": _Motion((2, 2), 1.0, (0.5, 0.5), 0.2),
+    "waves": _Motion((3, 14), 2.0, (0.8, 0.1), -2.5),
+    "leaves": _Motion((2, 2), 1.0, (0.5, 0.5), -0.3),
     "steam": _Motion((9, 5), 3.0, (0.3, 1.6), -2.5),
     "still": _Motion((1, 1), 1.0, (0.0, 0.0), 0.0),
 }
@@ -42,7 +42,7 @@ def render(
 
     pattern = 128 + 30 * smooth(shape, (1.6, 1.6)) + 15 * smooth(shape, (6, 6))
     size, widths = (frames + 8, *shape), (motion.memory, *motion.patch)
-    active = np.clip(2 * (smooth(size, (3, 6, 6)) - motion.rest), 0, 1)
+    active = np.clip(2 * (smooth(size, (1.5, 2, 2)) - motion.rest), 0, 1)
     shifts = np.stack(
         [sway * 1.4 * motion.memory * smooth(size, widths) * active for sway in motion.sway], axis=1
     )

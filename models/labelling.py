@@ -1,0 +1,80 @@
+"""What the two segmentation tasks share: any label engine, and identities that hold over time."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mixedstate import inference, limits
+from mixedstate.arrays import Host
+from mixedstate.errors import DataError
+from mixedstate.model import AutoModel
+
+PRESETS = ("default", "published")
+
+
+def check_preset(preset: str) -> bool:
+    """Whether the published method is asked for."""
+    if preset not in PRESETS:
+        raise DataError(f"preset must be one of {PRESETS}, not {preset!r}")
+    return preset == "published"
+
+
+def check_count(count: int | str, name: str) -> int | None:
+    """A number of labels, or None for "auto"."""
+    if count == "auto":
+        return None
+    if not isinstance(count, int | np.integer) or count < 1:
+        raise DataError(f"{name} must be a whole number from 1 up, or 'auto', not {count!r}")
+    limits.require(int(count), limits.REGIONS, name)
+    return int(count)
+
+
+@dataclasses.dataclass
+class Labeller:
+    """Runs any `marginals` or `mode` engine again and again, each time from where it last ended."""
+
+    engine: Any
+    state: Any = None
+
+    @classmethod
+    def from_labels(cls, engine: Any, labels: Host | None) -> "Labeller":
+        """Start from these labels, if the engine is one that can."""
+        return cls(engine, None if _gives_marginals(engine) else labels)
+
+    def __call__(self, field: AutoModel) -> Host:
+        """Probabilities with axes (label, rows, cols); from a `mode` engine they are 0 or 1."""
+        if _gives_marginals(self.engine):
+            beliefs = inference.marginals(field, engine=self.engine, init=self.state)
+            self.state = beliefs.state
+            return np.moveaxis(np.asarray(beliefs.probabilities, np.float32), -1, 0)
+        self.state = np.asarray(inference.mode(field, engine=self.engine, init=self.state).state)
+        return one_hot(self.state, len(field.family.names))
+
+
+def _gives_marginals(engine: Any) -> bool:
+    return hasattr(engine, "marginals") or hasattr(engine, "start")
+
+
+def one_hot(labels: Host, count: int) -> Host:
+    """Axes (label, ...) of zeros and ones."""
+    return np.equal.outer(np.arange(count), labels).astype(np.float32)
+
+
+def best_labels(scores: Sequence[Host] | Host) -> Host:
+    """The argmax over a short first axis, which NumPy's own does slowly."""
+    labels, top = np.zeros(scores[0].shape, np.int32), scores[0]
+    for label in range(1, len(scores)):
+        labels = np.where(scores[label] > top, np.int32(label), labels)
+        top = np.maximum(top, scores[label])
+    return labels
+
+
+def matching_order(previous: Host, labels: Host, count: int) -> Host:
+    """The order of the new labels that overlaps most with the previous ones."""
+    from scipy.optimize import linear_sum_assignment
+
+    both = (previous >= 0) & (labels >= 0)
+    overlap = np.bincount(previous[both] * count + labels[both], minlength=count**2).reshape(count, count)
+    return np.asarray(linear_sum_assignment(overlap + 0.5 * np.eye(count), maximize=True)[1])
