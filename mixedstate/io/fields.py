@@ -10,7 +10,7 @@ import numpy as np
 from mixedstate import limits
 from mixedstate.arrays import Numeric
 from mixedstate.errors import DataError
-from mixedstate.io.files import PathLike, atomic, local_file, reading, write_text
+from mixedstate.io.files import PathLike, atomic, local_file, naming, reading, write_text
 from mixedstate.io.spreadsheet import Sheet
 
 TEXT = (".csv", ".tsv", ".txt")
@@ -79,7 +79,7 @@ def write_field(
 
 def check_format(path: PathLike, ndim: int) -> str:
     """The suffix of a path, if its format can hold an array with that many axes."""
-    with reading(path, "a field"):
+    with naming(path):
         suffix = _suffix(Path(path))
         if suffix in TEXT and ndim > 2:
             raise DataError(f"CSV holds two axes, but the result has {ndim}; use .npy or .nc")

@@ -26,15 +26,25 @@ def local_file(path: PathLike) -> Path:
 
 
 @contextlib.contextmanager
-def reading(path: PathLike, kind: str) -> Iterator[None]:
-    """Turn whatever a decoder raises into one line that names the file."""
+def naming(path: PathLike) -> Iterator[None]:
+    """Put a file's name on any of the library's own errors that lacks it."""
     try:
         yield
     except MixedStateError as error:
         raise (error if str(path) in str(error) else type(error)(f"{path}: {error}")) from None
-    except Exception as error:
-        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
-        raise DataError(f"{path}: cannot be read as {kind}: {reason}") from error
+
+
+@contextlib.contextmanager
+def reading(path: PathLike, kind: str) -> Iterator[None]:
+    """The same, and turn whatever a decoder raises into one such line."""
+    with naming(path):
+        try:
+            yield
+        except MixedStateError:
+            raise
+        except Exception as error:
+            reason = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
+            raise DataError(f"{path}: cannot be read as {kind}: {reason}") from error
 
 
 def check_output(path: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ()) -> Path:

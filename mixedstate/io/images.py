@@ -132,6 +132,14 @@ def write_labels(path: PathLike, labels: Host, *, overwrite: bool = False) -> No
         image.save(temporary, "PNG", compress_level=1)
 
 
+def read_labels(path: PathLike) -> Host:
+    """What `write_labels` wrote."""
+    from PIL import Image
+
+    with reading(path, "a label image"), Image.open(local_file(path), formats=["PNG"]) as image:
+        return np.asarray(image)
+
+
 def write_flo(path: PathLike, flow: Host, *, overwrite: bool = False) -> None:
     """Write flow of shape (rows, cols, 2) in the Middlebury `.flo` format."""
     header = np.array(_FLO_TAG, "<f4").tobytes() + np.array(flow.shape[1::-1], "<i4").tobytes()

@@ -1,0 +1,5 @@
+"""`python -m mixedstate`."""
+
+from mixedstate.cli import main
+
+main()
