@@ -22,7 +22,7 @@ def diagnose(chains: Trace | Mapping[str, Numeric]) -> Table:
 
     For an array-valued quantity the worst entry is shown. One that never changes has neither figure.
     """
-    from arviz_stats.base import array_stats
+    from arviz_stats.base import array_stats  # type: ignore[attr-defined]
 
     rows = []
     for name, values in (chains.values if isinstance(chains, Trace) else chains).items():

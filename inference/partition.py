@@ -205,7 +205,7 @@ class _Heated(AbstractChains):
     heat: Array
 
     @property
-    def model(self) -> AutoModel:  # type: ignore[override]
+    def model(self) -> AutoModel:
         return self.gibbs.model
 
     def fields(self) -> Array:

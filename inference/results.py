@@ -61,8 +61,8 @@ class Marginals(_Iterated):
 
     probabilities: Numeric
     means: Numeric
-    log_partition: Numeric | None = None
-    stderr: Numeric | None = None
+    log_partition: Numeric = None
+    stderr: Numeric = None
     state: Any = None
 
     def to_table(self) -> Table:

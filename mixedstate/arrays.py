@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 Host: TypeAlias = NDArray[Any]
 """A NumPy array."""
@@ -37,7 +37,7 @@ def as_parameter(value: Numeric) -> Numeric:
     return jnp.asarray(value) if is_traced(value) else np.asarray(value, np.float64)
 
 
-def cast(tree: Tree, dtype: DTypeLike) -> Tree:
+def cast(tree: Tree, dtype: Any) -> Tree:
     """Give every floating-point leaf the same precision."""
 
     def convert(leaf: Numeric) -> Numeric:

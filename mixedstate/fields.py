@@ -51,7 +51,7 @@ def as_numbers(x: Numeric, what: str = "the data") -> Host:
     return np.where(np.ma.getmaskarray(x), np.nan, array) if np.ma.isMaskedArray(x) else array
 
 
-def check_fields(model: AutoModel, x: Numeric, mask: Numeric | None = None) -> Fields:
+def check_fields(model: AutoModel, x: Numeric, mask: Numeric = None) -> Fields:
     """Validate data, whose leading axes are replicates. NaN is missing; outside `mask` is absent."""
     family, values = model.family, as_numbers(x)
     site_axes = values.ndim - len(family.event_shape)

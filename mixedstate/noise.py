@@ -1,6 +1,7 @@
 """Counter-based random numbers that fuse with the update that consumes them."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +62,7 @@ class Noise:
     def __init__(self, words: Words, sites: Array, dtype: DTypeLike, block: Numeric = 0) -> None:
         self._words, self._sites, self._block = words, sites, block
         self._spare: list[Array] = []
-        self.dtype = np.dtype(dtype)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.shape: Shape = sites.shape
 
     @classmethod

@@ -23,8 +23,8 @@ class AbstractTerm(Module):
     """A parameter, and the statistics that it multiplies in the log density."""
 
     name: eqx.AbstractVar[str]
-    value: eqx.AbstractVar[Numeric | None]
-    weight: eqx.AbstractVar[Numeric | None]
+    value: eqx.AbstractVar[Numeric]
+    weight: eqx.AbstractVar[Numeric]
     bounds: eqx.AbstractVar[tuple[float, float]]
     shared: eqx.AbstractVar[bool]
     fixed: eqx.AbstractVar[bool]
@@ -33,7 +33,7 @@ class AbstractTerm(Module):
         """A copy with some of the constructor's arguments changed."""
         return dataclasses.replace(self, **changes)
 
-    def holding(self, value: Numeric | None) -> Self:
+    def holding(self, value: Numeric) -> Self:
         """A copy with another value, which is not checked."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), value=value)
@@ -85,8 +85,8 @@ class SiteTerm(AbstractTerm):
 
     name: str = eqx.field(static=True)
     statistics: tuple[tuple[str, float], ...] = eqx.field(static=True)
-    value: Numeric | None
-    weight: Numeric | None
+    value: Numeric
+    weight: Numeric
     bounds: tuple[float, float] = eqx.field(static=True)
     shared: bool = eqx.field(static=True)
     fixed: bool = eqx.field(static=True)
@@ -95,9 +95,9 @@ class SiteTerm(AbstractTerm):
         self,
         name: str,
         statistics: str | Mapping[str, float] | Iterable[tuple[str, float]],
-        value: Numeric | None = None,
+        value: Numeric = None,
         *,
-        weight: Numeric | None = None,
+        weight: Numeric = None,
         bounds: tuple[float, float] = (-math.inf, math.inf),
         shared: bool = True,
         fixed: bool = False,
@@ -127,9 +127,9 @@ class EdgeTerm(AbstractTerm):
 
     name: str = eqx.field(static=True)
     statistics: tuple[tuple[Pair, float], ...] = eqx.field(static=True)
-    value: Numeric | None
+    value: Numeric
     offsets: tuple[Offset, ...] | None = eqx.field(static=True)
-    weight: Numeric | None
+    weight: Numeric
     bounds: tuple[float, float] = eqx.field(static=True)
     shared: bool = eqx.field(static=True)
     fixed: bool = eqx.field(static=True)
@@ -138,10 +138,10 @@ class EdgeTerm(AbstractTerm):
         self,
         name: str,
         statistics: Pair | Mapping[Pair, float] | Iterable[tuple[Pair, float]],
-        value: Numeric | None = None,
+        value: Numeric = None,
         *,
         offsets: Sequence[Sequence[int] | int] | None = None,
-        weight: Numeric | None = None,
+        weight: Numeric = None,
         bounds: tuple[float, float] = (-math.inf, math.inf),
         shared: bool = True,
         fixed: bool = False,

@@ -16,10 +16,10 @@ from mixedstate.terms import EdgeTerm, SiteTerm, Term
 
 def Potts(
     log_unary: Numeric,
-    coupling: Numeric | None = 1.0,
+    coupling: Numeric = 1.0,
     *,
     graph: AbstractGraph | None = None,
-    compatibility: Numeric | None = None,
+    compatibility: Numeric = None,
     bounds: tuple[float, float] = (-math.inf, math.inf),
 ) -> AutoModel:
     """A categorical field with log density Σᵢ log_unary[i, xᵢ] + Σᵢⱼ couplingᵢⱼ · [xᵢ = xⱼ].

@@ -4,7 +4,11 @@ The exact ones come from 40-digit site-by-site elimination. The six textures are
 Crivelli et al. (2013), with figures from long raster-scan Gibbs runs on a 64×64 torus.
 """
 
+import contextlib
 from typing import NamedTuple
+
+import jax
+import numpy as np
 
 import mixedstate as ms
 from mixedstate import models
@@ -64,3 +68,32 @@ ROWS = {
     "Back tree": Row((-1.23, 5.24, 0.01, 0.64, 2.42, 0.69, 2.76, 0.22, 0, 0.18, 0), 0.232, 0.138, 0.494),
 }
 # fmt: on
+
+
+def within(draws, expected, z=4.5):
+    """Whether the mean of independent draws, along the first axis, is within z standard errors."""
+    draws = np.asarray(draws, float)
+    return bool(
+        np.all(np.abs(draws.mean(0) - expected) <= z * draws.std(0, ddof=1) / np.sqrt(len(draws)) + 1e-9)
+    )
+
+
+def vector(mapping, axis=-1):
+    """The 11 entries of a mapping, in the paper's order."""
+    return np.stack([np.asarray(mapping[name], float) for name in NAMES], axis)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry each time XLA compiles."""
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -93,7 +93,7 @@ class _Table:
             np.reshape(products, (-1, size, size)),
             np.array(states),
             draw,
-            self._values(self.shares.argmax()[None])[0] if finite else None,
+            self._values(np.array([self.shares.argmax()]))[0] if finite else None,
         )
 
 

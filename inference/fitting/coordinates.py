@@ -22,7 +22,7 @@ from mixedstate.terms import SiteTerm, Term
 class Summary(NamedTuple):
     """Totals over the sites that a fit uses."""
 
-    count: float
+    sites: float
     log_base: float
     magnitudes: Host
     """Σ|S| for each statistic."""
@@ -123,7 +123,7 @@ class Coordinates:
             theta |= {u: theta[u] / self._size[u] for u in family.positive}
         if isinstance(family, MixedState):
             counts = self.summary.magnitudes[: len(family.atoms)]
-            odds = np.log((counts + 0.5) / (self.summary.count - counts.sum() + 0.5))
+            odds = np.log((counts + 0.5) / (self.summary.sites - counts.sum() + 0.5))
             odds[-1] -= _log_mass(law, tuple(theta.values()))
             theta |= dict(zip(family.indicators, odds))
         wanted = (np.array([theta[u] for u in family.names]) - self.shift) / self.gain
@@ -144,8 +144,8 @@ def _products(term: Term) -> dict[tuple[str, ...], float]:
 
 def _typical_sizes(family: AbstractFamily, summary: Summary) -> dict[str, float]:
     """The mean magnitude of each statistic where it is not zero by design; 1 for indicators."""
-    count = summary.magnitudes[family.index("s")] if isinstance(family, MixedState) else summary.count
-    if summary.count == 0:
+    count = summary.magnitudes[family.index("s")] if isinstance(family, MixedState) else summary.sites
+    if summary.sites == 0:
         raise DataError("no site can be used: each one is masked, missing, or next to a missing one")
     if count == 0:
         assert isinstance(family, MixedState)
@@ -159,7 +159,7 @@ def _typical_sizes(family: AbstractFamily, summary: Summary) -> dict[str, float]
 
 @functools.lru_cache(maxsize=64)
 def _log_mass(law: AbstractFamily, theta: tuple[float, ...]) -> float:
-    return float(_log_normalizer(law, tuple(np.float32(theta))))
+    return float(_log_normalizer(law, tuple(np.array(theta, np.float32))))
 
 
 @jax.jit

@@ -62,7 +62,7 @@ class Estimator:
 
     def problem(self, objective: Objective, dtype: str, count: float | None = None) -> Problem:
         """The objective with the penalty and the constraints."""
-        count = self.coordinates.summary.count if count is None else count
+        count = self.coordinates.summary.sites if count is None else count
         return Problem(
             objective,
             self.region,
@@ -135,7 +135,7 @@ class Estimator:
             status=Status.CONVERGED if solution.converged else Status.STOPPED,
             steps=solution.steps,
             method=method,
-            n_sites=round(coordinates.summary.count),
+            n_sites=round(coordinates.summary.sites),
             undetermined=named(undetermined),
             constrained=named(self.region.at_bound | self.region.at_edge),
             log_likelihood=log_likelihood,

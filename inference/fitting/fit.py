@@ -40,7 +40,7 @@ def fit(
     model: AutoModel,
     x: Numeric | Stream,
     *,
-    mask: Numeric | None = None,
+    mask: Numeric = None,
     engine: Fitter | None = None,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int | None = None,

@@ -97,7 +97,7 @@ def _fit(
     limits.require(len(coordinates.scale), _PARAMETERS, "parameters for a Monte Carlo fit")
     pseudo = solve(design, Settings(ridge=settings.ridge))[1]
     steps = max(settings.max_steps or _STEPS, 2 * _BATCHES)
-    floor = pseudo.curvature.matrix * used / coordinates.summary.count
+    floor = pseudo.curvature.matrix * used / coordinates.summary.sites
     objective = _Objective(coordinates, units, floor, sweeps, key_words(key), steps // 3)
     estimator = Estimator(coordinates, settings.ridge, margin=_MARGIN)
     problem = estimator.problem(objective, "float32", used)

@@ -138,7 +138,7 @@ def minimise(
             raise ConvergenceError("the likelihood is not finite: some conditional law is outside its domain")
         curvature = Curvature(here.hessian, max(problem.rounding / 100, 1e-14))
         newton_step = problem.region.step(curvature, here.gradient, point)
-        gain = -0.5 * here.gradient @ newton_step
+        gain = -0.5 * float(here.gradient @ newton_step)
         small = (np.abs(newton_step) <= tolerance * (1 + np.abs(point))).all()
         if average_from is None and small and gain <= max(tolerance, 10 * tolerance**2 * problem.count):
             # Convergence is quadratic, so this last step needs no check.

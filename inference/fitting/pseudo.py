@@ -16,7 +16,7 @@ from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.fitting.design import AbstractDesign
 from mixedstate.inference.fitting.estimate import Estimator, Settings
-from mixedstate.inference.fitting.optimise import Solution, minimise, newton
+from mixedstate.inference.fitting.optimise import Problem, Solution, minimise, newton
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.stencil import StencilDesign
 from mixedstate.inference.guarantee import Guarantee
@@ -122,8 +122,8 @@ def solve(design: AbstractDesign, settings: Settings, relax: float = 1.0) -> tup
     return estimator, minimise(problem, start, settings.optimiser(), settings.steps, TOLERANCE)
 
 
-def _value(problem: Callable[[Host], tuple[float | None, ...]], point: Host) -> float:
-    return problem(point)[0] or 0.0
+def _value(problem: Problem, point: Host) -> float:
+    return problem(point).value or 0.0
 
 
 def _ill_conditioned(solution: Solution) -> bool:

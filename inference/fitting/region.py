@@ -87,7 +87,7 @@ class Region:
         held = bounded[active[:count]]
         target[held] = np.concatenate([self.lower[low], self.upper[high]])[active[:count]]
         self.at_bound[held] = True
-        self.at_edge = (np.abs(self._rows[active[count:]]) > 1e-9).any(0)
+        self.at_edge[:] = (np.abs(self._rows[active[count:]]) > 1e-9).any(0)
         recent = active[count:] | (np.arange(len(self._rows)) >= len(self._rows) - 200)
         self._rows, self._floors = self._rows[recent], self._floors[recent]
         return np.asarray(np.clip(target, self.lower, self.upper))

@@ -36,9 +36,9 @@ _PILOT_SITES = 2**15
 class Segment(Module):
     """A stretch of a flattened field, with `margin` entries before it and twice that after."""
 
-    values: Array
-    roles: Array
-    distances: Array
+    values: Numeric
+    roles: Numeric
+    distances: Numeric
     margin: int = eqx.field(static=True)
     tile: int = eqx.field(static=True)
 
@@ -122,8 +122,8 @@ class StencilDesign(AbstractDesign):
             ]
             device = next(self._devices)
             foreign = device is not None and device.process_index != jax.process_index()
-            arrays = (*window, distances)
-            segment = Segment(*(arrays if foreign else jax.device_put(arrays, device)), margin, tile)
+            segment = Segment(window[0], window[1], distances, margin, tile)
+            segment = segment if foreign else jax.device_put(segment, device)
             yield _Job(segment, range(-(-min(length, len(roles) - start) // tile)), reach, foreign)
 
     def _sum(self, run: Callable[[_Job], Array], jobs: list[_Job]) -> Host:
@@ -156,7 +156,7 @@ class StencilDesign(AbstractDesign):
         return self._evaluate(self._batches(), 1.0, point)
 
     def pilots(self) -> list[tuple[Callable[[Host], Evaluation], float]]:
-        tile, count = self._kept[0].segment.tile, self.coordinates.summary.count
+        tile, count = self._kept[0].segment.tile, self.coordinates.summary.sites
         kept = sum(len(job.tiles) for job in self._kept)
         wanted = [
             sites // tile for sites in (_PILOT_SITES, 16 * _PILOT_SITES) if 0 < 4 * (sites // tile) <= kept

@@ -91,13 +91,13 @@ class StoredDesign(AbstractDesign):
             for end in (0, 1):
                 if pair[end] == name:
                     sent[end] += c * statistics[pair[1 - end]]
-        sent = sent.reshape(2 * n, -1)
+        both = sent.reshape(2 * n, -1)
         sites, sources = np.concatenate([heads, tails]), np.concatenate([tails, n + heads])
         weights = (np.ravel(factor)[slots] if np.ndim(factor) else np.full(len(slots), factor)).astype(
             self.dtype
         )
         if shared:
-            return [_Column(sparse.coo_array((weights, (sites, sources)), shape=(n, 2 * n)) @ sent, first)]
+            return [_Column(sparse.coo_array((weights, (sites, sources)), shape=(n, 2 * n)) @ both, first)]
         order = np.argsort(sites, kind="stable")
         ranks = np.arange(len(order)) - np.searchsorted(sites[order], sites[order])
         width = int(ranks.max(initial=-1)) + 1
@@ -109,7 +109,7 @@ class StoredDesign(AbstractDesign):
         )
         at = ranks, sites[order]
         source[at], weight[at], entry[at] = sources[order], weights[order], first + slots[order]
-        return [_Column(w[:, None] * sent[j], e) for j, w, e in zip(source, weight, entry)]
+        return [_Column(w[:, None] * both[j], e) for j, w, e in zip(source, weight, entry)]
 
     def _tiled(self, rows: list[Host]) -> list[Array]:
         """Chunks with axes (tile, row, site). A tile is one site's replicates if the terms are local."""
@@ -185,13 +185,13 @@ def _over_tiles(method: Any) -> Any:
     ) -> Array:
         def one(pair: tuple[Array, Array]) -> Array:
             rows, count = pair[0], len(components)
-            tile = Tile(family, components, rows[:count], tuple(rows[count:-1]), rows[-1] > 0)
+            tile = Tile(family, components, list(rows[:count]), tuple(rows[count:-1]), rows[-1] > 0)
             return jnp.asarray(method(tile, pair[1], shift))
 
         together = _TILE // data.shape[-1] if jax.default_backend() == "cpu" else len(data)
-        return lax.map(
-            one, (data, coefficients), batch_size=min(together, len(data)) if together > 1 else None
-        )  # type: ignore[no-any-return]
+        return jnp.asarray(
+            lax.map(one, (data, coefficients), batch_size=min(together, len(data)) if together > 1 else None)
+        )
 
     return kernel
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from typing import Any, ClassVar
 
 import jax
@@ -36,9 +35,8 @@ class GraphCut:
         field, labels = _prepare(shape, model, init)
         count, idle, moves = len(field.unary), 0, 0
         ends = [np.asarray(end).ravel() for end in _tails(field)]
-        for moves, label in enumerate(
-            itertools.islice(itertools.cycle(range(count)), self.cycles * count), 1
-        ):
+        while idle < count and moves < self.cycles * count:
+            label, moves = moves % count, moves + 1
             decided, costs, capacities = jax.device_get(_reduced_move(field, labels, label))
             switch, improved = (
                 _cut(decided.ravel(), costs.ravel(), [c.ravel() for c in capacities], ends),
@@ -46,8 +44,7 @@ class GraphCut:
             )
             if switch.any():
                 labels, improved = _accept(field, labels, label, switch.reshape(shape))
-            if (idle := 1 if improved else idle + 1) >= count:
-                break
+            idle = 1 if improved else idle + 1
         state, energy = _finish(field, labels)
         return Mode(np.asarray(state), float(energy), converged=idle >= count, steps=moves)
 

@@ -44,7 +44,7 @@ class MeanField:
 
     def log_partition(self, model: AutoModel, shape: Shape, key: Array | None = None) -> Estimate:
         """The bound."""
-        return Estimate(float(self.marginals(model, shape).log_partition))  # type: ignore[arg-type]
+        return Estimate(float(self.marginals(model, shape).log_partition))
 
 
 def site_laws(model: AutoModel, theta: Components, shape: Shape) -> tuple[Array, Array]:

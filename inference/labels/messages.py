@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -91,6 +91,7 @@ class Logarithms:
         if coupling.table is not None:
             joint = cavity[:, None] + coupling.table
             return joint.max(0) if self.maximum else jnp.asarray(logsumexp(joint, 0))
+        assert coupling.agree is not None
         # What the other labels add up to. Subtracting from the total would cancel at the best label,
         # so the sum without that one is formed apart.
         labels = lax.broadcasted_iota(jnp.int32, cavity.shape, 0)
@@ -108,8 +109,8 @@ class Logarithms:
         return jnp.logaddexp(cavity + coupling.agree, jnp.where(best, second, top) + jnp.log(rest))
 
 
-def _over_labels(operation: jnp.ufunc, values: Array) -> Array:
+def _over_labels(operation: Any, values: Array) -> Array:
     """A reduction over the first axis; unrolled when short, which XLA vectorises much better."""
     if len(values) > 16:
-        return operation.reduce(values, 0)
-    return functools.reduce(operation, list(values))
+        return jnp.asarray(operation.reduce(values, axis=0))
+    return jnp.asarray(functools.reduce(operation, list(values)))

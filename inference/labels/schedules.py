@@ -71,11 +71,13 @@ class Network:
 
         def along(k: int, side: int) -> Array:
             step = graph.offsets[k] if side else opposite(graph.offsets[k])
-            return graph.shift(
-                send(self.beliefs(messages, ((k, 1 - side),)), self._couplings[k][side]),
-                step,
-                self.algebra.neutral,
-            )  # type: ignore[no-any-return]
+            return jnp.asarray(
+                graph.shift(
+                    send(self.beliefs(messages, ((k, 1 - side),)), self._couplings[k][side]),
+                    step,
+                    self.algebra.neutral,
+                )
+            )
 
         return [(along(k, 0), along(k, 1)) for k in range(len(messages))]
 

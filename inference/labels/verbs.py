@@ -106,7 +106,7 @@ def mode(
     shape: Sequence[int] | None = None,
     *,
     engine: Maximiser | None = None,
-    init: Numeric | None = None,
+    init: Numeric = None,
     key: Array | None = None,
 ) -> Mode:
     """The most probable labelling of a finite family, or the best that the engine finds.

@@ -4,7 +4,7 @@ import abc
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import equinox as eqx
 import jax
@@ -24,7 +24,13 @@ Observer = Callable[[AutoModel, Array], Any]
 class AbstractChains(Module):
     """The state of a batch of Markov chains."""
 
-    model: eqx.AbstractVar[AutoModel]
+    if TYPE_CHECKING:
+
+        @property
+        def model(self) -> AutoModel: ...
+
+    else:
+        model: eqx.AbstractVar[AutoModel]
 
     @abc.abstractmethod
     def fields(self) -> Array:

@@ -64,11 +64,11 @@ class GibbsChains(AbstractChains):
     ) -> Self:
         """Update every free site once. `heat` and `tilt` hold one number a chain, as in `Adjustment`."""
         shape = self.layout.shape
-        adjustment = jax.tree.map(
+        heat, tilt = jax.tree.map(
             lambda a: to_lanes(a.reshape(-1, *[1] * len(shape)), shape, len(a)), (heat, tilt)
         )
         return dataclasses.replace(
-            self, layout=self.layout.sweep(seed, Adjustment(*adjustment, self.relaxation, place or Place()))
+            self, layout=self.layout.sweep(seed, Adjustment(heat, tilt, self.relaxation, place or Place()))
         )
 
 

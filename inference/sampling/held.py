@@ -44,7 +44,7 @@ class HeldChains(AbstractChains):
         return cls(chains, jnp.asarray(share, fields.dtype), _atoms(chains), zero, zero)
 
     @property
-    def model(self) -> AutoModel:  # type: ignore[override]
+    def model(self) -> AutoModel:
         return self.gibbs.model
 
     def fields(self) -> Array:

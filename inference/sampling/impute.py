@@ -30,7 +30,7 @@ def impute(
     *,
     draws: int = 1,
     sweeps: int | None = None,
-    mask: Numeric | None = None,
+    mask: Numeric = None,
     engine: Sampler | None = None,
 ) -> Any:
     """Draw the missing sites given the rest. The cost follows the number of missing sites.

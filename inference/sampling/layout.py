@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -55,8 +55,17 @@ class AbstractLayout(Module):
     enough of them to fill a vector register, and along the groups otherwise.
     """
 
-    family: eqx.AbstractVar[AbstractFamily]
-    shape: eqx.AbstractVar[Shape]
+    if TYPE_CHECKING:  # read-only, so that a field, a constant or a property may supply each
+
+        @property
+        def family(self) -> AbstractFamily: ...
+
+        @property
+        def shape(self) -> Shape: ...
+
+    else:
+        family: eqx.AbstractVar[AbstractFamily]
+        shape: eqx.AbstractVar[Shape]
 
     @abc.abstractmethod
     def read(self) -> Array:
@@ -126,7 +135,7 @@ def from_lanes(array: Array, sites: Shape) -> Array:
 def site_numbers(shape: Shape, lines: Sequence[Array], extent: Shape, first_chain: Numeric) -> Array:
     """Each site's number in the whole run, with axes (groups, *sites, lanes), from its index along each axis."""
     chains = numbered((shape[0], *[1] * len(lines), shape[-1])) + jnp.asarray(first_chain).astype(jnp.uint32)
-    numbers = chains * jnp.uint32(math.prod(extent))
+    numbers: Array = chains * jnp.uint32(math.prod(extent))
     for axis, line in enumerate(lines):
         along = line.astype(jnp.uint32) * jnp.uint32(math.prod(extent[axis + 1 :]))
         numbers += along.reshape(-1, *[1] * (len(lines) - axis))
@@ -137,4 +146,4 @@ def numbered(shape: Shape) -> Array:
     """A different number for each entry, built from iotas so that it fuses with its consumer."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     steps = (lax.broadcasted_iota(jnp.uint32, shape, axis) * jnp.uint32(s) for axis, s in enumerate(strides))
-    return sum(steps, jnp.uint32(0))
+    return jnp.asarray(sum(steps, jnp.uint32(0)))

@@ -130,7 +130,7 @@ class Planes(AbstractLayout):
         return alpha, beta
 
     @property
-    def shape(self) -> Shape:  # type: ignore[override]
+    def shape(self) -> Shape:
         return self.geometry.shape
 
     def written(self, fields: Array) -> Self:

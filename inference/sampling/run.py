@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+import typing
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -46,9 +47,9 @@ class Run(Module):
 
     key: Array
     model: AutoModel
-    given: Numeric | None
-    free: Numeric | None
-    atom_share: Numeric | None
+    given: Numeric
+    free: Numeric
+    atom_share: Numeric
     engine: Sampler = eqx.field(static=True)
     batch: Shape = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
@@ -62,9 +63,9 @@ class Run(Module):
         shape: Sequence[int] | None,
         chains: int | None = None,
         init: Numeric | Start = "half",
-        clamp: Numeric | None = None,
+        clamp: Numeric = None,
         engine: Sampler | None = None,
-        atom_share: Numeric | None = None,
+        atom_share: Numeric = None,
     ) -> "Run":
         """Validate what `sample` takes."""
         if not isinstance(key, jax.Array) or not isinstance(model, AutoModel):
@@ -88,7 +89,7 @@ class Run(Module):
         if atom_share is not None:
             check_share(model, engine, atom_share)
             init = "continuous" if init == "half" else init  # bands would outlive the run
-        return cls(key, model, given, free, atom_share, engine, batch, sites, init)
+        return cls(key, model, given, free, atom_share, engine, batch, sites, typing.cast(Start, init))
 
     def begin(self) -> tuple[AbstractChains, Words]:
         """The chains at their start, and the seed to run them with."""
@@ -111,7 +112,7 @@ class Run(Module):
         if self.engine.guarantee is Guarantee.EXACT:
             done = 1
             with jax.enable_x64(self.engine.dtype == "float64"):
-                seen, state, check = jax.tree.map(np.asarray, plan.follow(*self.begin(), done, thin))
+                seen, state, check = jax.tree.map(np.array, plan.follow(*self.begin(), done, thin))
         elif sweeps is not None:
             done = at_least(0, sweeps, "sweeps")
             seen, state, check = _fixed_run(self, plan, done, thin)

@@ -21,7 +21,7 @@ def sample(
     draws: int | None = None,
     thin: int = 1,
     init: Numeric | Start = "half",
-    clamp: Numeric | None = None,
+    clamp: Numeric = None,
     atom_share: float | None = None,
     engine: Sampler | None = None,
 ) -> Array:
@@ -73,7 +73,7 @@ def trace(
     chains: int | None = None,
     thin: int = 1,
     init: Numeric | Start = "half",
-    clamp: Numeric | None = None,
+    clamp: Numeric = None,
     engine: Sampler | None = None,
 ) -> Trace:
     """Run chains as `sample` does, but keep statistics in place of fields.

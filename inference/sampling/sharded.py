@@ -109,7 +109,8 @@ class ShardedChains(AbstractChains):
         """Refresh the halos. A sweep spoils them from the outside in, but stops short of a slab's own rows."""
         if not self.halo:
             return chains
-        assert isinstance(layout := chains.layout, Planes)
+        layout = chains.layout
+        assert isinstance(layout, Planes)
         border, width = layout.geometry.halo[0], self.halo // layout.geometry.period[0]
 
         def refresh(plane: Array) -> Array:

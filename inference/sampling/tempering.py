@@ -54,7 +54,7 @@ class TemperedChains(AbstractChains):
     parity: Array
 
     @property
-    def model(self) -> AutoModel:  # type: ignore[override]
+    def model(self) -> AutoModel:
         return self.gibbs.model
 
     def fields(self) -> Array:

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -41,14 +41,28 @@ class AbstractFamily(Module):
         vacant: A value whose statistics are all zero, which absent sites hold.
     """
 
-    names: eqx.AbstractVar[tuple[str, ...]]
-    if TYPE_CHECKING:
-        positive: ClassVar[tuple[str, ...]]
-        indicators: ClassVar[tuple[str, ...]]
-        degrees: ClassVar[tuple[int, ...] | None]
-        event_shape: ClassVar[Shape]
-        vacant: ClassVar[float]
-    else:  # unannotated, so that a subclass may replace them with constants or properties
+    if TYPE_CHECKING:  # read-only, so that a field, a constant or a property may supply each
+
+        @property
+        def names(self) -> tuple[str, ...]: ...
+
+        @property
+        def positive(self) -> tuple[str, ...]: ...
+
+        @property
+        def indicators(self) -> tuple[str, ...]: ...
+
+        @property
+        def degrees(self) -> tuple[int, ...] | None: ...
+
+        @property
+        def event_shape(self) -> Shape: ...
+
+        @property
+        def vacant(self) -> float: ...
+
+    else:
+        names: eqx.AbstractVar[tuple[str, ...]]
         positive = ()
         indicators = ()
         degrees = None
@@ -154,7 +168,13 @@ class AbstractContinuous(AbstractFamily):
         support: The ends of the open interval that holds the values, or each coordinate of them.
     """
 
-    support: eqx.AbstractVar[Interval]
+    if TYPE_CHECKING:
+
+        @property
+        def support(self) -> Interval: ...
+
+    else:
+        support: eqx.AbstractVar[Interval]
 
     def contains(self, x: Numeric) -> Numeric:
         lower, upper = self.support

@@ -21,7 +21,14 @@ if TYPE_CHECKING:
 class AbstractFinite(AbstractFamily):
     """A law on the labels 0, 1, …; every joint model of one is integrable. Absent sites hold −1."""
 
-    n_labels: eqx.AbstractVar[int]
+    if TYPE_CHECKING:
+
+        @property
+        def n_labels(self) -> int: ...
+
+    else:
+        n_labels: eqx.AbstractVar[int]
+
     vacant = -1.0
 
     @abc.abstractmethod
@@ -29,7 +36,7 @@ class AbstractFinite(AbstractFamily):
         """The label that statistic u indicates."""
 
     @property
-    def indicators(self) -> tuple[str, ...]:  # type: ignore[override]
+    def indicators(self) -> tuple[str, ...]:
         return self.names
 
     def statistics(self, x: Array) -> Components:
@@ -100,7 +107,7 @@ class Categorical(AbstractFinite):
         limits.require(self.n_labels, limits.LABELS, "labels")
 
     @property
-    def names(self) -> tuple[str, ...]:  # type: ignore[override]
+    def names(self) -> tuple[str, ...]:
         return _label_names(self.n_labels)
 
     def label_of(self, u: int) -> int:

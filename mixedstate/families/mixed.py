@@ -55,7 +55,9 @@ class MixedState(AbstractFamily):
             )
         if not self.atoms:
             raise ModelError("MixedState needs an atom; for none, use the continuous family by itself")
-        if not all(map(math.isfinite, self.codes)) or len(set(np.float32(self.codes))) < len(self.atoms):
+        if not all(map(math.isfinite, self.codes)) or len(set(np.array(self.codes, np.float32))) < len(
+            self.atoms
+        ):
             raise ModelError(f"atoms must be finite and distinct, but they are {self.atoms}")
 
     @property
@@ -64,28 +66,28 @@ class MixedState(AbstractFamily):
         return tuple(_SYMBOL_STEP * (k + 1) if isinstance(z, str) else z for k, z in enumerate(self.atoms))
 
     @property
-    def indicators(self) -> tuple[str, ...]:  # type: ignore[override]
+    def indicators(self) -> tuple[str, ...]:
         return (*(f"x={z}" if isinstance(z, str) else f"x={z:g}" for z in self.atoms[1:]), "s")
 
     @property
-    def names(self) -> tuple[str, ...]:  # type: ignore[override]
+    def names(self) -> tuple[str, ...]:
         return self.indicators + tuple(self.continuous.names)
 
     @property
-    def positive(self) -> tuple[str, ...]:  # type: ignore[override]
+    def positive(self) -> tuple[str, ...]:
         return self.continuous.positive
 
     @property
-    def degrees(self) -> tuple[int, ...] | None:  # type: ignore[override]
+    def degrees(self) -> tuple[int, ...] | None:
         inner = self.continuous.degrees
         return None if inner is None else (0,) * len(self.atoms) + inner
 
     @property
-    def event_shape(self) -> Shape:  # type: ignore[override]
+    def event_shape(self) -> Shape:
         return self.continuous.event_shape
 
     @property
-    def vacant(self) -> float:  # type: ignore[override]
+    def vacant(self) -> float:
         return self.codes[0]
 
     def at_atoms(self, x: Numeric) -> list[Numeric]:
@@ -156,9 +158,9 @@ class MixedState(AbstractFamily):
         *others, last = self._logits(theta)
         atom: Numeric = self.codes[0]
         if others:
-            total: Numeric = 0.0
-            for code, logit in zip(self.codes[1:], others):
-                atom = jnp.where(noise.uniform() < jax.nn.sigmoid(logit - total), code, atom)
+            total = jnp.zeros((), noise.dtype)
+            for k, logit in enumerate(others, 1):
+                atom = jnp.where(noise.uniform() < jax.nn.sigmoid(logit - total), self.codes[k], atom)
                 total = jnp.logaddexp(total, logit)
             last, atom = last - total, self.per_event(atom)
         # Written as "not an atom", so that invalid parameters give NaN and not a silent atom.
@@ -197,7 +199,7 @@ class MixedState(AbstractFamily):
 def _even_odds(family: MixedState) -> tuple[float, ...]:
     inner = family.continuous.typical()
     with jax.ensure_compile_time_eval():
-        mass = float(jax.jit(family.continuous.log_normalizer)(tuple(np.float32(inner))))
+        mass = float(jax.jit(family.continuous.log_normalizer)(tuple(np.array(inner, np.float32))))
     return (0.0,) * (len(family.atoms) - 1) + (-mass, *inner)
 
 

@@ -112,23 +112,23 @@ class Transformed(AbstractContinuous):
         _support(self.base.support, self.transform)
 
     @property
-    def support(self) -> Interval:  # type: ignore[override]
+    def support(self) -> Interval:
         return _support(self.base.support, self.transform)
 
     @property
-    def names(self) -> tuple[str, ...]:  # type: ignore[override]
+    def names(self) -> tuple[str, ...]:
         return self.base.names
 
     @property
-    def positive(self) -> tuple[str, ...]:  # type: ignore[override]
+    def positive(self) -> tuple[str, ...]:
         return self.base.positive
 
     @property
-    def degrees(self) -> tuple[int, ...] | None:  # type: ignore[override]
+    def degrees(self) -> tuple[int, ...] | None:
         return self.base.degrees
 
     @property
-    def event_shape(self) -> Shape:  # type: ignore[override]
+    def event_shape(self) -> Shape:
         return self.base.event_shape
 
     def statistics(self, x: Array) -> Components:

@@ -29,7 +29,7 @@ class TruncatedExponential(AbstractContinuous):
             raise ModelError(f"the upper end must be positive and finite, not {self.upper}")
 
     @property
-    def support(self) -> Interval:  # type: ignore[override]
+    def support(self) -> Interval:
         return (0.0, self.upper)
 
     def statistics(self, x: Array) -> Components:

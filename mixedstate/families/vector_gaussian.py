@@ -42,19 +42,19 @@ class VectorGaussian(AbstractContinuous):
     support = REAL_LINE
 
     @property
-    def names(self) -> tuple[str, ...]:  # type: ignore[override]
+    def names(self) -> tuple[str, ...]:
         return (*self._squares.values(), *self._values)
 
     @property
-    def positive(self) -> tuple[str, ...]:  # type: ignore[override]
+    def positive(self) -> tuple[str, ...]:
         return tuple(self._squares[i, i] for i in range(self.dim))
 
     @property
-    def degrees(self) -> tuple[int, ...]:  # type: ignore[override]
+    def degrees(self) -> tuple[int, ...]:
         return (2,) * len(self._squares) + (1,) * self.dim
 
     @property
-    def event_shape(self) -> Shape:  # type: ignore[override]
+    def event_shape(self) -> Shape:
         return (self.dim,)
 
     def statistics(self, x: Array) -> Components:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -26,16 +26,33 @@ class AbstractGraph(Module):
     """Sites joined by oriented edges, each counted once and grouped in classes.
 
     Sites are the trailing axes of an array; any leading axes are a batch.
+
+    Attributes:
+        ndim: The number of array axes that index sites.
+        classes: A label for each class of edges.
+        shape: The shape of a field, or None if the graph fits any.
+        mask: Which sites exist, or None if all do.
     """
 
-    ndim: eqx.AbstractVar[int]
-    """The number of array axes that index sites."""
-    classes: eqx.AbstractVar[tuple[str, ...]]
-    """A label for each class of edges."""
-    shape: eqx.AbstractVar[Shape | None]
-    """The shape of a field, or None if the graph fits any."""
-    mask: eqx.AbstractVar[Numeric | None]
-    """Which sites exist, or None if all do."""
+    if TYPE_CHECKING:  # read-only, so that a field, a constant or a property may supply each
+
+        @property
+        def ndim(self) -> int: ...
+
+        @property
+        def classes(self) -> tuple[str, ...]: ...
+
+        @property
+        def shape(self) -> Shape | None: ...
+
+        @property
+        def mask(self) -> Numeric: ...
+
+    else:
+        ndim: eqx.AbstractVar[int]
+        classes: eqx.AbstractVar[tuple[str, ...]]
+        shape: eqx.AbstractVar[Shape | None]
+        mask: eqx.AbstractVar[Numeric]
 
     @abc.abstractmethod
     def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:

@@ -115,7 +115,7 @@ class Graph(AbstractGraph):
     mask = None
 
     @property
-    def shape(self) -> Shape:  # type: ignore[override]
+    def shape(self) -> Shape:
         return (self.n_sites,)
 
     def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:

@@ -29,10 +29,10 @@ class Lattice(AbstractGraph):
 
     offsets: tuple[Offset, ...] = eqx.field(static=True)
     periodic: bool = eqx.field(static=True)
-    mask: Numeric | None
+    mask: Numeric
 
     def __init__(
-        self, offsets: Sequence[Sequence[int] | int], *, periodic: bool = False, mask: Numeric | None = None
+        self, offsets: Sequence[Sequence[int] | int], *, periodic: bool = False, mask: Numeric = None
     ) -> None:
         self.offsets = tuple(as_offset(offset) for offset in offsets)
         self.periodic = bool(periodic)
@@ -51,7 +51,7 @@ class Lattice(AbstractGraph):
 
     @classmethod
     def within(
-        cls, radius: float, *, ndim: int = 2, periodic: bool = False, mask: Numeric | None = None
+        cls, radius: float, *, ndim: int = 2, periodic: bool = False, mask: Numeric = None
     ) -> "Lattice":
         """Join sites up to a Euclidean distance: in 2-D, 1 gives 4 neighbours, 1.5 gives 8, 2.9 gives 24."""
         box = itertools.product(range(-int(radius), int(radius) + 1), repeat=ndim)
@@ -59,15 +59,15 @@ class Lattice(AbstractGraph):
         return cls(sorted(offsets, key=lambda e: math.hypot(*e)), periodic=periodic, mask=mask)
 
     @property
-    def ndim(self) -> int:  # type: ignore[override]
+    def ndim(self) -> int:
         return len(self.offsets[0])
 
     @property
-    def classes(self) -> tuple[str, ...]:  # type: ignore[override]
+    def classes(self) -> tuple[str, ...]:
         return tuple(f"({','.join(map(str, offset))})" for offset in self.offsets)
 
     @property
-    def shape(self) -> Shape | None:  # type: ignore[override]
+    def shape(self) -> Shape | None:
         return None if self.mask is None else self.mask.shape
 
     @property

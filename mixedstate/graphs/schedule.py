@@ -73,7 +73,7 @@ class Schedule(Module):
 
 def _ranks(counts: Host) -> Host:
     """0, 1, … up to each count in turn."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
 
 
 def _colour(matrix: Any) -> Host:

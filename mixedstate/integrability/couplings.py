@@ -165,7 +165,7 @@ class Couplings:
         self, *, squares: Mapping[tuple[int, int], str], values: Sequence[str]
     ) -> list[Condition]:
         """The conditions for statistics −yᵢyⱼ, named by `squares[i, j]` for i ≤ j, and yᵢ, named by `values`."""
-        conditions = self.repulsive(free=list(itertools.product(values, repeat=2)))
+        conditions = self.repulsive(free=list(itertools.product(values, values)))
         for square, flag in itertools.product(squares.values(), self.family.indicators):
             conditions += self._zero(square, flag) + self._zero(flag, square)
         size = range(len(values))
@@ -232,5 +232,5 @@ def _squared_difference(term: Term, square: str, value: str) -> bool:
     entries = dict[Any, float](term.statistics)
     c = entries.get((square, "s"), 0.0)
     shaped = c > 0 and entries == {(square, "s"): c, ("s", square): c, (value, value): 2 * c}
-    signed = term.bounds[0] >= 0 or (term.fixed and np.all(term.value >= 0))  # type: ignore[operator]
+    signed = term.bounds[0] >= 0 or (term.fixed and np.all(term.value >= 0))
     return bool(shaped and signed and (term.weight is None or np.all(term.weight >= 0)))

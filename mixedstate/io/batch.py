@@ -31,7 +31,7 @@ def process(
             those whose file and settings are unchanged, and tries failures again.
         executor: A `concurrent.futures` executor or a Dask client. By default the work is done here.
     """
-    names = list(dict.fromkeys(map(os.fspath, paths)))
+    names = list(dict.fromkeys(os.fspath(path) for path in paths))
     with _journal(results) as (done, journal):
 
         def begin(name: str) -> tuple[str, str, Any]:
@@ -104,7 +104,7 @@ def _journal(path: PathLike | None) -> Iterator[tuple[dict[str, Record], TextIO 
     if path is None:
         yield {}, None
         return
-    done, whole = {}, 0
+    done, whole = dict[str, Record](), 0
     if Path(path).exists():
         with open(path, "rb") as lines:
             for number, line in enumerate(lines, 1):

@@ -98,7 +98,7 @@ def labelled_clips(folder: PathLike) -> dict[str, str]:
 
     if not Path(folder).is_dir():
         raise DataError(f"{folder}: no such folder")
-    found = {}
+    found: dict[str, str] = {}
     for kind in filter(Path.is_dir, visible(Path(folder))):
         entries = visible(kind)
         clips = [p for p in entries if p.is_dir() or p.suffix.lower() in _CLIPS]

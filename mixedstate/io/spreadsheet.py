@@ -71,7 +71,7 @@ class Sheet:
                     "its first row counts upward, so it may be a header: say --header or --no-header"
                 )
             header = True
-        named = self.top > 0 and len(rows[self.top - 1]) > 1 and all(rows[self.top - 1][1:])
+        named = self.top > 0 and sum(map(bool, rows[self.top - 1])) > 1  # a title fills one cell
         if header and not named:
             self.top += 1
         # A header ends where its names do; cells past that are a spreadsheet's padding.

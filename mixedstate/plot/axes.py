@@ -5,13 +5,18 @@ from typing import Any
 from matplotlib.axes import Axes
 
 
-def axes_or_new(ax: Axes | None, columns: int = 1) -> Any:
-    """The caller's axes, or those of a new pyplot figure."""
-    if ax is not None:
-        return ax
+def axes_or_new(ax: Axes | None) -> Axes:
+    """The caller's axes, or those of a new figure."""
+    return new_axes(1)[0] if ax is None else ax
+
+
+def new_axes(columns: int) -> list[Axes]:
+    """A row of axes on a new pyplot figure."""
     from matplotlib import pyplot
 
-    return pyplot.subplots(1, columns, layout="constrained", figsize=(5 * columns, 4))[1]
+    return list(
+        pyplot.subplots(1, columns, squeeze=False, layout="constrained", figsize=(5 * columns, 4))[1][0]
+    )
 
 
 def plain(text: object) -> str:

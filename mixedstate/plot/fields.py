@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 
 from mixedstate.arrays import Host, Numeric
 from mixedstate.errors import DataError, ModelError
@@ -16,7 +17,7 @@ from mixedstate.fields import as_numbers
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.sampling.run import Trace
 from mixedstate.model import AutoModel
-from mixedstate.plot.axes import axes_or_new, picture, plain
+from mixedstate.plot.axes import axes_or_new, new_axes, picture, plain
 from mixedstate.terms import EdgeTerm
 
 ATOM_COLOURS = ("#2b2b2b", "#e69f00", "#009e73", "#cc79a7")
@@ -39,7 +40,7 @@ def field(
     colours = colormaps["RdBu_r" if low < 0 < high else "viridis"].with_extremes(bad=_MISSING)
     image = picture(ax, values, cmap=colours, vmin=low, vmax=high)
     for k, atom in enumerate(atoms):
-        solid = colours.from_list("atom", [ATOM_COLOURS[k % len(ATOM_COLOURS)]] * 2)  # type: ignore[attr-defined]
+        solid = ListedColormap([ATOM_COLOURS[k % len(ATOM_COLOURS)]])
         picture(ax, np.ma.masked_where(values != np.float32(atom), values), cmap=solid)
     ax.figure.colorbar(image, cax=ax.inset_axes((1.02, 0, 0.035, 1)))
     return ax
@@ -55,7 +56,7 @@ def comparison(
     data: Numeric, simulated: Numeric, axes: Sequence[Axes] | None = None, *, atoms: Sequence[float] = (0.0,)
 ) -> Sequence[Axes]:
     """Data beside a simulation, on one colour scale."""
-    axes = axes_or_new(None, 2) if axes is None else axes
+    axes = new_axes(2) if axes is None else axes
     for ax, values, title in zip(axes, (data, simulated), ("Data", "Simulation"), strict=True):
         field(values, ax, atoms=atoms, limits=_limits(as_numbers(data), atoms)).set_title(title)
     return axes
@@ -86,7 +87,7 @@ def histogram(x: Numeric, model: AutoModel | None = None, ax: Axes | None = None
     right.vlines(atoms, 0, shares, color=ATOM_COLOURS[0], linewidth=3, label="atom, data")
     if model is not None:
         points = np.linspace(edges[0], edges[-1], 200)
-        law = np.asarray(_mean_law(model, values.astype(np.float32), np.float32([*atoms, *points])))
+        law = np.asarray(_mean_law(model, values.astype(np.float32), np.array([*atoms, *points], np.float32)))
         ax.plot(
             points,
             np.where(np.isin(points, atoms), np.nan, law[len(atoms) :]),

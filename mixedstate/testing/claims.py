@@ -10,6 +10,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from scipy import integrate
 
 import mixedstate as ms
@@ -138,13 +139,13 @@ def check_site_removal(
 ) -> Table:
     """A formula for log(Z′/Z), when the sites of a 3×3 mask are removed, is right."""
 
-    def equal(case: tuple[AutoModel, set[int]]) -> None:
+    def equal(case: tuple[AutoModel, list[int]]) -> None:
         model, removed = case[0], np.isin(np.arange(9), list(case[1])).reshape(_SHAPE)
         smaller = model.on(ms.Lattice(model.graph.offsets, mask=~removed))  # type: ignore[attr-defined]
         require_close("log(Z′/Z)", log_ratio(model, removed), _log_z(smaller) - _log_z(model))
 
     example = st.tuples(_textures(), st.sets(st.integers(0, 8), min_size=1, max_size=8).map(sorted))
-    return verify({"Z′/Z = P(x_U = 0)": equal}, example, "Removing sites clamps them", examples, seed)  # type: ignore[misc]
+    return verify({"Z′/Z = P(x_U = 0)": equal}, example, "Removing sites clamps them", examples, seed)
 
 
 def check_equivariance(*, examples: int = 10, seed: int = 0) -> Table:
@@ -183,6 +184,26 @@ def check_equivariance(*, examples: int = 10, seed: int = 0) -> Table:
         {"fits follow flips, transposition and changes of unit": follows},
         example,
         "Fits are equivariant",
+        examples,
+        seed,
+    )
+
+
+def check_normal_flow(
+    flow: Callable[[Host], Host] | None = None, *, examples: int = 25, seed: int = 0
+) -> Table:
+    """A measurement of normal flow, from frames (2, rows, cols), is defined on flat regions and still ones."""
+    measure = flow or models.motion_texture.normal_flow
+
+    def defined(frames: Host) -> None:
+        require(np.isfinite(measure(frames)), "The flow is NaN or infinite.")
+        require(measure(frames[[0, 0]]) == 0, "A repeated frame has flow.")
+
+    pictures = arrays(np.uint8, (2, 6, 6))
+    return verify(
+        {"normal flow is finite, and zero where nothing changes": defined},
+        pictures,
+        "The flow is defined",
         examples,
         seed,
     )

@@ -116,7 +116,7 @@ def _marginals(engine: Any, case: ModelCase) -> None:
     found = np.asarray(result.probabilities)[exists]
     require_close("The sum of a site's probabilities", found.sum(-1), 1.0, _ROUNDING)
     if engine.guarantee is Guarantee.BOUND:
-        _below(float(result.log_partition), truth)  # type: ignore[arg-type]
+        _below(float(result.log_partition), truth)
         law = Restriction.whole(case.model, case.shape)
         alone = law._replace(pairs=law.pairs[:0], beta={})  # without couplings the bound is tight
         free = inference.marginals(alone.model(), engine=engine)

@@ -77,7 +77,7 @@ def _evaluate(case: ModelCase, flat: Host, model: AutoModel | None = None) -> tu
     return energy, log_prob, theta
 
 
-def _mixtures(case: ModelCase, taken: Sequence[Sequence[int]]) -> Host:
+def _mixtures(case: ModelCase, taken: Sequence[Sequence[int] | Host]) -> Host:
     """For each set of sites, one field with those sites taken from another."""
     base, other = case.fields(2)
     fields = np.repeat(base[None], len(taken), axis=0)
@@ -220,7 +220,7 @@ def _slopes(model: AutoModel, x: Array, counted: Array, direction: dict[str, Arr
         moved = model.holding({name: model.params[name] + t * step for name, step in direction.items()})
         return -jnp.where(counted, moved.conditional_log_prob(x).reshape(len(x), -1), 0).sum(1)
 
-    return jax.jvp(lambda t: jax.jvp(loss, (t,), (1.0,))[1], (0.0,), (1.0,))  # type: ignore[no-any-return]
+    return jax.jvp(lambda t: jax.jvp(loss, (t,), (1.0,))[1], (0.0,), (1.0,))
 
 
 def _pseudo_likelihood(case: ModelCase) -> None:

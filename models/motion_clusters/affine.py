@@ -36,7 +36,9 @@ def flows(motions: Array, terms: Array) -> Array:
 def in_pixels(motions: Host, shape: Shape) -> Host:
     """The same motions as matrices that multiply (1, column, row)."""
     half = max(shape) / 2
-    return motions @ np.array([[half, 0, 0], [-(shape[1] - 1) / 2, 1, 0], [-(shape[0] - 1) / 2, 0, 1]]) / half
+    return np.asarray(
+        motions @ np.array([[half, 0, 0], [-(shape[1] - 1) / 2, 1, 0], [-(shape[0] - 1) / 2, 0, 1]]) / half
+    )
 
 
 class _Points:
@@ -75,9 +77,9 @@ class _Points:
         ridge = 0.0002 * sums[:, :1, :1] * jnp.diag(jnp.array([0.0, 1.0, 1.0], jnp.float32)) + 1e-5 * jnp.eye(
             3, dtype=jnp.float32
         )
-        return jnp.linalg.solve(
-            sums[..., :3] + ridge, sums[..., 3:] + 1e-5 * fallback.swapaxes(1, 2)
-        ).swapaxes(1, 2)
+        return jnp.swapaxes(
+            jnp.linalg.solve(sums[..., :3] + ridge, sums[..., 3:] + 1e-5 * fallback.swapaxes(1, 2)), 1, 2
+        )
 
     def settled(self, motions: Array) -> Array:
         """Alternate between giving each match to its best motion and refitting."""

@@ -64,13 +64,20 @@ def _residuals(level: Level, flows: Array, step: int, every: int = 1) -> tuple[A
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
 def _log_unary(
-    level: Level, motions: Array, exposure: Array, shares: Array, spreads: Array, shape: Shape, step: int
+    level: Level,
+    motions: Array,
+    exposure: Array,
+    shares: Array,
+    spreads: Array,
+    shape: Shape,
+    step: int,
+    unseen: float = 1.5,
 ) -> Array:
     flows = affine.flows(motions, affine.basis(shape, step))
     warped, inside, variance = _residuals(level, flows, step)
     # Student's t with 2 degrees of freedom. The cap stands for occlusion, and half of it for leaving the frame.
     cost = 1.5 * jnp.log(1 + (exposure[0] * warped + exposure[1] - level.first) ** 2 / (2 * variance))
-    cost = jnp.where(inside, jnp.minimum(cost, 3), 1.5)
+    cost = jnp.where(inside, jnp.minimum(cost, 3), unseen)
     errors = (flows[:, 0] - level.matches.flow[0]) ** 2 + (flows[:, 1] - level.matches.flow[1]) ** 2
     spreads = spreads[:, None, None]
     # Where matches are trusted they count too, most for the layer that they follow most closely.
@@ -173,7 +180,8 @@ def estimate(
         )
         motions, exposure = _maximise(level, motions, exposure, beliefs, shape, 2)
         shares, spreads = beliefs.mean((1, 2)) + 1e-4, _spreads(level, motions, beliefs, shape, 2)
-    evidence = _log_unary(level, motions, exposure, np.ones_like(shares), np.ones_like(shares), shape, 2)
+    # Pixels that leave the frame are no reason for a cluster of their own.
+    evidence = _log_unary(level, motions, exposure, np.ones_like(shares), np.ones_like(shares), shape, 2, 0.0)
     kept = _needed(np.asarray(evidence), beliefs, _WORTH_A_CLUSTER if count is None else _DISTINCT)
     level = _level(first, second, matches, 1)
     motions, exposure = _maximise(level, motions, exposure, _doubled(beliefs, shape), shape, 1)

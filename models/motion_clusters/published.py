@@ -45,6 +45,7 @@ class Published:
         self, first: Host, second: Host, count: int, engine: Any, key: Array, previous: Host | None
     ) -> tuple[Host, Host]:
         """The motions, and the probability of each at every pixel, from frames on a scale of 0 to 255."""
+        shifts: Any
         if previous is not None:
             shifts = previous[:, :, 0]
         else:

@@ -150,13 +150,12 @@ def stream(
             count, motions = (len(motions), motions) if len(motions) > 1 else (None, None)
 
 
-def _levels(pair: Pair, each: bool) -> list[Host]:
-    """The frames with a standard deviation of 50 grey levels, `each` on its own to undo a change of exposure."""
+def _levels(pair: Pair, each: bool) -> tuple[Host, Host]:
+    """The frames with a standard deviation of 50 grey levels; `each` on its own undoes a change of exposure."""
     if not each and pair.first.dtype == np.uint8:
-        return [pair.first.astype(np.float32), pair.second.astype(np.float32)]
-    if each:
-        return [50 * Scale.of(frame)(frame) for frame in pair[:2]]
-    return [50 * frame for frame in pair.standardised()]
+        return pair.first.astype(np.float32), pair.second.astype(np.float32)
+    first, second = (50 * (Scale.of(frame) if each else pair.scale())(frame) for frame in pair[:2])
+    return first, second
 
 
 def _carried(last: Layers) -> Host:
@@ -166,6 +165,6 @@ def _carried(last: Layers) -> Host:
         np.clip(np.rint(index + flow[..., 1 - a]), 0, n - 1).astype(int)
         for a, (index, n) in enumerate(zip(np.indices(labels.shape), labels.shape))
     )
-    carried = np.full_like(labels, -1)
+    carried: Host = np.full_like(labels, -1)
     carried[rows, cols] = labels
     return carried

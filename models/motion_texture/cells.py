@@ -73,7 +73,7 @@ class Evidence(NamedTuple):
                 weight
                 / 2
                 * (
-                    moving * np.float32(np.log(variance))[:, None]
+                    moving * np.float32(np.log(variance[:, None]))
                     + (_FREEDOM + moving) * np.log(1 + squares / _FREEDOM)
                 )
             )
@@ -90,13 +90,13 @@ class Partition(NamedTuple):
     """Labels on the grid of cells, and their energy."""
 
     labels: Host
-    count: int
+    classes: int
     energy: float
 
     @property
     def members(self) -> Host:
         """Axes (class, cell)."""
-        return one_hot(self.labels.ravel(), self.count)
+        return one_hot(self.labels.ravel(), self.classes)
 
 
 def _boundary(labels: Host) -> Any:
@@ -171,11 +171,11 @@ def to_pixels(partition: Partition, side: int, shape: Shape) -> Host:
         low = at.astype(int)
         return np.asarray(
             array[:, low]
-            + np.float32(at - low)[:, None]
+            + np.float32((at - low)[:, None])
             * (array[:, np.minimum(low + 1, array.shape[1] - 1)] - array[:, low])
         )
 
     members = np.array(
-        [member + 2 * smoothed(member, 1) for member in one_hot(partition.labels, partition.count)]
+        [member + 2 * smoothed(member, 1) for member in one_hot(partition.labels, partition.classes)]
     )
     return best_labels(stretch(stretch(members.swapaxes(1, 2), shape[1]).swapaxes(1, 2), shape[0]))

@@ -64,9 +64,7 @@ class Motion:
     @property
     def pattern(self) -> Channel:
         """The frame difference over its local size. Textures vary in strength far more than in this."""
-        return Channel(
-            self._change / self._amplitude, CROSS, tuple(g / self._steepness for g in self._slopes)
-        )
+        return Channel(self._change / self._amplitude, CROSS)
 
     @property
     def difference(self) -> Channel:

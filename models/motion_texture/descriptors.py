@@ -34,7 +34,7 @@ def describe(pair: Pair, regions: Sequence[Host]) -> Host:
         )
         sizes = np.array([*map(len, sites), sum(map(len, sites))])
         for name in CHANNELS:
-            channel = getattr(motion, name)._replace(covariates=())
+            channel = getattr(motion, name)
             sums = moments.by_region(channel, sites)
             parts.append(_parameters(channel, np.concatenate([sums, sums.sum(0, keepdims=True)]), sizes))
             if name == "right":  # a mirror image is the same texture

@@ -15,14 +15,14 @@ DIRECTIONS = {"H": (0, 1), "V": (1, 0), "D": (1, 1), "AD": (1, -1)}
 
 
 def MotionTexture(
-    a: Numeric | None = None,
-    b: Numeric | None = None,
-    c: Numeric | None = None,
+    a: Numeric = None,
+    b: Numeric = None,
+    c: Numeric = None,
     d: Sequence[Numeric] | None = None,
     h: Sequence[Numeric] | None = None,
     *,
     periodic: bool = False,
-    mask: Numeric | None = None,
+    mask: Numeric = None,
 ) -> AutoModel:
     """A mixed Gaussian field on eight neighbours. With s = 1[x ≠ 0], its log density is
 

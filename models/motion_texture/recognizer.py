@@ -157,10 +157,8 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 f"need one class name for each of one or more clips, not {np.size(y)} for {len(vectors)}"
             )
         self.classes_, numbers = np.unique(np.asarray(y), return_inverse=True)
-        self.settings_, self.examples_ = (
-            settings,
-            [np.array(vectors)[numbers == k] for k in range(len(self.classes_))],
-        )
+        self.settings_ = dict(settings or {})
+        self.examples_ = [np.array(vectors)[numbers == k] for k in range(len(self.classes_))]
         published = check_preset(self.preset)
         self.metric_ = (
             None
@@ -173,7 +171,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _distances(self, vector: Host, examples: Sequence[Host]) -> Host:
         if self.metric_ is None:
             return np.array([descriptors.model_divergence(clips, vector).min() for clips in examples])
-        return self.metric_.to_classes(vector, examples)
+        return np.asarray(self.metric_.to_classes(vector, examples))
 
     def _calibrate(self) -> float:
         """A distance that most clips of a known class stay within, and most others exceed."""

@@ -22,6 +22,7 @@ from mixedstate.models.potts import Potts
 
 _ROUNDS = 3
 _MOST_COST = 8.0
+_MARGINAL_WEIGHT = 0.2
 _FEWEST_SITES = 30
 _TORUS = (28, 28)
 
@@ -71,7 +72,7 @@ def follow(
             rounds = 1
         for _ in range(rounds if classes and (known or x.any()) else 0):
             if known is None:
-                classes = [c.refitted(x, labels == k) for k, c in enumerate(classes)]
+                classes = [c.refitted(x, np.asarray(labels == k)) for k, c in enumerate(classes)]
             labels = _relabel(x, classes, labels, energy, engine)
         yield np.zeros(x.shape, np.int32) if labels is None else labels, len(classes) or count or 1
 
@@ -99,7 +100,8 @@ class _Class:
             )
             x.flat[np.argmax(region)] = x.max() / 2 or 1.0
         fitted = inference.fit(self.model, x, mask=region, ridge=0.1)
-        return _Class(fitted.model, float(MixedGaussianLaw.of(x[region]).rho))
+        mixed = isinstance(self.model.family, MixedState)
+        return _Class(fitted.model, float(MixedGaussianLaw.of(x[region]).rho) if mixed else None)
 
     def per_site(self, form: str) -> float:
         if self.charge is None:
@@ -136,6 +138,10 @@ def _relabel(x: Host, classes: Sequence[_Class], labels: Host | None, energy: En
     unary, coupling = np.full((*x.shape, len(classes)), -np.inf, np.float32), np.asarray(energy.smoothness)
     if energy.form == "conditional":
         scores = np.array([_conditional(classes[k].model, x) for k in usable])
+        # A model with two phases explains all-zero patches as well as a still class does; its share of zeros does not.
+        if all(shares := [classes[k].zeros for k in usable]):
+            rho = np.reshape(np.array(shares, np.float32), (-1, 1, 1))
+            scores += _MARGINAL_WEIGHT * np.where(x == 0, np.log(rho), np.log1p(-rho))
         unary[..., usable] = np.moveaxis(np.maximum(scores - scores.max(0), -_MOST_COST), 0, -1)
     else:
         coupling = np.full((len(graph.offsets), *unary.shape), energy.smoothness, np.float32)
@@ -151,7 +157,7 @@ def _start(x: Host, count: int | None, energy: Energy, seed: int) -> tuple[Host,
     if energy.block is None:
         evidence = cells.Evidence.of([(Channel(x / np.abs(x[x != 0]).mean(), NEAR), 1.0)])._replace(atoms=1.0)
         partition = cells.search(evidence, count, None, 0.5, seed)
-        return cells.to_pixels(partition, evidence.side, x.shape), partition.count
+        return cells.to_pixels(partition, evidence.side, x.shape), partition.classes
     if count is None:
         raise DataError("the published start cannot choose the number of textures; give n_textures")
     return _medoid_blocks(x, count, energy.block, seed), count

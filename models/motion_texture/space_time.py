@@ -83,7 +83,9 @@ def history_of(
     names: dict[tuple[int, int], Any] = {}
     for pair, labels, count in steps:
         for label in range(count):
-            interior = smoothed(np.float32(labels == label), 3) > 0.95  # a border belongs to neither texture
+            interior = (
+                smoothed((labels == label).astype(np.float32), 3) > 0.95
+            )  # a border belongs to neither texture
             if interior.sum() >= _FEWEST_PIXELS:
                 readings[label] += detectors[label].update(pair, interior)
                 if recognizer is not None and not pair.repeated:

@@ -28,8 +28,13 @@ def _evidence(pairs: Iterator[Pair]) -> Iterator[tuple[Pair, Evidence | None]]:
             continue
         motion = Motion(*pair.standardised())
         pattern = motion.pattern
-        levels = [(motion.down, 0.12), (motion.right, 0.06), (motion.strength, 0.08), (motion.speed, 0.04)]
-        channels = [(pattern._replace(offsets=WIDE), 1.0), (motion.normal, 0.5)]
+        flows = [motion.down, motion.right]
+        channels = [
+            (pattern._replace(offsets=WIDE), 1.0),
+            (motion.normal, 0.5),
+            *((flow, 0.12) for flow in flows),
+        ]
+        levels = zip([*flows, motion.strength, motion.speed], (0.12, 0.06, 0.08, 0.04))
         channels += [(channel._replace(offsets=()), weight) for channel, weight in levels]
         if earlier is not None:  # how the pattern persists, and which way it drifts
             padded = np.pad(earlier, 1, "edge")
@@ -73,7 +78,7 @@ def follow(
                 recent, laws = evidence, evidence.laws(partition.members)
             recent, laws = _absorb(recent, laws, evidence, partition)
             partition = cells.relabel(recent, laws, partition.labels, engine)
-        yield pair, cells.to_pixels(partition, recent.side, pair.first.shape), partition.count
+        yield pair, cells.to_pixels(partition, recent.side, pair.first.shape), partition.classes
 
 
 def _absorb(

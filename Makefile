@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: demo test verify lint docs benchmarks
+
+demo: $(VENV)/.base
+	$(BIN)/mixedstate demo --overwrite
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# The laws again, on ten times the examples and with fresh seeds.
+verify: $(VENV)/.dev
+	MIXEDSTATE_VERIFY=deep $(BIN)/pytest -q -n auto --maxprocesses 4 -k "law or guarantee or claims or generated"
+
+# inference/ and models/ lie within the package only once it is installed, so that copy is checked.
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/pip install -q --no-deps --no-compile --no-build-isolation --target build/installed .
+	cd build/installed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p mixedstate
+	cd build/installed && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+docs: lint
+	$(BIN)/mkdocs build --strict
+
+benchmarks: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/run.py $(if $(DATA),--data $(DATA)) $(ONLY)
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# PGMax's own requirements would replace JAX with an old one.
+$(VENV)/.benchmarks: $(VENV)/.base
+	$(BIN)/pip install -q -e ".[benchmarks]"
+	$(BIN)/pip install -q --no-deps pgmax
+	touch $@

@@ -1,0 +1,164 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray
+from reference import PHI_A, published, vector
+
+import mixedstate as ms
+from mixedstate import io, models
+from mixedstate.io.files import atomic
+from mixedstate.models import motion_texture
+
+DATA = Path(__file__).parent / "data"
+FIELD = np.array([[0, 1.5, np.nan], [2.25, 0, 10]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,1.5,\n2.25,0,10\n",
+        "\ufeff0,1.5,NA\r\n2.25,0,10\r\n\r\n",
+        "0;1,5;\n2,25;0;10\n",
+        "sep=;\n0;1.5;#N/A\n2.25;0;1e1",
+        "0\t1.5\tnan\n2.25\t0\t10\n",
+        '"0","1,5",""\n"2,25","0","10"\n',
+        "Rain, mm\n\nday,A,B,C\nMon,0, 1.5,\nTue,2.25,0,10\n",
+        ",0,1,2\n0,0,1.5,\n1,2.25,0,10\n",
+        "A,B,C,,\n0,1.5,,,\n2.25,0,10,,\n",
+    ],
+)
+def test_csv_as_spreadsheets_save_it(text, tmp_path):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    np.testing.assert_array_equal(io.read_field(tmp_path / "a.csv"), FIELD)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"1,2,5\n3,oops,4\n", "row 2, column 2: 'oops'"),
+        (b"1,oops,5\n3,2,4\n", "row 1, column 2: 'oops'"),
+        (b"1,2\n3\n", "row 2 has 1 cells"),
+        (b"0,1,2\n5,0,7\n", "--header"),
+        (b"1.234;5\n0;7\n", "decimal or a thousand"),
+        ("1,2".encode("utf-16"), "UTF-8"),
+        (b"a,b\n", "no numbers"),
+    ],
+)
+def test_doubtful_csv_is_refused(content, message, tmp_path):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(ms.DataError, match=f"a.csv: .*{message}"):
+        io.read_field(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv", ".tsv", ".nc", ".h5"])
+def test_fields_round_trip(suffix, tmp_path):
+    io.write_field(path := tmp_path / f"a{suffix}", FIELD)
+    np.testing.assert_array_equal(io.read_field(path), FIELD)
+
+
+def test_csv_labels_are_kept_and_stay_text(tmp_path):
+    (tmp_path / "in.csv").write_text("day;=A;é\nMon;1,5;\n", encoding="utf-8")
+    io.write_field(tmp_path / "out.csv", [[1.5, 2.0]], like=tmp_path / "in.csv")
+    assert (tmp_path / "out.csv").read_text(encoding="utf-8") == "day;'=A;é\nMon;1,5;2,0\n"
+
+
+def test_netcdf_fill_values_are_missing(tmp_path):
+    data = xarray.Dataset(dict.fromkeys(("rain", "snow"), (("y", "x"), FIELD)), {"x": [3, 4, 5]})
+    data.to_netcdf(
+        tmp_path / "a.nc", encoding={"rain": {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}}
+    )
+    xarray.testing.assert_equal(io.read_field(tmp_path / "a.nc", "rain"), data.rain)
+    with pytest.raises(ms.DataError, match="name one with --variable"):
+        io.read_field(tmp_path / "a.nc")
+
+
+def test_pickled_arrays_are_refused(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([{}]), allow_pickle=True)
+    with pytest.raises(ms.DataError, match=r"a\.npy"):
+        io.read_field(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        published(PHI_A),
+        models.Rainfall(ms.Graph.complete(3)),
+        models.Potts([[[0, -np.inf], [1, 2]]], graph=ms.Lattice([(0, 1)], mask=[[True, False]])),
+        ms.AutoModel(
+            ms.MixedState(ms.Transformed(ms.TruncatedExponential(2), ms.Power(3)), (0, "dry")),
+            ms.Lattice([1]),
+        ),
+    ],
+    ids=lambda model: model.name,
+)
+def test_models_round_trip_as_strict_json(model, tmp_path):
+    import equinox
+
+    io.save(path := tmp_path / "m.json", model, measurement={"window": 3})
+    json.loads(path.read_text(), parse_constant=pytest.fail)
+    assert equinox.tree_equal(io.load(path), model)
+    assert io.load_measurement(path) == {"window": 3}
+
+
+def test_a_users_family_needs_like(tmp_path):
+    class Mine(ms.Gaussian):
+        pass
+
+    model = ms.AutoModel(ms.MixedState(Mine()), ms.Lattice([1]))
+    io.save(path := tmp_path / "m.json", model.with_params(dict.fromkeys(model.params, 0.5)))
+    assert set(io.load(path, like=model).params.values()) == {0.5}
+    for like, message in ((None, "like=model"), (published(PHI_A), "its family is")):
+        with pytest.raises(ms.DataError, match=message):
+            io.load(path, like=like)
+
+
+def test_version_1_files_open():
+    model = io.load(DATA / "model-v1.json")
+    assert tuple(vector(model.params)) == PHI_A
+    assert model.energy(np.eye(3)) == pytest.approx(published(PHI_A, periodic=False).energy(np.eye(3)))
+    for name in ("recognizer-v1.json", "recognizer-published-v1.json"):
+        recognizer = motion_texture.Recognizer.load(DATA / name)
+        assert recognizer.predict(
+            [motion_texture.render(kind, 3, seed=5) for kind in ("steam", "leaves")]
+        ).tolist() == ["steam", "leaves"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:200], "cannot be read"),
+        (lambda text: "[]", "not a mixedstate model"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "version is 99"),
+        (lambda text: text.replace('"terms"', '"turns"'), "lacks 'terms'"),
+        (lambda text: text.replace('"Gaussian"', '"Table"'), "unknown family"),
+        (lambda text: text.replace("-0.8", "NaN"), "must be finite"),
+    ],
+)
+def test_damaged_models_are_named(damage, message, tmp_path):
+    (tmp_path / "m.json").write_text(damage((DATA / "model-v1.json").read_text()))
+    with pytest.raises(ms.MixedStateError, match=f"m.json: .*{message}"):
+        io.load(tmp_path / "m.json")
+
+
+def test_writes_are_atomic_and_replace_only_on_request(tmp_path):
+    (path := tmp_path / "m.json").write_text("kept")
+    with pytest.raises(ms.DataError, match="already exists"):
+        io.save(path, published(PHI_A))
+
+    def interrupted():
+        with atomic(path, overwrite=True) as temporary:
+            temporary.write_text("half")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["kept"]
+
+
+def test_names_stay_text_in_tables():
+    table = ms.Table({"class": ["=1+1", "<b>é</b>", "a\nb"], "value": [-1.0, 2.0, 3.0]})
+    assert table.to_csv().splitlines()[1] == "'=1+1,-1.0"
+    assert "&lt;b&gt;é" in table._repr_html_()
+    assert len(repr(table).splitlines()) == 4

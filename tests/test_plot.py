@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from reference import PHI_A, texture
+from scipy import stats
+
+import mixedstate as ms
+from mixedstate import plot
+from mixedstate.models import motion_texture as mt
+from mixedstate.plot.fields import ATOM_COLOURS
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_the_atom_has_its_own_colour(ax):
+    plot.field(np.array([[0, 1e-9], [np.nan, -2]]), ax)
+    on_top = ax.images[-1].to_rgba(ax.images[-1].get_array())
+    assert on_top[0, 0, :3] == pytest.approx(to_rgb(ATOM_COLOURS[0]))
+    assert on_top[..., 3].tolist() == [[1, 0], [0, 0]]
+
+
+def test_the_histogram_draws_the_fitted_law(ax):
+    model = texture((*ms.MixedGaussianLaw(0.3, 1.0, 2.0).natural(), *[0] * 8))
+    plot.histogram(np.random.default_rng(0).normal(size=(20, 20)).round(), model, ax)
+    x, density = ax.lines[0].get_data()
+    np.testing.assert_allclose(density[x != 0], 0.7 * stats.norm(1, 2).pdf(x[x != 0]), rtol=1e-4)
+    assert ax.figure.axes[1].lines[0].get_ydata() == pytest.approx([0.3])
+
+
+def test_couplings_lie_in_their_directions(ax):
+    stencil = plot.couplings(texture(PHI_A), ax=ax).images[0].get_array()
+    assert stencil.tolist() == [[0.15, 0.3, 0.05], [0.5, None, 0.5], [0.05, 0.3, 0.15]]
+
+
+def test_names_are_drawn_as_text(ax):
+    names = [r"$\frac{a$", "é [b]"]
+    clips = [mt.render(kind, 2, (48, 48)) for kind in ("waves", "leaves")]
+    mt.Recognizer().fit(clips, names).plot_confusion(clips, names, ax)
+    assert ax.images[0].get_array().tolist() == [[1, 0], [0, 1]]
+    plot.traces({names[0]: np.ones((2, 5))}, ax=ax)
+    ax.figure.draw_without_rendering()  # a broken formula would raise here
