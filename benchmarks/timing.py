@@ -28,17 +28,23 @@ def warm(call, budget=2.0):
     return first_and_warm(call, budget)[1]
 
 
+# A child's peak memory starts from its parent's, so a bare interpreter stands between.
+LAUNCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+
+
 def process(*command, env=None):
     """The seconds, the peak megabytes and the output of a fresh Python process."""
-    began = time.perf_counter()
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "env": {**os.environ, **(env or {})}}
-    with subprocess.Popen([sys.executable, *map(str, command)], **options) as child:
-        output = child.stdout.read().decode()
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
-        raise RuntimeError(f"{command} ended with status {child.returncode}")
-    return time.perf_counter() - began, usage.ru_maxrss / 1024, output
+    launch = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, *map(str, command)]
+    done = subprocess.run(
+        launch, capture_output=True, text=True, check=True, env={**os.environ, **(env or {})}
+    )
+    *output, last = done.stdout.splitlines()
+    return *map(float, last.split()), "\n".join(output)
 
 
 def peak_megabytes():

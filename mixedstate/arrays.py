@@ -79,9 +79,9 @@ def materialised(compute: Callable[[], Tree], witness: jax.Array) -> Tree:
     branch. `witness` is any traced scalar, from which a condition is made that always holds.
     """
     if jax.default_backend() != "cpu":
-        return compute()
+        return jax.lax.optimization_barrier(compute())
     compute = jax.jit(compute)
     nothing = jax.eval_shape(compute)
-    always = ~(witness > jnp.inf)
+    always = ~(witness.astype(jnp.float32) > jnp.inf)
     result: Tree = jax.lax.cond(always, compute, lambda: jax.tree.map(jnp.zeros_like, nothing))
     return result

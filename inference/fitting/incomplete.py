@@ -56,7 +56,7 @@ def fit(model: AutoModel, fields: Fields, settings: Settings, key: Array | None,
                 design = design_of(model, completed._replace(values=observed), dtype)
                 problem = estimator.problem(design.evaluate, dtype)
                 solution = minimise(
-                    problem, point, settings.optimiser(), inner if steps else settings.steps, 10 * TOLERANCE
+                    problem, point, settings.optimiser(), inner if steps else settings.steps, 3 * TOLERANCE
                 )
                 point, steps = solution.point, steps + 1
                 path.append(point)

@@ -140,7 +140,7 @@ def minimise(
         newton_step = problem.region.step(curvature, here.gradient, point)
         gain = -0.5 * float(here.gradient @ newton_step)
         small = (np.abs(newton_step) <= tolerance * (1 + np.abs(point))).all()
-        if average_from is None and small and gain <= max(tolerance, 10 * tolerance**2 * problem.count):
+        if average_from is None and small and gain <= max(tolerance, 2 * tolerance**2 * problem.count):
             # Convergence is quadratic, so this last step needs no check.
             here = here._replace(value=None if here.value is None else here.value - gain)
             return Solution(point + newton_step, True, steps, here, curvature)

@@ -23,7 +23,7 @@ from mixedstate.inference.guarantee import Guarantee
 from mixedstate.model import AutoModel
 
 METHOD = "pseudo-likelihood"
-TOLERANCE = 1e-3
+TOLERANCE = 4e-3  # of the last step, which leaves an error of about its square
 _PRIOR_COST = 2.0
 _LARGEST = 1e7
 
@@ -113,7 +113,7 @@ def solve(design: AbstractDesign, settings: Settings, relax: float = 1.0) -> tup
         start = given if _value(judge, start) > _value(judge, given) else start
     for pilot in pilots if settings.optimizer is None else ():
         try:
-            rough = minimise(pilot, start, newton(), 12, 30 * TOLERANCE)
+            rough = minimise(pilot, start, newton(), 12, 10 * TOLERANCE)
         except ConvergenceError:
             break
         start = rough.point if rough.converged else start

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mixedstate.arrays import Numeric, Shape
+from mixedstate.arrays import Numeric, Shape, materialised
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.graph import Graph
 from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, site_numbers
@@ -92,18 +92,21 @@ class Blocks(AbstractLayout):
         def spread(tree: Numeric, slot: int | slice = slice(None)) -> Numeric:
             return jax.tree.map(lambda a: a[slot][None, :, None] if a.ndim else a, tree)
 
-        def update(b: Array, state: Array) -> Array:
+        def draw(b: Array, state: Array) -> Array:
             row: _Rows = jax.tree.map(lambda a: a[b] if a.ndim else a, self.rows)
             old = lax.dynamic_slice_in_dim(state, b * size, size, axis=1)
             cells = b * size + lax.iota(jnp.int32, size)
             numbers = site_numbers(old.shape[:3], [cells], (count * size,), adjustment.place.chain)
-            around = lax.optimization_barrier(_gather(state, row.neighbours))
+            around = materialised(lambda: _gather(state, row.neighbours), seed[0])
             pull = self.pull((spread(row.beta, k), around[:, k]) for k in range(len(row.neighbours)))
             if row.spilled.size:
                 for u, part in self.pull([(spread(row.spilled_beta), _gather(state, row.spilled))]).items():
                     total = jnp.zeros(numbers.shape, state.dtype)
                     accumulate(pull, u, total.at[:, row.spilled_lanes].add(part, mode="promise_in_bounds"))
-            new = self.redraw(seed, numbers, spread(row.alpha), pull, adjustment, old, row.free)
+            return self.redraw(seed, numbers, spread(row.alpha), pull, adjustment, old, row.free)
+
+        def update(b: Array, state: Array) -> Array:
+            new = materialised(lambda: draw(b, state), seed[0])
             return lax.dynamic_update_slice_in_dim(state, new, b * size, axis=1)
 
         return dataclasses.replace(self, state=lax.fori_loop(0, count, update, self.state))

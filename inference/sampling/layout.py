@@ -104,11 +104,7 @@ class AbstractLayout(Module):
             else family.sample(noise, tuple(theta))
         )
         new = new.astype(dtype)
-        if free is not None:
-            new = jnp.where(family.per_event(free), new, old)
-        # Without the barrier XLA fuses the draw into the in-place write, which it cannot vectorise.
-        fused: Array = lax.optimization_barrier(new)
-        return fused
+        return new if free is None else jnp.where(family.per_event(free), new, old)
 
     def pull(self, neighbours: Iterable[tuple[Matrix, Array]]) -> dict[int, Numeric]:
         """Σⱼ βᵢⱼ S(xⱼ)."""

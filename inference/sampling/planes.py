@@ -1,6 +1,7 @@
 """Lattices as de-interleaved colour planes, so that every neighbour is a contiguous slice."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Self
@@ -9,7 +10,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mixedstate.arrays import Numeric, Shape
+from mixedstate.arrays import Numeric, Shape, materialised
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import Offset
 from mixedstate.graphs.lattice import Lattice, as_slices, opposite
@@ -171,13 +172,18 @@ class Planes(AbstractLayout):
 
         place = adjustment.place
         extent = (place.rows or g.shape[0], *g.shape[1:])
-        for colour, (block, free) in enumerate(zip(g.blocks, self.free)):
-            (alpha, beta), old = self._parameters(colour), take(block)
-            lines = [run.start + run.step * lax.iota(jnp.int32, len(run)) for run in block]
+
+        def draw(colour: int) -> Array:
+            block, (alpha, beta) = g.blocks[colour], self._parameters(colour)
+            old, lines = take(block), [run.start + run.step * lax.iota(jnp.int32, len(run)) for run in block]
             lines[0] = lines[0] if place.rows is None else (lines[0] + place.row) % place.rows
             numbers = site_numbers(old.shape[: len(block) + 2], lines, extent, place.chain)
             pull = self.pull((matrix, take(block, e)) for matrix, e in zip(beta, g.directions))
-            new = self.redraw(seed, numbers, alpha, pull, adjustment, old, free)
+            return self.redraw(seed, numbers, alpha, pull, adjustment, old, self.free[colour])
+
+        for colour, block in enumerate(g.blocks):
+            # Fused into the in-place write, the draw would run on one core.
+            new = materialised(functools.partial(draw, colour), seed[0])
             put(block, new)
             for part, image in g.images(block):
                 put(image, new[part])

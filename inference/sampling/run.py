@@ -1,6 +1,7 @@
 """One call of a sampler: its checked arguments, its start and its schedule."""
 
 import dataclasses
+import functools
 import math
 import operator
 import typing
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from mixedstate import limits
-from mixedstate.arrays import Numeric, Shape, as_float, is_traced
+from mixedstate.arrays import Numeric, Shape, as_float, is_traced, materialised
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import as_mask, check_fields
 from mixedstate.inference.guarantee import Guarantee
@@ -95,7 +96,10 @@ class Run(Module):
         """The chains at their start, and the seed to run them with."""
         seed, shape = key_words(self.key), (math.prod(self.batch), *self.shape)
         if self.given is None:
-            fields = initial_fields(fold(seed, 0), self.model, shape, self.kind, self.engine.dtype)
+            draw = functools.partial(
+                initial_fields, fold(seed, 0), self.model, shape, self.kind, self.engine.dtype
+            )
+            fields = materialised(draw, seed[0])
         else:
             fields = jnp.broadcast_to(self.given, (*shape, *self.model.family.event_shape))
         chains = self.engine.start(self.model, fields, self.free)

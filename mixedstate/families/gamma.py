@@ -13,6 +13,8 @@ from mixedstate.noise import Noise
 if TYPE_CHECKING:
     from mixedstate.integrability import Condition, Couplings
 
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+
 
 class Gamma(AbstractContinuous):
     """Density ∝ x^(κ−1)·exp(−λx) for x > 0, with parameters (λ, κ).
@@ -47,8 +49,19 @@ class Gamma(AbstractContinuous):
 
 
 def log_gamma(shape: Numeric) -> Array:
-    """log Γ, and NaN where the argument is not positive."""
-    return jnp.where(shape > 0, lax.lgamma(as_float(shape)), jnp.nan)
+    """log Γ, and NaN where the argument is not positive.
+
+    Stirling's series, eight steps up from a small argument. XLA's own also handles negative ones, with a
+    sine that it does not vectorise.
+    """
+    x = as_float(shape)
+    small = x < 8
+    low, z = jnp.where(small, x, 1), jnp.where(small, x + 8, x)
+    steps, inverse = jnp.where(small, math.prod(low + k for k in range(8)), 1), 1 / z
+    series = sum(c * inverse ** (2 * k + 1) for k, c in enumerate(_STIRLING))
+    return jnp.where(
+        x > 0, (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series - jnp.log(steps), jnp.nan
+    )
 
 
 def gamma_variate(noise: Noise, shape: Numeric) -> Array:

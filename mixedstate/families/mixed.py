@@ -155,7 +155,8 @@ class MixedState(AbstractFamily):
 
     def _draw_state(self, noise: Noise, theta: Components) -> tuple[Array, Numeric]:
         """Whether each site lands on an atom, and on which if so."""
-        *others, last = self._logits(theta)
+        logits = self._logits(theta)
+        others, last = logits[:-1], logits[-1]
         atom: Numeric = self.codes[0]
         if others:
             total = jnp.zeros((), noise.dtype)

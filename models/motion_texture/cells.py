@@ -19,7 +19,7 @@ _MOST_CELLS = 8000
 _SITES = 16  # a cell counts as this many sites, whatever its size
 _FREEDOM = 30  # degrees of freedom of a cell's own scale
 _SMOOTHNESS = 2.5
-_WORTH_A_CLASS = 0.4  # nats a cell
+_WORTH_A_SPLIT, _WORTH_A_CLASS = 0.6, 0.4  # in nats a cell: for a second class, and for each further one
 _MOST_CHOSEN = 5
 _SEEDS, _FINISHED = 96, 4
 
@@ -122,7 +122,7 @@ def search(evidence: Evidence, count: int | None, engine: Any, smoothness: float
     for more in range(2, _MOST_CHOSEN + 1):
         trial = search(evidence, more, engine, smoothness, seed)
         gain = (best.energy - trial.energy) / (trial.labels.size * sum(evidence.weights))
-        if gain < _WORTH_A_CLASS or not trial.members.any(1).all():
+        if gain < (_WORTH_A_SPLIT if more == 2 else _WORTH_A_CLASS) or not trial.members.any(1).all():
             break
         best = trial
     return best

@@ -205,7 +205,8 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if self.unknown is None:
             return np.asarray(nearest)
         alike = isinstance(self.unknown, str) == (nearest.dtype.kind == "U")
-        return np.where(self.is_known(distances), nearest if alike else nearest.astype(object), self.unknown)
+        answers = nearest if alike else nearest.astype(object)
+        return np.asarray(np.where(self.is_known(distances), answers, self.unknown))
 
     def rank(self, clip: "FrameSource | Described") -> Table:
         """Every class, nearest first."""

@@ -18,8 +18,8 @@ class _Motion(NamedTuple):
 
 
 MOTIONS = {
-    "waves": _Motion((3, 14), 2.0, (0.8, 0.1), -2.5),
-    "leaves": _Motion((2, 2), 1.0, (0.5, 0.5), -0.3),
+    "waves": _Motion((3, 12), 1.2, (1.2, 0.1), -2.5),
+    "leaves": _Motion((1.5, 1.5), 1.0, (0.4, 0.6), -0.3),
     "steam": _Motion((9, 5), 3.0, (0.3, 1.6), -2.5),
     "still": _Motion((1, 1), 1.0, (0.0, 0.0), 0.0),
 }
