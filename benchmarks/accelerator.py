@@ -23,21 +23,13 @@ def gibbs():
         rate = (
             side**2
             * sweeps
-            / warm(
-                lambda side=side, sweeps=sweeps: inference.sample(KEY, STEAM, (side, side), sweeps=sweeps),
-                0.3,
-            )
+            / warm(lambda side=side, sweeps=sweeps: inference.sample(KEY, STEAM, (side, side), sweeps=sweeps), 0.3)
         )
         theirs = None
         if side <= 512:  # THRML builds a Python object for each site
             run = thrml_ising(side)
             theirs = side**2 * sweeps / warm(lambda run=run, sweeps=sweeps: run(KEY, sweeps), 0.3) / 1e9
-        yield {
-            "side": side,
-            "ours": rate / 1e9,
-            "THRML": theirs,
-            "% of bandwidth": 100 * 16 * rate / copy_rate(),
-        }
+        yield {"side": side, "ours": rate / 1e9, "THRML": theirs, "% of bandwidth": 100 * 16 * rate / copy_rate()}
 
 
 def fit():
@@ -47,9 +39,7 @@ def fit():
         with jax.default_matmul_precision("bfloat16"):
             coarse = inference.fit(template, x)
         exact = inference.fit(template, x, engine=inference.PseudoLikelihood(dtype="float64"))
-        gap = max(
-            abs(coarse.params[name] - value) / exact.stderr[name] for name, value in exact.params.items()
-        )
+        gap = max(abs(coarse.params[name] - value) / exact.stderr[name] for name, value in exact.params.items())
         yield {
             "size": "{}×{}".format(*shape),
             "ours": 1e3 * warm(lambda x=x, t=template: inference.fit(t, x).steps, 0.5),

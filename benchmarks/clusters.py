@@ -32,10 +32,7 @@ def accuracy(data):
         yield {
             "method": name,
             "DAVIS overlap": np.mean(
-                [
-                    best_overlap(method(frames, 2)[0], mask)
-                    for frames, mask in zip(davis["frames"], davis["mask"])
-                ]
+                [best_overlap(method(frames, 2)[0], mask) for frames, mask in zip(davis["frames"], davis["mask"])]
             ),
             "Middlebury error, px": np.mean(
                 [

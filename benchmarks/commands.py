@@ -28,9 +28,7 @@ def clip(name, frames):
 def per_frame(data):
     """Each pair of a 720p clip. The NumPy and SciPy script is timed on its first 10 pairs, less its start-up."""
     fire, script = data / "video/other/fire.avi", Path(__file__).parent / "baselines" / "scipy_fit.py"
-    theirs = (
-        process(script, fire, 10, env={"OPENBLAS_NUM_THREADS": "1"})[0] - process(script, fire, 0)[0]
-    ) / 10
+    theirs = (process(script, fire, 10, env={"OPENBLAS_NUM_THREADS": "1"})[0] - process(script, fire, 0)[0]) / 10
     for run in ("first", "second"):
         spent, _, output = command("fit", fire, "--per-frame", "--downscale", 1, "--json")
         rate = len(output.splitlines()) / spent
@@ -44,10 +42,8 @@ def per_frame(data):
 
 
 def start_up():
-    """Seconds on a 12-frame 120×160 clip, with an empty cache and a full one, against importing JAX and one operation."""
-    bare = min(
-        process("-c", "import jax.numpy as jnp; (jnp.ones(3) + 1).block_until_ready()")[0] for _ in range(3)
-    )
+    """Seconds on a 12-frame 120×160 clip, with an empty and a full cache, against importing JAX and one operation."""
+    bare = min(process("-c", "import jax.numpy as jnp; (jnp.ones(3) + 1).block_until_ready()")[0] for _ in range(3))
     video, model, gaps = (
         clip("classes/a/1.mp4", motion_texture.render_scene()[0]),
         HERE / "model.json",
@@ -71,12 +67,7 @@ def start_up():
     ]
     for arguments in commands:
         first, *later = (command(*arguments, cache=f"cache{arguments[0]}")[0] for _ in range(3))
-        yield {
-            "command": arguments[0],
-            "first": first,
-            "second": min(later),
-            "× JAX alone": min(later) / bare,
-        }
+        yield {"command": arguments[0], "first": first, "second": min(later), "× JAX alone": min(later) / bare}
 
 
 def streaming():

@@ -37,25 +37,14 @@ def verbs():
     for side in (32, 100, 316):
         shape = (side, side)
         x = np.array(inference.sample(KEY, STEAM, shape, sweeps=200))
-        gaps, potts = (
-            np.where(rng.random(shape) < 0.2, np.nan, x),
-            models.Potts(rng.normal(size=(*shape, 4)), 0.5),
-        )
+        gaps, potts = (np.where(rng.random(shape) < 0.2, np.nan, x), models.Potts(rng.normal(size=(*shape, 4)), 0.5))
         sweep = warm(lambda shape=shape: inference.sample(KEY, STEAM, shape, sweeps=1000), 0.5) / 1000
         calls = {
             "sample until converged": (inference.sample, KEY, STEAM, shape),
             "impute a fifth, 10 draws": (lambda *a: inference.impute(*a, draws=10), KEY, STEAM, gaps),
             "fit with a fifth missing": (inference.fit, models.MotionTexture(), gaps),
-            "fit, block likelihood": (
-                lambda *a: inference.fit(*a, engine=inference.BlockLikelihood()),
-                STEAM,
-                x,
-            ),
-            "fit, maximum likelihood": (
-                lambda *a: inference.fit(*a, engine=inference.MaximumLikelihood()),
-                STEAM,
-                x,
-            ),
+            "fit, block likelihood": (lambda *a: inference.fit(*a, engine=inference.BlockLikelihood()), STEAM, x),
+            "fit, maximum likelihood": (lambda *a: inference.fit(*a, engine=inference.MaximumLikelihood()), STEAM, x),
             "log Z, clamped site": (inference.log_partition, STEAM, shape),
             "log Z, integration": (
                 lambda *a: inference.log_partition(*a, engine=inference.ThermodynamicIntegration()),
@@ -82,12 +71,8 @@ def sizes():
     """200 clips of 20 frames, each of another size from 100×140 to 299×339, fitted in one process."""
     spent = []
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, duration, **_: spent.append(
-            duration * ("backend_compile" in event or "to_mlir" in event)
-        )
+        lambda event, duration, **_: spent.append(duration * ("backend_compile" in event or "to_mlir" in event))
     )
     source = motion_texture.render("waves", 20, (300, 340))
-    total = sum(
-        seconds(lambda n=n: motion_texture.fit_clip(source[:, :n, : n + 40]).steps) for n in range(100, 300)
-    )
+    total = sum(seconds(lambda n=n: motion_texture.fit_clip(source[:, :n, : n + 40]).steps) for n in range(100, 300))
     yield {"seconds": total, "compiling": sum(spent), "share": sum(spent) / total}

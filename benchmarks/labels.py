@@ -31,11 +31,8 @@ def propagation():
     """A 240×320 Potts field, per iteration of 30. Our times include building the model."""
     beliefs(np.zeros((2, 2, 2)), 1)  # so that neither side's first result pays for importing
     for labels in (3, 8, 16):
-        job = f"inference.marginals(models.Potts(np.ones((n, n, {labels}), 'f'), 0.5)).probabilities.block_until_ready()"
-        yield {
-            **compare((240, 320), labels),
-            "bytes a site and label": bytes_per_item(SET_UP, job, 64, 1024) / labels,
-        }
+        job = f"np.asarray(inference.marginals(models.Potts(np.ones((n, n, {labels}), 'f'), 0.5)).probabilities)"
+        yield {**compare((240, 320), labels), "bytes a site and label": bytes_per_item(SET_UP, job, 64, 1024) / labels}
 
 
 def expansion():
@@ -45,21 +42,13 @@ def expansion():
 
     rng = np.random.default_rng(0)
     regions = np.eye(4)[ndimage.gaussian_filter(rng.normal(size=(480, 640, 4)), (24, 24, 0)).argmax(-1)]
-    for name, signal, coupling in (
-        ("noise", 0, 0.5),
-        ("clear regions", 1.5, 1.0),
-        ("faint regions", 0.6, 1.0),
-    ):
+    for name, signal, coupling in (("noise", 0, 0.5), ("clear regions", 1.5, 1.0), ("faint regions", 0.6, 1.0)):
         unary, table = rng.normal(size=regions.shape) + signal * regions, coupling * (1 - np.eye(4))
         whole = [np.rint(1000 * costs).astype(np.int32) for costs in (-unary, table)]
         calls = {
-            "ours": lambda unary=unary, coupling=coupling: (
-                inference.mode(models.Potts(unary, coupling)).state
-            ),
+            "ours": lambda unary=unary, coupling=coupling: inference.mode(models.Potts(unary, coupling)).state,
             "fastmin": lambda unary=unary, table=table: fastmin.aexpansion_grid(-unary, table),
-            "gco": lambda whole=whole: gco.cut_grid_graph_simple(*whole, n_iter=-1, connect=4).reshape(
-                480, 640
-            ),
+            "gco": lambda whole=whole: gco.cut_grid_graph_simple(*whole, n_iter=-1, connect=4).reshape(480, 640),
         }
         times, energies = {key: warm(call) for key, call in calls.items()}, {}
         for key, call in calls.items():

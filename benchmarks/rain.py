@@ -44,9 +44,7 @@ def radar(data):
         kriged = Kriging(wet_tiles(train, 200, rng)).fill(tiles, HIDDEN, DRAWS, rng)
         middle = time.perf_counter()
         model = inference.fit(models.Rainfall(), train, engine=inference.BlockLikelihood()).model
-        ours = inference.impute(jax.random.key(0), model, np.where(HIDDEN, np.nan, tiles), draws=DRAWS)[
-            :, :, HIDDEN
-        ]
+        ours = inference.impute(jax.random.key(0), model, np.where(HIDDEN, np.nan, tiles), draws=DRAWS)[:, :, HIDDEN]
         for method, draws, seconds in (
             ("kriging", kriged, middle - began),
             ("Rainfall", ours, time.perf_counter() - middle),
@@ -84,11 +82,7 @@ def gauges(data):
     began = time.perf_counter()
     model = inference.fit(models.Rainfall(ms.Graph.from_coordinates(places, 16)), train, ridge=10).model
     draws = inference.impute(jax.random.key(0), model, test, draws=DRAWS)[:, :, hidden]
-    yield {
-        "method": "Rainfall",
-        "CRPS": crps(draws[:, scored], truth[scored]),
-        "seconds": time.perf_counter() - began,
-    }
+    yield {"method": "Rainfall", "CRPS": crps(draws[:, scored], truth[scored]), "seconds": time.perf_counter() - began}
 
 
 def edges():
@@ -99,10 +93,7 @@ def edges():
         graph = ms.Graph.from_edges(rng.permutation(candidates.pairs)[:75], 50)
         d, h = (rng.choice([-1, 1], 75) * rng.uniform(low, 2 * low, 75) for low in (0.3, 0.2))
         values = {"alpha[s]": -0.5, "alpha[-x^2]": 1.0, "alpha[x]": 0.0}
-        values = {name: np.full(50, value) for name, value in values.items()} | {
-            "beta[s,s]": d,
-            "beta[x,x]": h,
-        }
+        values = {name: np.full(50, value) for name, value in values.items()} | {"beta[s,s]": d, "beta[x,x]": h}
         truth = ms.AutoModel(family, graph, ms.default_terms(family, graph, shared=False)).with_params(values)
         x, began = inference.sample(jax.random.key(seed), truth, chains=2000), time.perf_counter()
         path = inference.select_edges(

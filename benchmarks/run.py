@@ -12,6 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 BENCHMARKS = {
     "sampling": ["gibbs", "families", "sparse_graph", "growth"],
     "fitting": ["fit", "verbs", "sizes"],
@@ -25,7 +27,7 @@ BENCHMARKS = {
 
 
 def cell(value):
-    if isinstance(value, float):
+    if isinstance(value, float | np.floating):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
     return "" if value is None else str(value)
 
@@ -45,15 +47,11 @@ def report(name, data):
         if n == 0:
             print("| " + " | ".join(row) + " |\n|" + " --- |" * len(row))
         print("| " + " | ".join(map(cell, row.values())) + " |", flush=True)
-    print(
-        f"\nJAX {jax.__version__} on {jax.devices()[0].device_kind}; peak memory {peak_megabytes():,.0f} MB."
-    )
+    print(f"\nJAX {jax.__version__} on {jax.devices()[0].device_kind}; peak memory {peak_megabytes():,.0f} MB.")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--data", type=Path, help="the folder that holds cases/, fields/ and video/")
     options = parser.parse_args()

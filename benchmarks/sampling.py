@@ -37,9 +37,7 @@ def gibbs():
     for side in (512, 128, 1024):
         first = seconds(lambda side=side: inference.sample(KEY, STEAM, (side, side), sweeps=100))
         sweeps, built = 2**26 // side**2, []
-        their_first = seconds(
-            lambda side=side, built=built: built.append(thrml_ising(side)) or built[0](KEY, 100)
-        )
+        their_first = seconds(lambda side=side, built=built: built.append(thrml_ising(side)) or built[0](KEY, 100))
         calls = {
             "ours": lambda: inference.sample(KEY, STEAM, (side, side), sweeps=sweeps),  # noqa: B023
             "Numba": lambda: loops.motion_texture(np.zeros((side + 2, side + 2)), a, b, c, d, h, sweeps),  # noqa: B023
@@ -89,14 +87,8 @@ def families():
     cases = {
         "Gaussian": (mixed(ms.Gaussian(), (1, 0), ["x"], 0.3), loop(loops.gaussian)),
         "a user's Gaussian": (mixed(OwnGaussian(), (1, 0), ["x"], 0.3), loop(loops.gaussian)),
-        "positive Gaussian": (
-            mixed(ms.PositiveGaussian(), (1, 0), ["x"], 0.3),
-            loop(loops.positive_gaussian),
-        ),
-        "log-normal": (
-            mixed(ms.LogNormal(), (1, 0), ["log x"], 0.3),
-            loop(loops.log_normal, lambda x: math.log(x)),
-        ),
+        "positive Gaussian": (mixed(ms.PositiveGaussian(), (1, 0), ["x"], 0.3), loop(loops.positive_gaussian)),
+        "log-normal": (mixed(ms.LogNormal(), (1, 0), ["log x"], 0.3), loop(loops.log_normal, lambda x: math.log(x))),
         "exponential": (mixed(ms.Exponential(), (1,), ["-x"], -0.3), loop(loops.exponential)),
         "truncated exponential": (
             mixed(ms.TruncatedExponential(), (1,), ["-x"], -0.3),
@@ -117,17 +109,9 @@ def families():
             return inference.sample(KEY, model, (side, side), sweeps=sweeps)
 
         (first, mine), theirs = first_and_warm(ours, 1), warm(baseline, 1)
-        assert abs(np.mean(ours() == 0) - np.mean(baseline() == 0)) < 0.02, (
-            f"the loop for {name} samples another model"
-        )
+        assert abs(np.mean(ours() == 0) - np.mean(baseline() == 0)) < 0.02, f"the loop for {name} samples another model"
         rate = sweeps * side**2 / 1e6
-        yield {
-            "family": name,
-            "ours": rate / mine,
-            "Numba": rate / theirs,
-            "×": theirs / mine,
-            "first, s": first,
-        }
+        yield {"family": name, "ours": rate / mine, "Numba": rate / theirs, "×": theirs / mine, "first, s": first}
 
 
 def sparse_graph():
@@ -150,9 +134,7 @@ def sparse_graph():
         model = ms.AutoModel(ms.MixedState(ms.Gaussian()), ms.Graph(matrix), terms)
         ours = warm(lambda model=model: inference.sample(KEY, model, sweeps=100))
         theirs = warm(
-            lambda m=matrix: loops.on_graph(
-                np.zeros(n, np.float32), m.indptr, m.indices, -0.5, 1.0, 0.1, 0.05, 100
-            )
+            lambda m=matrix: loops.on_graph(np.zeros(n, np.float32), m.indptr, m.indices, -0.5, 1.0, 0.1, 0.05, 100)
         )
         building = warm(lambda matrix=matrix: ms.Graph(matrix))
         yield {
@@ -175,7 +157,8 @@ def growth():
         ),
         "fit": (
             lambda x: inference.fit(ms.models.MotionTexture(), x).steps,
-            "x = np.asarray(inference.sample(key, steam, (256, 256), sweeps=50))\ninference.fit(models.MotionTexture(), np.tile(x, (n // 256,) * 2))",
+            "x = np.asarray(inference.sample(key, steam, (256, 256), sweeps=50))\n"
+            "inference.fit(models.MotionTexture(), np.tile(x, (n // 256,) * 2))",
         ),
     }
     for name, (call, code) in jobs.items():

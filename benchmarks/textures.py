@@ -41,11 +41,7 @@ def segmentation(data):
             )
             for key, case in cases.items()
         }
-        yield {
-            "method": name,
-            **errors,
-            "pond": np.mean([best_overlap(labels, water) for labels in method(pond, 2)]),
-        }
+        yield {"method": name, **errors, "pond": np.mean([best_overlap(labels, water) for labels in method(pond, 2)])}
 
 
 def simulated():
@@ -73,21 +69,14 @@ def simulated():
             for name, options in variants.items()
         }
 
-    for pair in (
-        ("Grass", "Leaves"),
-        ("Ocean", "Steam"),
-        ("Front tree", "Back tree"),
-        ("Steam", "Back tree"),
-    ):
+    for pair in (("Grass", "Leaves"), ("Ocean", "Steam"), ("Front tree", "Back tree"), ("Steam", "Back tree")):
         yield {"pair": " / ".join(pair), **errors([pair])}
     yield {"pair": "all 15 pairs", **errors(itertools.combinations(ROWS, 2))}
 
 
 def recognition(data):
     """Percent right. The dimmed clips have half the contrast and are 40 levels brighter."""
-    identification, classes = (
-        np.load(data / "cases" / f"{name}.npz") for name in ("identification", "classes")
-    )
+    identification, classes = (np.load(data / "cases" / f"{name}.npz") for name in ("identification", "classes"))
     test = identification["test"].reshape(-1, *identification["train"].shape[1:])
     groups = [
         identification["train"],
@@ -115,16 +104,8 @@ def recognition(data):
             out = classes["scene"] == scene
             kept, held = (list(itertools.compress(clips, flags)) for flags in (~out, out))
             right += list(classify(kept, classes["label"][~out], held) == classes["label"][out])
-        scores = [
-            100 * np.mean(classify(train, sources, group) == np.repeat(sources, 4))
-            for group in (plain, dimmed)
-        ]
-        yield {
-            "method": name,
-            "identification": scores[0],
-            "dimmed": scores[1],
-            "classes": 100 * np.mean(right),
-        }
+        scores = [100 * np.mean(classify(train, sources, group) == np.repeat(sources, 4)) for group in (plain, dimmed)]
+        yield {"method": name, "identification": scores[0], "dimmed": scores[1], "classes": 100 * np.mean(right)}
 
 
 def changes(data):

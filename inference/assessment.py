@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mixedstate.arrays import Host, Numeric
+from mixedstate.arrays import Host, Numeric, detached
 from mixedstate.errors import DataError, ModelError
 from mixedstate.families.mixed import MixedState
 from mixedstate.fields import check_fields
@@ -36,10 +36,7 @@ class Bootstrap(Tabular):
 
     def interval(self, level: float = 0.95) -> dict[str, Host]:
         """The percentile interval of each parameter."""
-        return {
-            name: np.quantile(v, [(1 - level) / 2, (1 + level) / 2], axis=0)
-            for name, v in self.samples.items()
-        }
+        return {name: np.quantile(v, [(1 - level) / 2, (1 + level) / 2], axis=0) for name, v in self.samples.items()}
 
     def to_table(self) -> Table:
         """One row for each free term."""
@@ -49,9 +46,7 @@ class Bootstrap(Tabular):
             "2.5%": [i[0] for i in intervals],
             "97.5%": [i[1] for i in intervals],
         }
-        return Table(
-            {"parameter": list(self.samples), **{k: list(map(describe, v)) for k, v in columns.items()}}
-        )
+        return Table({"parameter": list(self.samples), **{k: list(map(describe, v)) for k, v in columns.items()}})
 
 
 def bootstrap(
@@ -73,9 +68,7 @@ def bootstrap(
         fit(model, data, key=jax.random.fold_in(key, k), **options).params
         for k, data in enumerate(_replicas(key, model, x, samples, sweeps))
     ]
-    return Bootstrap(
-        {t.name: np.array([params[t.name] for params in estimates]) for t in model.terms if not t.fixed}
-    )
+    return Bootstrap({t.name: np.array([params[t.name] for params in estimates]) for t in model.terms if not t.fixed})
 
 
 def simulation_check(
@@ -99,10 +92,7 @@ def simulation_check(
     mean, spread = simulated.mean(0), simulated.std(0, ddof=1)
     tail = np.minimum((simulated <= observed).sum(0), (simulated >= observed).sum(0))
     columns = {"data": observed, "simulated": mean, "sd": spread}
-    columns |= {
-        "z": (observed - mean) / np.maximum(spread, 1e-12),
-        "p": np.minimum(2 * (tail + 1) / (samples + 1), 1),
-    }
+    columns |= {"z": (observed - mean) / np.maximum(spread, 1e-12), "p": np.minimum(2 * (tail + 1) / (samples + 1), 1)}
     return Table({"term": list(model.params), **{name: values.tolist() for name, values in columns.items()}})
 
 
@@ -119,11 +109,7 @@ def _replicas(key: Array, model: AutoModel, x: Numeric, samples: int, sweeps: in
     together = int(np.clip(_BATCH_SITES // (count * math.prod(fields.shape)), 1, samples))
     for first in range(0, samples, together):
         drawn = sample(
-            jax.random.fold_in(key, samples + first),
-            model,
-            fields.shape,
-            sweeps=sweeps,
-            chains=together * count,
+            jax.random.fold_in(key, samples + first), model, fields.shape, sweeps=sweeps, chains=together * count
         )
         for data in np.asarray(drawn, np.float32).reshape(together, *fields.values.shape)[: samples - first]:
             if fields.missing is not None:
@@ -156,7 +142,7 @@ def log_score(model: AutoModel, x: Numeric, *, resolution: float | None = None) 
     with jax.enable_x64(True):
         scores = np.concatenate(
             [
-                _scores(model, part.astype(float), resolution)
+                _scores(detached(model), part.astype(float), resolution)
                 for part in np.array_split(values, -(-values.size // _BATCH_SITES))
                 if len(part)
             ]
@@ -164,9 +150,7 @@ def log_score(model: AutoModel, x: Numeric, *, resolution: float | None = None) 
     kept = scores[fields.observed & ~np.isnan(scores)]
     if not len(kept):
         raise DataError("no site can be scored: each one is missing, or next to a missing one")
-    means = [
-        run.mean() for run in np.array_split(kept, min(len(values) if len(values) >= 20 else 20, len(kept)))
-    ]
+    means = [run.mean() for run in np.array_split(kept, min(len(values) if len(values) >= 20 else 20, len(kept)))]
     return Estimate(float(kept.mean()), float(np.std(means) / math.sqrt(max(len(means) - 1, 1))))
 
 
@@ -182,7 +166,5 @@ def _scores(model: AutoModel, x: Array, resolution: Array | None) -> Array:
     for node, weight in zip(*np.polynomial.legendre.leggauss(16)):
         share = (node + 1) / 2  # squared, which tames a density that is infinite at the bin's lower end
         density = family.log_prob(low + (high - low) * share**2, theta)
-        total = jnp.logaddexp(
-            total, jnp.where(high > low, density + jnp.log((high - low) * share * weight), -jnp.inf)
-        )
+        total = jnp.logaddexp(total, jnp.where(high > low, density + jnp.log((high - low) * share * weight), -jnp.inf))
     return jnp.where(jnp.isnan(x + sum(theta)), jnp.nan, total)

@@ -28,9 +28,7 @@ def diagnose(chains: Trace | Mapping[str, Numeric]) -> Table:
     for name, values in (chains.values if isinstance(chains, Trace) else chains).items():
         draws = np.asarray(values, float)
         if draws.ndim < 2 or draws.shape[1] < 4:
-            raise DataError(
-                f"{name!r} has shape {draws.shape}, but needs axes (chain, draw) with 4 draws or more"
-            )
+            raise DataError(f"{name!r} has shape {draws.shape}, but needs axes (chain, draw) with 4 draws or more")
         draws = draws.reshape(*draws.shape[:2], -1)
         varying = np.moveaxis(draws[..., np.ptp(draws, axis=(0, 1)) > 0], -1, 0)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -52,14 +50,10 @@ class PhaseTest(Tabular):
         """One row for each statistic."""
         columns = {"from atoms": self.from_atoms, "from continuous": self.from_continuous}
         title = "Two phases: the result depends on the start" if self.two_phases else "The starts agree"
-        return Table(
-            {"statistic": list(self.from_atoms), **{k: list(v.values()) for k, v in columns.items()}}, title
-        )
+        return Table({"statistic": list(self.from_atoms), **{k: list(v.values()) for k, v in columns.items()}}, title)
 
 
-def phase_test(
-    key: Array, model: AutoModel, shape: Sequence[int] | None = None, *, sweeps: int = 2000
-) -> PhaseTest:
+def phase_test(key: Array, model: AutoModel, shape: Sequence[int] | None = None, *, sweeps: int = 2000) -> PhaseTest:
     """Run Gibbs from all atoms and from all continuous values, and see whether they meet.
 
     A finite family starts from its first and its last label. The starts disagree when, after `sweeps`,

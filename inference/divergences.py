@@ -90,11 +90,7 @@ def divergence(
 
 
 def divergence_matrix(
-    key: Array,
-    models: Sequence[AutoModel],
-    shape: Sequence[int] | None = None,
-    *,
-    engine: Averager | None = None,
+    key: Array, models: Sequence[AutoModel], shape: Sequence[int] | None = None, *, engine: Averager | None = None
 ) -> Estimate:
     """The `divergence` between every two of n models, from n simulations."""
     models = _with_common_terms(models)
@@ -104,10 +100,7 @@ def divergence_matrix(
     values = np.array(
         [
             np.concatenate(
-                [
-                    np.broadcast_to(t.value, () if t.shared else m.term_shape(t, sites)).ravel()
-                    for t in m.terms
-                ]
+                [np.broadcast_to(t.value, () if t.shared else m.term_shape(t, sites)).ravel() for t in m.terms]
             )
             for m in models
         ]
@@ -146,7 +139,4 @@ def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
             common.setdefault(kind, term.replace(name=f"term {len(common)}"))
             values[-1][kind] = values[-1].get(kind, 0.0) + term.value
     template = AutoModel(first.family, first.graph, common.values())
-    return [
-        template.holding({t.name: np.asarray(own.get(kind, 0.0)) for kind, t in common.items()})
-        for own in values
-    ]
+    return [template.holding({t.name: np.asarray(own.get(kind, 0.0)) for kind, t in common.items()}) for own in values]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from mixedstate import limits
-from mixedstate.arrays import Host, Shape, default_key
+from mixedstate.arrays import Host, Shape, default_key, detached
 from mixedstate.errors import ModelError
 from mixedstate.families.mixed import MixedState
 from mixedstate.graphs.lattice import Lattice
@@ -41,11 +41,7 @@ class Normaliser(Protocol):
 
 
 def log_partition(
-    model: AutoModel,
-    shape: Sequence[int] | None = None,
-    *,
-    engine: Normaliser | None = None,
-    key: Array | None = None,
+    model: AutoModel, shape: Sequence[int] | None = None, *, engine: Normaliser | None = None, key: Array | None = None
 ) -> Estimate:
     """log Z of the whole field, with its standard error.
 
@@ -85,9 +81,7 @@ class ClampedSite:
         graph = model.graph
         if not isinstance(model.family, MixedState) or math.prod(shape) <= _WINDOW_SITES:
             return isinstance(model.family, MixedState)
-        regular = (
-            isinstance(graph, Lattice) and max(graph.reach) <= 2 and (not graph.periodic or min(shape) >= 28)
-        )
+        regular = isinstance(graph, Lattice) and max(graph.reach) <= 2 and (not graph.periodic or min(shape) >= 28)
         return regular and model.homogeneous and graph.mask is None and len(shape) <= 2
 
     def log_partition(self, model: AutoModel, shape: Shape, key: Array | None = None) -> Estimate:
@@ -111,9 +105,7 @@ class ClampedSite:
         groups = np.split(rho, np.cumsum(repeats)[:-1])
         means, variances = np.array([(g.mean(), g.var(ddof=1) / len(g)) for g in groups]).T
         relative = variances / means**2
-        return Estimate(
-            float(-weights @ (np.log(means) + relative / 2)), float(np.sqrt(weights**2 @ relative))
-        )
+        return Estimate(float(-weights @ (np.log(means) + relative / 2)), float(np.sqrt(weights**2 @ relative)))
 
 
 def _window(model: AutoModel, shape: Shape) -> tuple[AutoModel, Host]:
@@ -169,9 +161,7 @@ class ThermodynamicIntegration:
         limits.require(size * repeats * self.nodes, limits.SITES, "sites in all chains")
         heat, weights = _rule(self.nodes | 1)
         fields = initial_fields(fold(seed, 0), model, (len(heat) * repeats, *shape), "half", "float32")
-        chains: AbstractChains = _Heated(
-            Gibbs().start(model, fields, None), jnp.repeat(jnp.float32(heat), repeats)
-        )
+        chains: AbstractChains = _Heated(Gibbs().start(model, fields, None), jnp.repeat(jnp.float32(heat), repeats))
         chains, burned = converge(chains, fold(seed, 1))
         sweeps = self.sweeps or max(int(np.clip(2**22 // size, 64, 2048)), burned // 2)
         _, gains = chains.record(fold(seed, 2), 2, max(sweeps // 64, 1), draws=64, observe=pair_log_density)
@@ -187,7 +177,7 @@ class ThermodynamicIntegration:
 def independent_log_partition(model: AutoModel, shape: Shape) -> float:
     """log Z with the couplings switched off."""
     with jax.enable_x64(True):
-        alpha = model.natural_parameters().alpha
+        alpha = detached(model).natural_parameters().alpha
         theta = tuple(jnp.asarray(alpha.get(u, 0.0), float) for u in range(len(model.family.names)))
         return float(np.broadcast_to(model.family.log_normalizer(theta), shape)[existing(model, shape)].sum())
 

@@ -52,9 +52,7 @@ class Restriction(NamedTuple):
                     pull = _on(value, slots[edges]) * statistics[:, uv[1 - side]]
                     alpha[:, uv[side]] += np.bincount(numbers[rows, ends[side][edges]], pull, len(alpha))
         used = sorted({uv for matrix in inner for uv in matrix})
-        beta = {
-            uv: np.concatenate([m.get(uv, np.zeros(len(p))) for m, p in zip(inner, pairs)]) for uv in used
-        }
+        beta = {uv: np.concatenate([m.get(uv, np.zeros(len(p))) for m, p in zip(inner, pairs)]) for uv in used}
         return cls(family, alpha, np.concatenate(pairs), beta)
 
     @classmethod

@@ -47,6 +47,16 @@ def cast(tree: Tree, dtype: Any) -> Tree:
     return converted
 
 
+def detached(tree: Tree) -> Tree:
+    """A copy with NumPy leaves of its own, for use under `jax.enable_x64`.
+
+    JAX 0.12 remembers the precision in which it last saw a NumPy array, and later fails on that array
+    in the other precision.
+    """
+    copy: Tree = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+    return copy
+
+
 def as_float(x: Numeric) -> jax.Array:
     """A JAX array of floats, in the precision of `x` if it has one."""
     array = jnp.asarray(x)
@@ -79,7 +89,7 @@ def materialised(compute: Callable[[], Tree], witness: jax.Array) -> Tree:
     branch. `witness` is any traced scalar, from which a condition is made that always holds.
     """
     if jax.default_backend() != "cpu":
-        return jax.lax.optimization_barrier(compute())
+        return compute()
     compute = jax.jit(compute)
     nothing = jax.eval_shape(compute)
     always = ~(witness.astype(jnp.float32) > jnp.inf)

@@ -22,12 +22,7 @@ _TOLERANCE = 1e-7
 
 
 def default_terms(
-    family: AbstractFamily,
-    graph: AbstractGraph,
-    *,
-    isotropic: bool = False,
-    cross: bool = False,
-    shared: bool = True,
+    family: AbstractFamily, graph: AbstractGraph, *, isotropic: bool = False, cross: bool = False, shared: bool = True
 ) -> list[Term]:
     """A term `alpha[u]` for each statistic, and `beta[u,v]` for each coupling that the family allows.
 
@@ -55,9 +50,7 @@ def default_terms(
     own = family.names[1:] if isinstance(family, Categorical) else family.names
     terms: list[Term] = [SiteTerm(f"alpha[{u}]", u, shared=shared) for u in own]
     for (label, offsets), ((u, v), (entries, bounds)) in itertools.product(groups.items(), couplings.items()):
-        terms.append(
-            EdgeTerm(f"beta[{u},{v}]{label}", entries, offsets=offsets, bounds=bounds, shared=shared)
-        )
+        terms.append(EdgeTerm(f"beta[{u},{v}]{label}", entries, offsets=offsets, bounds=bounds, shared=shared))
     return terms
 
 
@@ -107,9 +100,7 @@ def terms_from_conditionals(
 
 
 def _probe(
-    family: AbstractFamily,
-    directions: list[Offset],
-    conditional: Callable[[Mapping[Offset, Array]], Sequence[Numeric]],
+    family: AbstractFamily, directions: list[Offset], conditional: Callable[[Mapping[Offset, Array]], Sequence[Numeric]]
 ) -> tuple[Host, Host]:
     """Random neighbourhoods' statistics, and the natural parameters that they produce, in float64."""
     count = 50 * len(directions) * len(family.names)

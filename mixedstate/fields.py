@@ -31,9 +31,7 @@ class Fields(NamedTuple):
     @property
     def observed(self) -> Host:
         """Which sites exist and have a value."""
-        present = (
-            np.broadcast_to(True, (len(self.values), *self.shape)) if self.present is None else self.present
-        )
+        present = np.broadcast_to(True, (len(self.values), *self.shape)) if self.present is None else self.present
         unseen = self.imputed if self.missing is None else self.missing
         return present if unseen is None else present & ~unseen
 

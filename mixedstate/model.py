@@ -60,9 +60,7 @@ class AutoModel(Tabular, Module):
         name: str = "AutoModel",
     ) -> None:
         if not isinstance(family, AbstractFamily) or not isinstance(graph, AbstractGraph):
-            raise ModelError(
-                "AutoModel takes a family, such as MixedState(Gaussian()), then a Lattice or Graph"
-            )
+            raise ModelError("AutoModel takes a family, such as MixedState(Gaussian()), then a Lattice or Graph")
         self.family, self.graph, self.name = family, graph, name
         self.terms = tuple(default_terms(family, graph) if terms is None else terms)
 
@@ -86,10 +84,7 @@ class AutoModel(Tabular, Module):
 
     @classmethod
     def from_conditionals(
-        cls,
-        family: AbstractFamily,
-        graph: Lattice,
-        conditional: Callable[[Mapping[Offset, Array]], Sequence[Numeric]],
+        cls, family: AbstractFamily, graph: Lattice, conditional: Callable[[Mapping[Offset, Array]], Sequence[Numeric]]
     ) -> "AutoModel":
         """Build the joint model that has the given conditionals (Hammersley–Clifford).
 
@@ -110,8 +105,7 @@ class AutoModel(Tabular, Module):
     def params(self) -> dict[str, Any]:
         """The value of each term by name: a float, an array, or None if unset."""
         return {
-            term.name: float(v) if isinstance(v := term.value, np.ndarray) and v.ndim == 0 else v
-            for term in self.terms
+            term.name: float(v) if isinstance(v := term.value, np.ndarray) and v.ndim == 0 else v for term in self.terms
         }
 
     def with_params(self, params: Mapping[str, Numeric] | None = None, /, **more: Numeric) -> "AutoModel":
@@ -175,9 +169,7 @@ class AutoModel(Tabular, Module):
         for term in self.terms:
             expected = self.term_shape(term, sites)
             for what, array in (("weight", term.weight), ("value", term.value)):
-                if (np.ndim(array) or (what == "weight" and array is not None)) and np.shape(
-                    array
-                ) != expected:
+                if (np.ndim(array) or (what == "weight" and array is not None)) and np.shape(array) != expected:
                     kind = "site" if isinstance(term, SiteTerm) else "edge"
                     raise ModelError(
                         f"the {what} of term {term.name!r} has shape {np.shape(array)}, "
@@ -225,9 +217,7 @@ class AutoModel(Tabular, Module):
     def conditional_log_prob(self, x: Numeric) -> Array:
         """log p(xᵢ | the rest) at every site; zero at absent sites."""
         log_prob = self.family.log_prob(x, self.conditionals(x))
-        return self._existing(
-            jnp.where(jnp.isnan(as_float(x)).any(self.family.event_axes), jnp.nan, log_prob)
-        )
+        return self._existing(jnp.where(jnp.isnan(as_float(x)).any(self.family.event_axes), jnp.nan, log_prob))
 
     def site_potentials(self, x: Numeric) -> Array:
         """Vᵢ = −αᵢ·S(xᵢ) − log k(xᵢ) at every site."""
@@ -269,14 +259,10 @@ class AutoModel(Tabular, Module):
             if isinstance(term, SiteTerm):
                 local = sum(c * statistics[u] for u, c in term.statistics)
             else:
-                local = self.graph.join(
-                    [self._products(term, k, statistics) for k in self.graph.select(term.offsets)]
-                )
+                local = self.graph.join([self._products(term, k, statistics) for k in self.graph.select(term.offsets)])
             if term.weight is not None:
                 local = local * jnp.asarray(term.weight, first.dtype)
-            totals[term.name] = (
-                jnp.reshape(local, (*batch, -1)).sum(-1) if term.shared else jnp.asarray(local)
-            )
+            totals[term.name] = jnp.reshape(local, (*batch, -1)).sum(-1) if term.shared else jnp.asarray(local)
         return totals
 
     def _products(self, term: EdgeTerm, k: int, statistics: Mapping[str, Array]) -> Numeric:

@@ -42,9 +42,7 @@ class Table:
         widths = [max(map(len, column)) for column in zip(*cells)]
         numeric = [any(isinstance(v, int | float | np.number) for v in c) for c in self.columns.values()]
         lines = [
-            "  ".join(
-                c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, numeric)
-            ).rstrip()
+            "  ".join(c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, numeric)).rstrip()
             for row in cells
         ]
         return "\n".join(filter(None, [_text(self.title), *lines, *map(_text, self.notes)]))

@@ -212,9 +212,7 @@ def transposed(matrix: Matrix) -> Matrix:
     return {(v, u): value for (u, v), value in matrix.items()}
 
 
-def apply(
-    matrix: Matrix, statistics: Components, onto: Mapping[int, Numeric] | None = None
-) -> dict[int, Numeric]:
+def apply(matrix: Matrix, statistics: Components, onto: Mapping[int, Numeric] | None = None) -> dict[int, Numeric]:
     """The product β·S, added to `onto`."""
     total = dict(onto or {})
     for (u, v), value in matrix.items():

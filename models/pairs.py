@@ -58,9 +58,7 @@ class Scale(NamedTuple):
     def of(cls, *frames: Host) -> "Scale":
         """The scale of some frames."""
         sample = np.array([thinned(frame) for frame in frames], float)
-        return cls(
-            float(sample.mean()), float(sample.std() or np.std(frames) or 1)
-        )  # a sample can miss a small object
+        return cls(float(sample.mean()), float(sample.std() or np.std(frames) or 1))  # a sample can miss a small object
 
     def __call__(self, levels: Host) -> Host:
         kind = np.result_type(levels.dtype, np.float32)
@@ -88,9 +86,7 @@ def pairs_of(frames: Frames) -> Iterator[Pair]:
             waiting.append(later)
             intervals.extend(filter(None, [later[0].interval]))
         around = min(max(side, default=0.0) for side in (changes, [c for _, c in waiting]))
-        repeated = change < _REPEAT_SHARE * around or (
-            change == 0 and np.array_equal(pair.first, pair.second)
-        )
+        repeated = change < _REPEAT_SHARE * around or (change == 0 and np.array_equal(pair.first, pair.second))
         ratio = pair.interval / statistics.median_low(intervals) if pair.interval else 1.0
         changes.append(change)
         yield pair._replace(repeated=repeated, uneven=not 1 / _UNEVEN < ratio < _UNEVEN)

@@ -59,9 +59,7 @@ def Potts(
             for c, u in enumerate(family.names)
         ]
     elif np.shape(coupling) not in ((), edges):
-        raise ModelError(
-            f"coupling has shape {np.shape(coupling)}, but must be a number, {edges} or {(*edges, count)}"
-        )
+        raise ModelError(f"coupling has shape {np.shape(coupling)}, but must be a number, {edges} or {(*edges, count)}")
     elif pairs:
         terms.append(EdgeTerm("coupling", pairs, coupling, shared=not np.ndim(coupling), bounds=bounds))
     return AutoModel(family, graph, terms, name="Potts")

@@ -6,18 +6,17 @@ import av
 import numpy as np
 
 
-def write_video(
-    path, frames, codec="libx264", pixels="yuv420p", times=None, options=None, muxer=None, **settings
-):
+def write_video(path, frames, codec="libx264", pixels="yuv420p", times=None, options=None, muxer=None, **settings):
     """Grey uint8 frames, nearly losslessly unless `options` say otherwise. `times` count 25ths of a second."""
     with av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(codec, rate=25, options={"crf": "1"} if options is None else options)
-        stream.height, stream.width = frames[0].shape
-        stream.pix_fmt, stream.bit_rate = pixels, 4_000_000
+        codec_context = stream.codec_context
+        codec_context.height, codec_context.width = frames[0].shape
+        codec_context.pix_fmt, codec_context.bit_rate = pixels, 4_000_000
         if rotation := settings.pop("rotation", 0):
             stream.set_display_rotation(rotation)
         for name, value in settings.items():
-            setattr(stream.codec_context, name, value)
+            setattr(codec_context, name, value)
         for t, picture in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.repeat(picture[..., None], 3, -1), "rgb24")
             frame = frame.reformat(format=pixels, dst_color_range=settings.get("color_range", 1))

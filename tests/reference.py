@@ -73,9 +73,7 @@ ROWS = {
 def within(draws, expected, z=4.5):
     """Whether the mean of independent draws, along the first axis, is within z standard errors."""
     draws = np.asarray(draws, float)
-    return bool(
-        np.all(np.abs(draws.mean(0) - expected) <= z * draws.std(0, ddof=1) / np.sqrt(len(draws)) + 1e-9)
-    )
+    return bool(np.all(np.abs(draws.mean(0) - expected) <= z * draws.std(0, ddof=1) / np.sqrt(len(draws)) + 1e-9))
 
 
 def vector(mapping, axis=-1):

@@ -58,11 +58,7 @@ def test_a_cluster_gives_the_local_results_though_a_worker_dies(tmp_path):
             os._exit(1)
         return job(path)
 
-    options = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "scheduler_kwargs": {"dashboard": False},
-    }
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
         remote = list(io.process(dying, paths, results=tmp_path / "r.jsonl", executor=client))
     assert marker.exists()

@@ -14,18 +14,7 @@ from mixedstate import cli, io
 from mixedstate.models import motion_clusters
 from mixedstate.models import motion_texture as mt
 
-COMMANDS = [
-    "demo",
-    "fit",
-    "simulate",
-    "compare",
-    "fill",
-    "train",
-    "recognize",
-    "changes",
-    "segment",
-    "layers",
-]
+COMMANDS = ["demo", "fit", "simulate", "compare", "fill", "train", "recognize", "changes", "segment", "layers"]
 
 
 @pytest.fixture
@@ -49,9 +38,7 @@ def run(tmp_path, monkeypatch, capsys):
 def spawn(tmp_path, *arguments, flags=()):
     env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     command = [sys.executable, *flags, "-m", "mixedstate", *map(str, arguments)]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env, cwd=tmp_path
-    )
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env, cwd=tmp_path)
 
 
 def test_help_loads_no_jax_and_has_examples(run, tmp_path):
@@ -64,15 +51,9 @@ def test_help_loads_no_jax_and_has_examples(run, tmp_path):
 
 
 def test_fit_then_simulate(run):
-    record = json.loads(
-        run("fit", "sea.mp4", "--json", "-o", "m.json", "--plot", "m.png", "--downscale", "2")[0]
-    )
+    record = json.loads(run("fit", "sea.mp4", "--json", "-o", "m.json", "--plot", "m.png", "--downscale", "2")[0])
     assert tuple(record["params"]) == tuple(record["stderr"]) == NAMES
-    assert (
-        record["params"]
-        == io.load("m.json").params
-        == mt.fit_clip(io.read_frames("sea.mp4", downscale=2)).params
-    )
+    assert record["params"] == io.load("m.json").params == mt.fit_clip(io.read_frames("sea.mp4", downscale=2)).params
     assert io.load_measurement("m.json")["downscale"] == 2
     assert "std. error" in run("fit", "sea.mp4")[0]
     assert [
@@ -111,8 +92,7 @@ def test_arrays_are_frames_or_fields_and_gaps_are_filled(run):
     np.save("flow.npy", flow)
     assert "--as frames or --as fields" in run("fit", "flow.npy", status=1)[1]
     as_fields, as_video = (
-        json.loads(run("fit", *a, "--json")[0])["params"]
-        for a in (["flow.npy", "--as", "fields"], ["sea.mp4"])
+        json.loads(run("fit", *a, "--json")[0])["params"] for a in (["flow.npy", "--as", "fields"], ["sea.mp4"])
     )
     assert as_fields == pytest.approx(as_video, abs=1e-3)
     flow[0, 5:9, 5:9] = np.nan
@@ -139,17 +119,11 @@ def test_train_and_recognize_with_awkward_names(run, tmp_path):
 
 def test_changes(run, tmp_path):
     write_video(
-        "cut.mp4",
-        np.concatenate([mt.render(kind, 10, (64, 80), seed=n) for n, kind in enumerate(("waves", "leaves"))]),
+        "cut.mp4", np.concatenate([mt.render(kind, 10, (64, 80), seed=n) for n, kind in enumerate(("waves", "leaves"))])
     )
-    assert (
-        run("changes", "cut.mp4", "--csv", "c.csv", "--plot", "c.png")[0] == "change at frame 10, 0.400 s\n"
-    )
+    assert run("changes", "cut.mp4", "--csv", "c.csv", "--plot", "c.png")[0] == "change at frame 10, 0.400 s\n"
     assert len((tmp_path / "c.csv").read_text().splitlines()) == 20
-    assert [json.loads(line)["frames"] for line in run("changes", "cut.mp4", "sea.mp4")[0].splitlines()] == [
-        [10],
-        [],
-    ]
+    assert [json.loads(line)["frames"] for line in run("changes", "cut.mp4", "sea.mp4")[0].splitlines()] == [[10], []]
 
 
 def test_segment(run, tmp_path):

@@ -26,9 +26,7 @@ def mesh():
         (MODEL, (27, 9), None, "rows"),
         (published(PHI_A), (16, 6), 2, "rows"),
         (
-            models.Potts(
-                np.random.default_rng(0).normal(size=(18, 5, 2)), np.random.default_rng(0).random((2, 18, 5))
-            ),
+            models.Potts(np.random.default_rng(0).normal(size=(18, 5, 2)), np.random.default_rng(0).random((2, 18, 5))),
             None,
             None,
             None,
@@ -48,8 +46,7 @@ def test_sharded_draws_equal_one_devices(model, shape, chains, over, mesh):
 def test_a_sharded_fit_equals_one_devices(mesh):
     x = inference.sample(jax.random.key(0), MODEL, (300, 300), sweeps=10, chains=2)
     one, many = (
-        inference.fit(models.MotionTexture(), x, engine=inference.PseudoLikelihood(mesh=m))
-        for m in (None, mesh)
+        inference.fit(models.MotionTexture(), x, engine=inference.PseudoLikelihood(mesh=m)) for m in (None, mesh)
     )
     np.testing.assert_allclose(
         [vector(many.params), vector(many.stderr)], [vector(one.params), vector(one.stderr)], rtol=1e-6
@@ -72,7 +69,8 @@ from mixedstate import inference, models
 
 mesh = jax.make_mesh((2,), ("x",))
 model = models.MotionTexture(-0.8, 1.5, 0.3, (0.3,) * 4, (0.2,) * 4)
-one, two = (inference.sample(jax.random.key(0), model, (300, 300), sweeps=10, engine=e) for e in (None, inference.Sharded(mesh)))
+engines = None, inference.Sharded(mesh)
+one, two = (inference.sample(jax.random.key(0), model, (300, 300), sweeps=10, engine=e) for e in engines)
 assert not two.is_fully_addressable
 assert np.mean(np.abs(process_allgather(two, tiled=True) - np.asarray(one)) > 1e-4) < 1e-3
 fits = [inference.fit(models.MotionTexture(), one, engine=inference.PseudoLikelihood(mesh=m)) for m in (None, mesh)]

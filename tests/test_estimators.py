@@ -25,10 +25,7 @@ def test_monte_carlo_fits_agree_with_the_exact_one(engine, key):
     x = inference.sample(key, truth, chains=400, engine=inference.Exact())
     x[::2, 0] *= 2  # under a wrong model, pseudo-likelihood aims elsewhere
     exact, fitted, pseudo = (inference.fit(truth, x, engine=e) for e in (inference.Exact(), engine, None))
-    errors = [
-        np.abs((values(f.params) - values(exact.params)) / values(exact.stderr)).max()
-        for f in (fitted, pseudo)
-    ]
+    errors = [np.abs((values(f.params) - values(exact.params)) / values(exact.stderr)).max() for f in (fitted, pseudo)]
     assert fitted.converged
     assert errors[0] < 0.15 < errors[1]
 
@@ -63,10 +60,7 @@ def test_criteria_scores_and_checks_prefer_the_true_model(key):
     assert right.aic < wrong.aic
     assert right.bic < wrong.bic
     assert inference.log_score(right.model, held_out).value > inference.log_score(wrong.model, held_out).value
-    worst = [
-        np.abs(inference.simulation_check(key, f.model, x, sweeps=50).columns["z"]).max()
-        for f in (right, wrong)
-    ]
+    worst = [np.abs(inference.simulation_check(key, f.model, x, sweeps=50).columns["z"]).max() for f in (right, wrong)]
     assert worst[0] < 1.5 < worst[1]
 
 
@@ -78,10 +72,7 @@ def test_the_log_score_of_rounded_values_is_that_of_their_bins():
 
 
 def test_the_lasso_path_finds_the_edges(key):
-    ring, candidates = (
-        ms.Graph.from_edges([[i, i + 1] for i in range(9)] + [[0, 9]], 12),
-        ms.Graph.complete(12),
-    )
+    ring, candidates = (ms.Graph.from_edges([[i, i + 1] for i in range(9)] + [[0, 9]], 12), ms.Graph.complete(12))
     x = inference.sample(key, CHAIN.on(ring), chains=1500, sweeps=50)
     path = inference.select_edges(
         ms.AutoModel(GAUSSIAN, candidates, ms.default_terms(GAUSSIAN, candidates, shared=False)), x
@@ -95,9 +86,7 @@ def test_the_lasso_path_finds_the_edges(key):
 def test_rainfall_on_gauges_fills_a_hidden_station(key):
     rng = np.random.default_rng(0)
     places = rng.random((8, 2))
-    storm = rng.multivariate_normal(
-        np.zeros(8), np.exp(-np.linalg.norm(places[:, None] - places, axis=-1) / 2), 1200
-    )
+    storm = rng.multivariate_normal(np.zeros(8), np.exp(-np.linalg.norm(places[:, None] - places, axis=-1) / 2), 1200)
     rain = np.maximum(storm, 0) ** 2
     model = inference.fit(models.Rainfall(ms.Graph.from_coordinates(places, 4)), rain[:1000]).model
     drawn = inference.impute(key, model, np.where(np.arange(8) == 0, np.nan, rain[1000:]), draws=50)[..., 0]

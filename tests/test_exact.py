@@ -18,12 +18,8 @@ CASES = pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
 @CASES
 def test_the_reference_table(case):
     assert not jax.config.jax_enable_x64
-    assert inference.log_partition(case.model, case.shape, engine=ENGINE).value == pytest.approx(
-        case.log_z, abs=1e-10
-    )
-    np.testing.assert_allclose(
-        vector(ENGINE.moments(case.model, case.shape)), case.moments, atol=1e-10, rtol=0
-    )
+    assert inference.log_partition(case.model, case.shape, engine=ENGINE).value == pytest.approx(case.log_z, abs=1e-10)
+    np.testing.assert_allclose(vector(ENGINE.moments(case.model, case.shape)), case.moments, atol=1e-10, rtol=0)
     zero = inference.marginals(case.model, case.shape, engine=ENGINE).probabilities[0, 0, 0]
     assert zero == pytest.approx(case.first_zero, abs=1e-10)
 
@@ -63,9 +59,7 @@ def test_labels_match_brute_force():
     states = np.array(list(itertools.product(range(3), repeat=4)))
     scores = unary[0, range(4), states].sum(1) + 0.7 * (np.diff(states) == 0).sum(1)
     field = models.Potts(unary, 0.7)
-    assert inference.log_partition(field, engine=ENGINE).value == pytest.approx(
-        special.logsumexp(scores), abs=1e-12
-    )
+    assert inference.log_partition(field, engine=ENGINE).value == pytest.approx(special.logsumexp(scores), abs=1e-12)
     np.testing.assert_array_equal(inference.mode(field, engine=ENGINE).state[0], states[scores.argmax()])
 
 

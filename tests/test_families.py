@@ -33,10 +33,7 @@ TWINS = {
 }
 CHECKED = [
     *(ms.MixedState(law) for law in (ms.Gaussian(), ms.PositiveGaussian(), ms.Exponential(), ms.Gamma())),
-    *(
-        ms.MixedState(law)
-        for law in (ms.TruncatedExponential(2.0), ms.LogNormal(), ms.VectorGaussian(), ROOT)
-    ),
+    *(ms.MixedState(law) for law in (ms.TruncatedExponential(2.0), ms.LogNormal(), ms.VectorGaussian(), ROOT)),
     ms.MixedState(ms.Beta(), atoms=(0.0, 1.0)),
     ms.MixedState(ms.Transformed(ms.Gaussian(), ms.Asinh(0.1)), atoms=(0.0, "hidden", 0.1)),
     ms.Gaussian(),
@@ -55,10 +52,7 @@ def test_density_and_draws_match_scipy(family, theta, twin, key):
 
 
 def test_vector_gaussian_matches_scipy():
-    precision, linear = (
-        np.array([[2.0, 0.6, 0.1], [0.6, 1.0, -0.3], [0.1, -0.3, 3.0]]),
-        np.array([1.0, -2, 0.5]),
-    )
+    precision, linear = (np.array([[2.0, 0.6, 0.1], [0.6, 1.0, -0.3], [0.1, -0.3, 3.0]]), np.array([1.0, -2, 0.5]))
     theta = (*(precision - np.diag(precision.diagonal() / 2))[np.triu_indices(3)], *linear)
     twin = stats.multivariate_normal(np.linalg.solve(precision, linear), np.linalg.inv(precision))
     x = twin.rvs(5, random_state=0)
@@ -98,13 +92,7 @@ def test_threefry_equals_jax_bit_for_bit():
 
 def test_noise_streams_are_uncorrelated(key):
     noise = ms.Noise.from_key(key, (50_000,))
-    streams = [
-        noise.uniform(),
-        noise.uniform(),
-        noise.normal(),
-        noise.attempt(0).uniform(),
-        noise.split().uniform(),
-    ]
+    streams = [noise.uniform(), noise.uniform(), noise.normal(), noise.attempt(0).uniform(), noise.split().uniform()]
     streams += [noise.split().uniform(), jax.random.uniform(noise.key(), noise.shape)]
     assert np.abs(np.corrcoef(streams) - np.eye(7)).max() < 4.5 / math.sqrt(50_000)
 

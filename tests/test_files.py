@@ -66,9 +66,7 @@ def test_csv_labels_are_kept_and_stay_text(tmp_path):
 
 def test_netcdf_fill_values_are_missing(tmp_path):
     data = xarray.Dataset(dict.fromkeys(("rain", "snow"), (("y", "x"), FIELD)), {"x": [3, 4, 5]})
-    data.to_netcdf(
-        tmp_path / "a.nc", encoding={"rain": {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}}
-    )
+    data.to_netcdf(tmp_path / "a.nc", encoding={"rain": {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}})
     xarray.testing.assert_equal(io.read_field(tmp_path / "a.nc", "rain"), data.rain)
     with pytest.raises(ms.DataError, match="name one with --variable"):
         io.read_field(tmp_path / "a.nc")
@@ -87,8 +85,7 @@ def test_pickled_arrays_are_refused(tmp_path):
         models.Rainfall(ms.Graph.complete(3)),
         models.Potts([[[0, -np.inf], [1, 2]]], graph=ms.Lattice([(0, 1)], mask=[[True, False]])),
         ms.AutoModel(
-            ms.MixedState(ms.Transformed(ms.TruncatedExponential(2), ms.Power(3)), (0, "dry")),
-            ms.Lattice([1]),
+            ms.MixedState(ms.Transformed(ms.TruncatedExponential(2), ms.Power(3)), (0, "dry")), ms.Lattice([1])
         ),
     ],
     ids=lambda model: model.name,

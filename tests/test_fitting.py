@@ -76,9 +76,7 @@ def test_estimates_and_errors_match_direct_formulas(x, periodic):
     u = scores(phi) if periodic else np.pad(scores(phi), ((1, 1), (1, 1), (0, 0)))
     near = sum(np.roll(u, (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1))
     half = np.linalg.solve(hessian, np.einsum("ija,ijb->ab", u, near))
-    np.testing.assert_allclose(
-        vector(fitted.stderr), np.sqrt(np.diag(half @ np.linalg.inv(hessian))), rtol=5e-3
-    )
+    np.testing.assert_allclose(vector(fitted.stderr), np.sqrt(np.diag(half @ np.linalg.inv(hessian))), rtol=5e-3)
     assert fitted.effective_parameters == pytest.approx(np.trace(half), rel=5e-3)
 
 
@@ -192,19 +190,13 @@ def test_fixed_terms_and_the_ridge(x):
     fitted = inference.fit(TEMPLATE.fix(c=0.0, h_H=1.4), x)
     assert (fitted.params["c"], fitted.params["h_H"], "c" in fitted.stderr) == (0, 1.4, False)
     assert fitted.model.integrability()
-    assert (
-        abs(inference.fit(TEMPLATE, x, ridge=1e5).params["d_H"])
-        < 0.02
-        < inference.fit(TEMPLATE, x).params["d_H"]
-    )
+    assert abs(inference.fit(TEMPLATE, x, ridge=1e5).params["d_H"]) < 0.02 < inference.fit(TEMPLATE, x).params["d_H"]
     assert not inference.fit(TEMPLATE, x, max_steps=1).converged
 
 
 def test_a_lattice_and_the_same_graph_give_one_fit(x):
     lattice = ms.Lattice([(0, 1), (1, 0)])
-    graph = ms.Graph.from_edges(
-        np.concatenate([np.column_stack(lattice.edges(k, x.shape)[:2]) for k in (0, 1)])
-    )
+    graph = ms.Graph.from_edges(np.concatenate([np.column_stack(lattice.edges(k, x.shape)[:2]) for k in (0, 1)]))
     terms = [*TEMPLATE.terms[:3], ms.EdgeTerm("e", ("s", "x")), ms.EdgeTerm("h", ("x", "x"))]
     first, second = (
         inference.fit(ms.AutoModel(GAUSSIAN, lattice, terms), x),
@@ -230,10 +222,7 @@ def test_covariates_and_values_by_site_and_edge(key):
         truth.with_params(dict.fromkeys(truth.params)), inference.sample(key, truth, chains=3000, sweeps=50)
     )
     z = np.concatenate(
-        [
-            np.ravel((fitted.params[name] - value) / fitted.stderr[name])
-            for name, value in truth.params.items()
-        ]
+        [np.ravel((fitted.params[name] - value) / fitted.stderr[name]) for name, value in truth.params.items()]
     )
     assert 1e-3 < stats.chi2.sf(z @ z, len(z)) < 1 - 1e-3
 

@@ -43,9 +43,7 @@ def test_the_same_footage_stored_another_way(name, tmp_path):
 
 @pytest.mark.parametrize("turns", [1, 2, 3])
 def test_rotated_video_comes_upright(turns, tmp_path):
-    assert alike(
-        read(write_video(tmp_path / "a.mp4", np.rot90(CLIP, -turns, (1, 2)), rotation=90 * turns)), CLIP
-    )
+    assert alike(read(write_video(tmp_path / "a.mp4", np.rot90(CLIP, -turns, (1, 2)), rotation=90 * turns)), CLIP)
 
 
 def test_wide_pixels_are_made_square(tmp_path):
@@ -67,10 +65,7 @@ def test_repeats_and_gaps_in_time_leave_the_fit_alone(tmp_path):
     assert repeated.n_sites == plain.n_sites
     assert repeated.params["b"] == pytest.approx(plain.params["b"], rel=0.05)
     kept = [0, 1, 2, 3, 4, 8, 9, 10, 11]
-    assert (
-        motion_texture.fit_clip(write_video(tmp_path / "gap.mp4", CLIP[kept], times=kept)).n_sites
-        == 7 * 64 * 96
-    )
+    assert motion_texture.fit_clip(write_video(tmp_path / "gap.mp4", CLIP[kept], times=kept)).n_sites == 7 * 64 * 96
 
 
 def test_a_gif_and_its_truncation(tmp_path):
@@ -110,9 +105,7 @@ def test_tiff_stacks(tmp_path):
     first, *rest = map(Image.fromarray, narrow)
     first.save(tmp_path / "lzw.tif", save_all=True, append_images=rest, compression="tiff_lzw")
     np.testing.assert_array_equal(read(tmp_path / "lzw.tif"), narrow)
-    tifffile.imwrite(
-        tmp_path / "channels.tif", narrow.reshape(6, 2, 64, 96), imagej=True, metadata={"axes": "TCYX"}
-    )
+    tifffile.imwrite(tmp_path / "channels.tif", narrow.reshape(6, 2, 64, 96), imagej=True, metadata={"axes": "TCYX"})
     for bad, message in ((tmp_path / "channels.tif", "one channel"), (cut_short(path), "a.tif")):
         with pytest.raises(ms.DataError, match=message):
             read(bad)
@@ -139,12 +132,8 @@ def test_a_truncated_video_is_never_taken_for_the_whole(name, tmp_path):
 
 def test_unusable_files_are_named_with_the_cause(tmp_path):
     (tmp_path / "empty.mp4").touch()
-    (tmp_path / "list.m3u8").write_text(
-        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n"
-    )
-    parts = [
-        write_video(tmp_path / f"{n}.ts", clip).read_bytes() for n, clip in (("a", CLIP), ("b", CLIP[:, :32]))
-    ]
+    (tmp_path / "list.m3u8").write_text("#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n")
+    parts = [write_video(tmp_path / f"{n}.ts", clip).read_bytes() for n, clip in (("a", CLIP), ("b", CLIP[:, :32]))]
     (tmp_path / "joined.ts").write_bytes(b"".join(parts))
     write_audio(tmp_path / "sound.m4a")
     causes = {

@@ -50,12 +50,7 @@ def test_every_way_in_gives_the_same_properly_coloured_graph(source):
 
 def test_libpysal_weights_are_read_by_their_pattern():
     weights = type(
-        "W",
-        (),
-        {
-            "__module__": "libpysal.weights",
-            "sparse": sparse.csr_matrix([[0, 1, 0], [0.5, 0, 0.5], [0, 1, 0]]),
-        },
+        "W", (), {"__module__": "libpysal.weights", "sparse": sparse.csr_matrix([[0, 1, 0], [0.5, 0, 0.5], [0, 1, 0]])}
     )
     assert ms.Graph(weights()).pairs.tolist() == [[0, 1], [1, 2]]
 
@@ -63,9 +58,7 @@ def test_libpysal_weights_are_read_by_their_pattern():
 def test_nearest_neighbours_match_brute_force():
     points = np.random.default_rng(0).random((40, 2))
     nearest = np.argsort(np.linalg.norm(points[:, None] - points, axis=-1))[:, 1:4]
-    assert pairs(ms.Graph.from_coordinates(points, 3)) == {
-        frozenset((i, j)) for i in range(40) for j in nearest[i]
-    }
+    assert pairs(ms.Graph.from_coordinates(points, 3)) == {frozenset((i, j)) for i in range(40) for j in nearest[i]}
     assert pairs(ms.Graph.from_coordinates(np.zeros((3, 2)), 5)) == set(
         map(frozenset, itertools.combinations(range(3), 2))
     )

@@ -33,11 +33,7 @@ ENGINES = [
 
 @pytest.mark.parametrize(
     ("engine", "name"),
-    [
-        (e, name)
-        for e in ENGINES
-        for name in (FIELDS if isinstance(e, BP | inference.GraphCut) else ["table"])
-    ],
+    [(e, name) for e in ENGINES for name in (FIELDS if isinstance(e, BP | inference.GraphCut) else ["table"])],
     ids=str,
 )
 def test_engines_keep_their_guarantee(engine, name, depth):
@@ -50,18 +46,14 @@ def test_mean_field_and_gibbs_serve_mixed_states():
     truth, found = (inference.marginals(texture(PHI_A), (3, 3), engine=engine) for engine in (EXACT, None))
     assert (np.abs(found.probabilities - truth.probabilities) < 4.5 * found.stderr).all()
     assert (
-        np.abs(
-            inference.marginals(texture(PHI_A), (3, 3), engine=inference.MeanField()).means - truth.means
-        ).max()
+        np.abs(inference.marginals(texture(PHI_A), (3, 3), engine=inference.MeanField()).means - truth.means).max()
         < 0.05
     )
 
 
 def test_loopy_beliefs_match_a_plain_implementation():
     lattice, table = ms.Lattice([(0, 1), (1, 0)]), np.exp(0.5 * np.eye(3))
-    edges = [
-        (i, j) for k in (0, 1) for pair in zip(*lattice.edges(k, (3, 4))[:2]) for i, j in (pair, pair[::-1])
-    ]
+    edges = [(i, j) for k in (0, 1) for pair in zip(*lattice.edges(k, (3, 4))[:2]) for i, j in (pair, pair[::-1])]
     unary, messages = np.exp(UNARY.reshape(12, 3)), dict.fromkeys(edges, np.ones(3))
 
     def belief(i):
@@ -89,9 +81,7 @@ def test_forbidden_labels_and_strong_couplings_are_exact_on_a_chain(coupling):
 def test_one_sequential_sweep_solves_a_chain_and_a_warm_start_resumes():
     field = models.Potts(RNG.normal(size=(1, 12, 2)), 2.0)
     once = inference.marginals(field, engine=BP(iterations=1, schedule="sequential"))
-    np.testing.assert_allclose(
-        once.probabilities, inference.marginals(field, engine=EXACT).probabilities, atol=1e-5
-    )
+    np.testing.assert_allclose(once.probabilities, inference.marginals(field, engine=EXACT).probabilities, atol=1e-5)
     cold, warm = inference.marginals(field), inference.marginals(field, init=once.state)
     assert cold.converged
     assert warm.steps <= 2 < 6 < cold.steps
@@ -118,16 +108,12 @@ def test_expansion_is_as_good_as_pymaxflows_own():
     unary = RNG.normal(size=(30, 40, 4))
     field = models.Potts(unary, 0.8)
     theirs = field.energy(fastmin.aexpansion_grid(-unary, 0.8 * (1 - np.eye(4))))
-    assert (
-        inference.mode(field).energy <= theirs + 1e-2 < inference.mode(field, engine=inference.ICM()).energy
-    )
+    assert inference.mode(field).energy <= theirs + 1e-2 < inference.mode(field, engine=inference.ICM()).energy
 
 
 def test_a_potts_coupling_can_be_fitted(key):
     unary = RNG.normal(size=(50, 50, 3))
-    fitted = inference.fit(
-        models.Potts(unary, None), inference.sample(key, models.Potts(unary, 0.6), sweeps=50)
-    )
+    fitted = inference.fit(models.Potts(unary, None), inference.sample(key, models.Potts(unary, 0.6), sweeps=50))
     assert abs(fitted.params["coupling"] - 0.6) < 4 * fitted.stderr["coupling"] < 0.2
 
 
@@ -143,10 +129,7 @@ def test_a_potts_coupling_can_be_fitted(key):
         (lambda: models.Potts([[[0, np.nan]]]), "must be finite"),
         (lambda: models.Potts(UNARY, np.ones(5)), "coupling has shape"),
         (lambda: inference.mode(models.Potts(UNARY), init=np.full((3, 4), 7)), "labels from 0 to 2"),
-        (
-            lambda: inference.marginals(models.Potts(UNARY), engine=inference.GraphCut()),
-            "does not compute marginals",
-        ),
+        (lambda: inference.marginals(models.Potts(UNARY), engine=inference.GraphCut()), "does not compute marginals"),
     ],
 )
 def test_bad_requests_name_the_cause(call, message):

@@ -14,19 +14,13 @@ SQUARED_DIFFERENCE = {("-x^2", "s"): 1, ("s", "-x^2"): 1, ("x", "x"): 2}
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(4, 5)) * (RNG.random((4, 5)) < 0.6)
 RING = ms.Graph.from_edges([[0, 1], [2, 1], [2, 3], [3, 0], [0, 2]], 5)
-LOPSIDED = [
-    ms.SiteTerm("a", "s"),
-    ms.SiteTerm("b", "-x^2"),
-    ms.EdgeTerm("e", ("s", "x")),
-    ms.EdgeTerm("h", ("x", "x")),
-]
+LOPSIDED = [ms.SiteTerm("a", "s"), ms.SiteTerm("b", "-x^2"), ms.EdgeTerm("e", ("s", "x")), ms.EdgeTerm("h", ("x", "x"))]
 
 
 def test_statistics_and_conditionals_match_loops_over_sites():
     model, padded = texture(PHI_A), np.pad(X, 1)
     shifted = {
-        sign: [np.roll(padded, (-sign * i, -sign * j), (0, 1))[1:-1, 1:-1] for i, j in STEPS]
-        for sign in (1, -1)
+        sign: [np.roll(padded, (-sign * i, -sign * j), (0, 1))[1:-1, 1:-1] for i, j in STEPS] for sign in (1, -1)
     }
     expected = [(X != 0).sum(), -(X**2).sum(), X.sum()]
     expected += [total for y in shifted[1] for total in (((X != 0) & (y != 0)).sum(), (X * y).sum())]
@@ -39,9 +33,7 @@ def test_statistics_and_conditionals_match_loops_over_sites():
 def test_absent_sites_count_as_zero_and_missing_ones_as_unknown():
     mask = RNG.random(X.shape) < 0.7
     masked = texture(PHI_A).on(ms.Lattice(STEPS, mask=mask))
-    np.testing.assert_allclose(
-        masked.energy(np.where(mask, X, np.nan)), texture(PHI_A).energy(X * mask), rtol=1e-6
-    )
+    np.testing.assert_allclose(masked.energy(np.where(mask, X, np.nan)), texture(PHI_A).energy(X * mask), rtol=1e-6)
     assert np.isnan(texture(PHI_A).energy(np.where(mask, X, np.nan)))
 
 
@@ -61,9 +53,7 @@ def test_a_model_goes_through_jit_vmap_and_grad():
         models.MotionTexture(),
         ms.AutoModel(ms.MixedState(ms.Gamma()), ms.Lattice([(0, 1), (1, 0)])),
         ms.AutoModel(
-            GAUSSIAN,
-            RING,
-            [*LOPSIDED, ms.EdgeTerm("q", SQUARED_DIFFERENCE, shared=False, bounds=(0, np.inf))],
+            GAUSSIAN, RING, [*LOPSIDED, ms.EdgeTerm("q", SQUARED_DIFFERENCE, shared=False, bounds=(0, np.inf))]
         ),
         ms.AutoModel(ms.MixedState(ms.VectorGaussian()), ms.Lattice([1])),
         ms.AutoModel(ms.Categorical(3), ms.Lattice([(0, 1), (1, 1)], periodic=True)),
@@ -135,9 +125,7 @@ def test_conditionals_without_a_joint_are_refused(conditional, message):
 )
 def test_known_thresholds(h, shape, periodic, threshold):
     for factor in (0.999, 1.001):
-        assert bool(texture((0, threshold * factor, 0, *(0, h) * 4), periodic).integrability(shape)) == (
-            factor > 1
-        )
+        assert bool(texture((0, threshold * factor, 0, *(0, h) * 4), periodic).integrability(shape)) == (factor > 1)
 
 
 def test_a_positive_spectrum_does_not_excuse_a_signed_squared_difference():

@@ -50,9 +50,7 @@ def test_a_large_affine_motion():
     motion = np.array([[30, 0.01, -0.02], [-12, 0.02, 0.01]])
     rows, cols = np.indices(shape)
     flow = np.einsum("ab,bij->aij", motion, [np.ones(shape), cols, rows])
-    frames = [
-        ndimage.map_coordinates(scene, [rows + 40 + k * flow[1], cols + 40 + k * flow[0]]) for k in (1, 0)
-    ]
+    frames = [ndimage.map_coordinates(scene, [rows + 40 + k * flow[1], cols + 40 + k * flow[0]]) for k in (1, 0)]
     layers = mc.segment(np.array(frames))
     assert layers.n_clusters == 1
     np.testing.assert_allclose(layers.motions[0, 0], motion, atol=0.05, rtol=0)

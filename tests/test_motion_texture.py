@@ -38,9 +38,7 @@ def test_normal_flow_follows_its_formula():
         return ndimage.convolve(image, np.ones((5, 5)))
 
     expected = (
-        -(window(change * right) * right + window(change * down) * down)
-        / window(squared)
-        / np.sqrt(squared + 1e-30)
+        -(window(change * right) * right + window(change * down) * down) / window(squared) / np.sqrt(squared + 1e-30)
     )
     found = mt.normal_flow(frames, mt.Measurement(window=5, dead_band=0, significance=0, floor=0))[0]
     np.testing.assert_allclose(found[3:-3, 3:-3], expected[3:-3, 3:-3], atol=1e-3)
@@ -95,9 +93,7 @@ def test_the_count_is_chosen_and_still_background_is_a_class():
     assert mt.segment(mt.render("waves", 4)).n_textures == 1
     found = mt.segment(mt.render_scene(("still", "steam"), 4)[0])
     assert found.still.tolist() == [True, False]
-    assert found.models[1].params["b"] == pytest.approx(
-        mt.fit_clip(mt.render("steam", 4)).params["b"], rel=0.4
-    )
+    assert found.models[1].params["b"] == pytest.approx(mt.fit_clip(mt.render("steam", 4)).params["b"], rel=0.4)
 
 
 def test_repeats_and_a_still_opening_are_carried():
@@ -123,10 +119,7 @@ def test_simulated_pairs_with_unknown_parameters(pair):
 
 
 def test_the_true_partition_function_mends_the_published_energy():
-    x, known = (
-        pasted("Ocean", "Steam"),
-        [published(ROWS[name].phi, periodic=False) for name in ("Steam", "Ocean")],
-    )
+    x, known = (pasted("Ocean", "Steam"), [published(ROWS[name].phi, periodic=False) for name in ("Steam", "Ocean")])
     errors = {
         form: np.mean(mt.segment_fields(x, models=known, preset=mt.Energy(form, 0.4)).labels != DISC)
         for form in ("conditional", "joint", "published")
@@ -162,14 +155,8 @@ def test_recognition_from_one_pair_ignores_size_contrast_and_brightness(recogniz
 
 
 def test_a_stranger_is_none_of_these():
-    recognizer = mt.Recognizer(unknown="?").fit(
-        [mt.render(kind, 3) for kind in ("waves", "steam")], ["waves", "steam"]
-    )
-    assert recognizer.predict([mt.render(kind, 3, seed=1) for kind in KINDS]).tolist() == [
-        "waves",
-        "?",
-        "steam",
-    ]
+    recognizer = mt.Recognizer(unknown="?").fit([mt.render(kind, 3) for kind in ("waves", "steam")], ["waves", "steam"])
+    assert recognizer.predict([mt.render(kind, 3, seed=1) for kind in KINDS]).tolist() == ["waves", "?", "steam"]
 
 
 def test_the_estimators_follow_scikit_learn(recognizer, tmp_path):
@@ -179,12 +166,7 @@ def test_the_estimators_follow_scikit_learn(recognizer, tmp_path):
         np.testing.assert_array_equal(copy.distances(clips), recognizer.distances(clips))
     assert not hasattr(clone(recognizer), "classes_")
     assert GridSearchCV(mt.Recognizer(), {"shrinkage": [0.3, 0.9]}, cv=2).fit(clips, names).best_score_ == 1
-    assert (
-        make_pipeline(mt.MotionDescriptor(), LogisticRegression())
-        .fit(clips[:3], KINDS)
-        .score(clips[3:], KINDS)
-        == 1
-    )
+    assert make_pipeline(mt.MotionDescriptor(), LogisticRegression()).fit(clips[:3], KINDS).score(clips[3:], KINDS) == 1
 
 
 def test_changes_are_found_at_their_frames():

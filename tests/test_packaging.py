@@ -27,8 +27,7 @@ def test_the_wheel_holds_every_module_under_one_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path",
-    ["", "inference", "io", "plot", "testing", "models", "models.motion_texture", "models.motion_clusters"],
+    "path", ["", "inference", "io", "plot", "testing", "models", "models.motion_texture", "models.motion_clusters"]
 )
 def test_every_public_name_imports_and_is_documented(path):
     package = ms

@@ -14,9 +14,7 @@ from mixedstate.inference.sampling import planes
 from mixedstate.testing import claims
 
 GAUSSIAN = ms.MixedState(ms.Gaussian())
-LOPSIDED = ms.AutoModel(
-    GAUSSIAN, ms.Lattice([1]), [ms.SiteTerm("b", "-x^2", 1.0), ms.EdgeTerm("e", ("s", "x"))]
-)
+LOPSIDED = ms.AutoModel(GAUSSIAN, ms.Lattice([1]), [ms.SiteTerm("b", "-x^2", 1.0), ms.EdgeTerm("e", ("s", "x"))])
 
 
 def caught_by(law, check, *arguments, **options):
@@ -105,9 +103,7 @@ def fresh_code():
     jax.clear_caches()
 
 
-@pytest.mark.parametrize(
-    ("module", "law"), [("mixedstate.terms", "transpose"), (planes.__name__, "invariant")]
-)
+@pytest.mark.parametrize(("module", "law"), [("mixedstate.terms", "transpose"), (planes.__name__, "invariant")])
 def test_a_missing_transpose(module, law, monkeypatch, fresh_code):
     """Also section 7.2 of Crivelli et al., where stationarity is said to force β_ij = β_ji."""
     monkeypatch.setattr(f"{module}.transposed", lambda matrix: matrix)
@@ -170,9 +166,7 @@ def test_the_threshold_of_section_7_2_as_printed():
 def test_equation_8_4_as_printed():
     def printed(first, second, shape):
         mine, theirs = (inference.Exact().moments(model, shape) for model in (first, second))
-        return (
-            sum((second.params[name] - first.params[name]) * (mine[name] - theirs[name]) for name in mine) / 2
-        )
+        return sum((second.params[name] - first.params[name]) * (mine[name] - theirs[name]) for name in mine) / 2
 
     caught_by("non-negative", claims.check_divergence, printed)
 
@@ -209,6 +203,4 @@ class Contrary:
 
 @pytest.mark.parametrize(("engine", "law"), [(Boastful(), "marginals"), (Contrary(), "labelling")])
 def test_engines_that_break_their_guarantee(engine, law):
-    caught_by(
-        law, testing.check_engine, engine, models.Potts(np.random.default_rng(0).normal(size=(3, 3, 2)), 1.0)
-    )
+    caught_by(law, testing.check_engine, engine, models.Potts(np.random.default_rng(0).normal(size=(3, 3, 2)), 1.0))

@@ -42,16 +42,12 @@ def on_graph(x, starts, others, a, b, d, h, sweeps):
                 count += x[others[entry]] != 0
                 total += x[others[entry]]
             mean = h * total * sd * sd
-            x[i] = (
-                mean + sd * np.random.standard_normal()
-                if moves(offset + d * count + mean * h * total / 2)
-                else 0.0
-            )
+            x[i] = mean + sd * np.random.standard_normal() if moves(offset + d * count + mean * h * total / 2) else 0.0
     return x
 
 
 def four_neighbours(statistic, draw):
-    """A loop for α(s) = 0, β(s, s) = 0.2 and one continuous coupling. `draw` takes the logit and the neighbours' sum."""
+    """A loop for α(s) = 0, β(s, s) = 0.2 and one more coupling. `draw` takes the logit and the neighbours' sum."""
     statistic, draw = compiled(statistic), compiled(draw)
 
     @compiled
@@ -61,9 +57,7 @@ def four_neighbours(statistic, draw):
             for i in range(1, x.shape[0] - 1):
                 for j in range(1, x.shape[1] - 1):
                     count = (x[i, j + 1] != 0) + (x[i, j - 1] != 0) + (x[i + 1, j] != 0) + (x[i - 1, j] != 0)
-                    x[i, j] = draw(
-                        0.2 * count, kept[i, j + 1] + kept[i, j - 1] + kept[i + 1, j] + kept[i - 1, j]
-                    )
+                    x[i, j] = draw(0.2 * count, kept[i, j + 1] + kept[i, j - 1] + kept[i + 1, j] + kept[i - 1, j])
                     kept[i, j] = statistic(x[i, j]) if x[i, j] else 0.0
         return x
 

@@ -22,9 +22,7 @@ class Kriging:
             return np.log(variance) + 2 * np.log(lower.diagonal()).mean(), variance
 
         bounds = np.log([(0.2, 4), (1, 200), (1e-6, 1)])
-        best = optimize.minimize(
-            lambda p: profile(p)[0], np.log([1, 10, 0.01]), method="L-BFGS-B", bounds=bounds
-        ).x
+        best = optimize.minimize(lambda p: profile(p)[0], np.log([1, 10, 0.01]), method="L-BFGS-B", bounds=bounds).x
         self.covariance = profile(best)[1] * self.correlation(np.exp(best))
 
     def correlation(self, parameters):
@@ -51,10 +49,7 @@ def hurdle(train, test, station, predictors, draws, rng):
 
     def features(days):
         parts = [np.where(np.isnan(days), np.nan, days > 0)[:, predictors], np.sqrt(days[:, predictors])]
-        means = [
-            np.nansum(p, 1, keepdims=True) / np.maximum(np.isfinite(p).sum(1, keepdims=True), 1)
-            for p in parts
-        ]
+        means = [np.nansum(p, 1, keepdims=True) / np.maximum(np.isfinite(p).sum(1, keepdims=True), 1) for p in parts]
         return np.hstack([np.where(np.isnan(p), mean, p) for p, mean in zip(parts, means)])
 
     train = train[np.isfinite(train[:, station])]

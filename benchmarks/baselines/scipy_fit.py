@@ -10,8 +10,7 @@ def neighbour_sums(field):
     rows, cols = field.shape
     padded = np.pad(field, 1)
     sums = [
-        padded[1 + i : 1 + i + rows, 1 + j : 1 + j + cols]
-        + padded[1 - i : 1 - i + rows, 1 - j : 1 - j + cols]
+        padded[1 + i : 1 + i + rows, 1 + j : 1 + j + cols] + padded[1 - i : 1 - i + rows, 1 - j : 1 - j + cols]
         for i, j in STEPS
     ]
     return np.stack([np.ones(field.size), *(s.ravel() for s in sums)])

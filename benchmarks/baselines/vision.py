@@ -8,9 +8,7 @@ from sklearn.mixture import GaussianMixture
 
 
 def dis_flow(pair):
-    return cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM).calc(
-        *map(np.ascontiguousarray, pair), None
-    )
+    return cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM).calc(*map(np.ascontiguousarray, pair), None)
 
 
 def horn_schunck(pair, smoothness=15.0, iterations=200):
@@ -40,9 +38,7 @@ def flow_kmeans(pair, count):
     channels = np.dstack([dis_flow(pair), np.log1p(change), np.log(change / (slope + 2) + 0.02)])
     rows = cv2.GaussianBlur(channels, (0, 0), 4).reshape(-1, 4)
     return (
-        KMeans(count, random_state=0)
-        .fit_predict((rows - rows.mean(0)) / (rows.std(0) + 1e-9))
-        .reshape(pair.shape[1:])
+        KMeans(count, random_state=0).fit_predict((rows - rows.mean(0)) / (rows.std(0) + 1e-9)).reshape(pair.shape[1:])
     )
 
 

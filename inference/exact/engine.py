@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from mixedstate import limits
-from mixedstate.arrays import Host, Numeric, Shape
+from mixedstate.arrays import Host, Numeric, Shape, detached
 from mixedstate.errors import DataError, ModelError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
@@ -60,9 +60,7 @@ class Exact:
         return supports.solve(law) if supports.suits(law) else table.solve(law)
 
     def _whole(self, model: AutoModel, shape: Shape) -> Solved:
-        self._require_small(
-            model, math.prod(shape) if model.graph.mask is None else int(model.graph.mask.sum())
-        )
+        self._require_small(model, math.prod(shape) if model.graph.mask is None else int(model.graph.mask.sum()))
         return self.solve(Restriction.whole(model, shape))
 
     def _require_small(self, model: AutoModel, sites: int) -> None:
@@ -81,27 +79,21 @@ class Exact:
         """The moments, as the one replicate that `divergence` averages."""
         return {name: np.asarray(value)[None] for name, value in self.moments(model, shape).items()}
 
-    def marginals(
-        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
-    ) -> Marginals:
+    def marginals(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Marginals:
         """The law of each site."""
         solved = self._whole(model, shape)
-        probabilities, means = (
-            _on_sites(model, shape, part, 0.0) for part in (solved.probabilities, solved.means)
-        )
+        probabilities, means = (_on_sites(model, shape, part, 0.0) for part in (solved.probabilities, solved.means))
         return Marginals(probabilities, means, solved.log_partition)
 
     def mode(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Mode:
         """The most probable labelling."""
         state = _on_sites(model, shape, self._whole(model, shape).best, -1).astype(np.int32)
         with jax.enable_x64(True):
-            return Mode(state, float(model.energy(state.astype(float))))
+            return Mode(state, float(detached(model).energy(state.astype(float))))
 
     def start(self, model: AutoModel, fields: Array, free: Array | None) -> "IndependentDraws":
         """A sampler whose every sweep is an independent draw, given the sites that are not free."""
-        return IndependentDraws(
-            model, np.asarray(fields, float), None if free is None else np.asarray(free), self
-        )
+        return IndependentDraws(model, np.asarray(fields, float), None if free is None else np.asarray(free), self)
 
     def fit(self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None = None) -> Fit:
         """Maximum likelihood, by Newton's method on the exact moments."""
@@ -110,14 +102,12 @@ class Exact:
         ):
             raise DataError("the exact fit needs complete replicates; put a mask on the lattice itself")
         self._require_small(model, int(existing(model, fields.shape).sum()))
+        model = detached(model)
         with jax.enable_x64(True):
             design = design_of(model, fields, "float64")
             coordinates, count = design.coordinates, len(fields.values)
             limits.require(len(coordinates.scale), _FITTED_PARAMETERS, "parameters for the exact fit")
-            start, values = (
-                solve(design, Settings(ridge=settings.ridge))[1].point,
-                fields.values.astype(float),
-            )
+            start, values = (solve(design, Settings(ridge=settings.ridge))[1].point, fields.values.astype(float))
             statistics = model.statistics(values)
             observed = coordinates.flatten(statistics, (count,)).sum(0) / coordinates.scale
             rest = float(coordinates.model_at(start).log_density(values).sum()) - observed @ start
@@ -130,15 +120,11 @@ class Exact:
 
         def objective(point: Host) -> Evaluation:
             value, gradient = first_order(point)
-            hessian = (
-                np.array([first_order(point + 1e-6 * e)[1] - gradient for e in np.eye(len(point))]) / 1e-6
-            )
+            hessian = np.array([first_order(point + 1e-6 * e)[1] - gradient for e in np.eye(len(point))]) / 1e-6
             return Evaluation(value, gradient, (hessian + hessian.T) / 2)
 
         estimator = Estimator(coordinates, settings.ridge)
-        solution = minimise(
-            estimator.problem(objective, "float64"), start, settings.optimiser(), settings.steps, 1e-6
-        )
+        solution = minimise(estimator.problem(objective, "float64"), start, settings.optimiser(), settings.steps, 1e-6)
         return estimator.report(solution, "exact likelihood", None, -first_order(solution.point)[0])
 
 
@@ -157,14 +143,7 @@ class IndependentDraws(AbstractChains):
         return dataclasses.replace(self, values=self._draw(seed, 1)[:, 0])
 
     def record(
-        self,
-        seed: Words,
-        burn: Numeric,
-        thin: Numeric,
-        *,
-        draws: int,
-        observe: Observer,
-        average: bool = False,
+        self, seed: Words, burn: Numeric, thin: Numeric, *, draws: int, observe: Observer, average: bool = False
     ) -> tuple[Self, Any]:
         drawn = self._draw(seed, draws)
         seen = observe(self.model, jnp.asarray(drawn.reshape(-1, *drawn.shape[2:])))
@@ -178,9 +157,7 @@ class IndependentDraws(AbstractChains):
         model, rng = self.model, np.random.default_rng([int(word) for word in seed])
         shape = self.values.shape[1 : 1 + model.graph.ndim]
         exists = existing(model, shape)
-        free = np.broadcast_to(
-            exists if self.free is None else self.free & exists, (len(self.values), *shape)
-        )
+        free = np.broadcast_to(exists if self.free is None else self.free & exists, (len(self.values), *shape))
         self.engine._require_small(model, int(free.reshape(len(free), -1).sum(1).max()))
         given = np.where(model.family.per_event(free | ~exists), model.family.vacant, self.values)
         drawn = np.repeat(given[:, None], draws, axis=1)

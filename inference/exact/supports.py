@@ -53,16 +53,12 @@ def solve(law: Restriction) -> Solved:
     try:
         root = np.linalg.cholesky(precision)
     except np.linalg.LinAlgError:
-        raise NotIntegrableError(
-            "the model is not integrable: a precision matrix is not positive definite"
-        ) from None
+        raise NotIntegrableError("the model is not integrable: a precision matrix is not positive definite") from None
     inverse_root = np.linalg.inv(root)
     covariance = inverse_root.swapaxes(1, 2) @ inverse_root * both
     mean = np.einsum("uij,uj->ui", covariance, c)
     discrete = on @ (alpha[:, 0] + 0.5 * math.log(2 * math.pi)) + 0.5 * np.sum(on @ matrix(0, 0) * on, axis=1)
-    log_z, weights = normalised(
-        discrete - np.log(root.diagonal(0, 1, 2)).sum(1) + 0.5 * np.sum(c * mean, axis=1)
-    )
+    log_z, weights = normalised(discrete - np.log(root.diagonal(0, 1, 2)).sum(1) + 0.5 * np.sum(c * mean, axis=1))
 
     means = np.stack([on, -(covariance.diagonal(0, 1, 2) + mean**2), mean], axis=-1)
     products = np.einsum("u,uea,ueb->eab", weights, means[:, heads], means[:, tails], optimize=True)
@@ -80,6 +76,4 @@ def solve(law: Restriction) -> Solved:
 
     keep = slice(1 - mixed, None)
     probabilities = np.column_stack([1 - share, share])[:, keep]
-    return Solved(
-        log_z, np.tensordot(weights, means, 1)[:, keep], products[:, keep, keep], probabilities, draw
-    )
+    return Solved(log_z, np.tensordot(weights, means, 1)[:, keep], products[:, keep, keep], probabilities, draw)

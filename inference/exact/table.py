@@ -46,9 +46,7 @@ def solve(law: Restriction) -> Solved:
         windows = moved
     fine = _Table(law, moved, points)
     if not abs(fine.log_total - coarse.log_total) < _AGREEMENT:
-        raise ConvergenceError(
-            "quadrature did not converge: the model is not integrable, or is very nearly so"
-        )
+        raise ConvergenceError("quadrature did not converge: the model is not integrable, or is very nearly so")
     return fine.solved()
 
 
@@ -103,9 +101,7 @@ def _off_the_grid(law: Restriction, values: Host, rng: np.random.Generator) -> H
         theta = np.tile(alpha, (len(values), 1))
         for (head, tail), beta in zip(law.pairs, law.matrices()):
             if i in (head, tail):
-                theta += host_statistics(law.family, values[:, head + tail - i]) @ (
-                    beta.T if i == head else beta
-                )
+                theta += host_statistics(law.family, values[:, head + tail - i]) @ (beta.T if i == head else beta)
         with jax.enable_x64(True):
             values[:, i] = draw_sites(law.family, jax.random.key(rng.integers(2**31)), theta)
     return values

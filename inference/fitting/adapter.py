@@ -37,11 +37,7 @@ def constrained(optimiser: optax.GradientTransformation) -> optax.GradientTransf
 
         value_fn = jax.custom_vjp(lambda white: evaluate(white)[0])
         value_fn.defvjp(evaluate, lambda slope, cotangent: (slope * cotangent,))
-        origin, wide, slope = (
-            metric.whiten(params),
-            jax.config.read("jax_enable_x64"),
-            projected(gradient, params),
-        )
+        origin, wide, slope = (metric.whiten(params), jax.config.read("jax_enable_x64"), projected(gradient, params))
         # Without jit, a line search calls the objective with values and not tracers.
         with jax.enable_x64(True), jax.disable_jit():
             white, grad = jnp.asarray(origin), jnp.asarray(slope)
@@ -49,10 +45,7 @@ def constrained(optimiser: optax.GradientTransformation) -> optax.GradientTransf
             inner = optimiser.init(white) if inner is None else inner
             move, inner = optimiser.update(grad, inner, white, value=value, grad=grad, value_fn=value_fn)
             wanted = metric.colour(np.asarray(move))
-        return problem.region.step(metric.curvature, -(metric.curvature.matrix @ wanted), params), (
-            metric,
-            inner,
-        )
+        return problem.region.step(metric.curvature, -(metric.curvature.matrix @ wanted), params), (metric, inner)
 
     return optax.GradientTransformationExtraArgs(lambda _: None, update)
 

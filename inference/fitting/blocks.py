@@ -51,25 +51,17 @@ def _crops(units: Units, side: int, most: int, rng: np.random.Generator) -> Unit
     assert isinstance(lattice, Lattice)
     sides = [min(side, n - r * lattice.periodic) for n, r in zip(shape, lattice.reach)]
     window = [s + 2 * r for s, r in zip(sides, lattice.reach)]
-    steps = tuple(
-        slice(None, n - s + 1 - r * lattice.periodic, s + r) for n, s, r in zip(shape, sides, lattice.reach)
-    )
+    steps = tuple(slice(None, n - s + 1 - r * lattice.periodic, s + r) for n, s, r in zip(shape, sides, lattice.reach))
 
     def crops(array: Host, fill: float) -> Host:
         widths = [(0, 0), *((r, r) for r in lattice.reach)] + [(0, 0)] * (array.ndim - 1 - len(shape))
-        padded = (
-            np.pad(array, widths, "wrap") if lattice.periodic else np.pad(array, widths, constant_values=fill)
-        )
+        padded = np.pad(array, widths, "wrap") if lattice.periodic else np.pad(array, widths, constant_values=fill)
         axes = tuple(range(1, 1 + len(shape)))
         view = sliding_window_view(padded, window, axes)[(slice(None), *steps)]
         view = np.moveaxis(view, -1 - len(shape), -1) if array.ndim > 1 + len(shape) else view
         return view.reshape(-1, *view.shape[1 + len(shape) :])
 
-    values, present, missing = (
-        crops(units.values, model.family.vacant),
-        crops(units.free, 0),
-        crops(units.missing, 0),
-    )
+    values, present, missing = (crops(units.values, model.family.vacant), crops(units.free, 0), crops(units.missing, 0))
     inner = np.pad(np.ones(sides, bool), [(r, r) for r in lattice.reach])
     # Choosing by the rim alone keeps the conditional likelihood valid. A rim of atoms says little
     # about the continuous values, and one with gaps can only be imputed roughly.

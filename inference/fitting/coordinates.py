@@ -65,16 +65,11 @@ class Coordinates:
         if family.degrees is not None:
             top = [u for u in family.positive or family.names[-1:] if family.degrees[family.index(u)]]
             unit = np.mean([self._size[u] ** (1 / family.degrees[family.index(u)]) for u in top])
-            self.gain, self.shift = (
-                unit ** np.array(family.degrees),
-                np.array(family.unit_shift(math.log(unit))),
-            )
+            self.gain, self.shift = (unit ** np.array(family.degrees), np.array(family.unit_shift(math.log(unit))))
             self._size = dict(zip(family.names, self.gain))
         self.term_scale = {term.name: self._term_scale(term) for term in self.free}
         self.scale = self.spread([self.term_scale[term.name] for term in self.free])
-        self.lower, self.upper = (
-            self.spread([t.bounds[end] for t in self.free]) * self.scale for end in (0, 1)
-        )
+        self.lower, self.upper = (self.spread([t.bounds[end] for t in self.free]) * self.scale for end in (0, 1))
         self.start = np.clip(self._independent() * self.scale, self.lower, self.upper)
 
     def spread(self, per_term: Any) -> Host:

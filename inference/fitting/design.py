@@ -50,9 +50,7 @@ class AbstractDesign(abc.ABC):
 
 def columns_of(model: AutoModel) -> list[tuple[int, Term]]:
     """Each component of θ that each term acts on, ordered by component."""
-    return [
-        (u, term) for u, name in enumerate(model.family.names) for term in model.terms if _acts(term, name)
-    ]
+    return [(u, term) for u, name in enumerate(model.family.names) for term in model.terms if _acts(term, name)]
 
 
 def _acts(term: Term, name: str) -> bool:

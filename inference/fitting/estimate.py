@@ -53,9 +53,7 @@ class Estimator:
         margin: How far inside its integrability condition the fit stays.
     """
 
-    def __init__(
-        self, coordinates: Coordinates, ridge: float, relax: float = 1.0, margin: float = MARGIN
-    ) -> None:
+    def __init__(self, coordinates: Coordinates, ridge: float, relax: float = 1.0, margin: float = MARGIN) -> None:
         self.coordinates, self.region = coordinates, Region(coordinates, margin)
         self.prior = relax / np.where(coordinates.discrete(), *_PRIOR_WIDTHS) ** 2
         self.precision = self.prior + ridge
@@ -64,12 +62,7 @@ class Estimator:
         """The objective with the penalty and the constraints."""
         count = self.coordinates.summary.sites if count is None else count
         return Problem(
-            objective,
-            self.region,
-            self.precision,
-            self.coordinates.start,
-            count,
-            4 * np.finfo(dtype).eps.item(),
+            objective, self.region, self.precision, self.coordinates.start, count, 4 * np.finfo(dtype).eps.item()
         )
 
     def feasible(self, point: Host) -> Host:
@@ -117,17 +110,12 @@ class Estimator:
         doubt = curvature.solve(ignorance * probes)
         undetermined = np.linalg.norm(ignorance * doubt, axis=1) > _PRIOR_SHARE
         errors = (
-            np.concatenate([errors, doubt, *([] if extra is None else [extra])], axis=1)
-            / coordinates.scale[:, None]
+            np.concatenate([errors, doubt, *([] if extra is None else [extra])], axis=1) / coordinates.scale[:, None]
         )
         stderr = coordinates.unflatten(np.linalg.norm(errors, axis=1))
 
         def named(flags: Host) -> tuple[str, ...]:
-            return (
-                tuple(name for name, at in coordinates.columns.items() if flags[at].any())
-                if flags.any()
-                else ()
-            )
+            return tuple(name for name, at in coordinates.columns.items() if flags[at].any()) if flags.any() else ()
 
         return Fit(
             model=coordinates.model_at(solution.point),

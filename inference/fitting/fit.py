@@ -88,6 +88,4 @@ def fit(
     if not isinstance(engine, PseudoLikelihood):
         raise ModelError("only PseudoLikelihood fits streams, and fields of differing sizes")
     source = x.source
-    return engine.fit_stream(
-        model, lambda: (check_fields(model, field, mask) for field in source()), settings
-    )
+    return engine.fit_stream(model, lambda: (check_fields(model, field, mask) for field in source()), settings)

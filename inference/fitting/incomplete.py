@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from mixedstate.arrays import Host, default_key
+from mixedstate.arrays import Host, default_key, detached
 from mixedstate.fields import Fields
 from mixedstate.inference.fitting.estimate import Estimator, Settings
 from mixedstate.inference.fitting.optimise import minimise
@@ -51,7 +51,7 @@ def fit(model: AutoModel, fields: Fields, settings: Settings, key: Array | None,
         while True:
             path = []
             for _ in range(length):
-                values = redraw(coordinates.model_at(point), values, gaps, fold(seed, steps), _SWEEPS)
+                values = redraw(detached(coordinates.model_at(point)), values, gaps, fold(seed, steps), _SWEEPS)
                 observed = np.where(model.family.per_event(gaps), values, fields.values)
                 design = design_of(model, completed._replace(values=observed), dtype)
                 problem = estimator.problem(design.evaluate, dtype)
@@ -61,9 +61,7 @@ def fit(model: AutoModel, fields: Fields, settings: Settings, key: Array | None,
                 point, steps = solution.point, steps + 1
                 path.append(point)
             mean = np.mean(path, axis=0)
-            settled = previous is not None and _agree(
-                mean - previous, np.array(path) - mean, solution.curvature.matrix
-            )
+            settled = previous is not None and _agree(mean - previous, np.array(path) - mean, solution.curvature.matrix)
             if settled or length >= _LAST_ROUND or steps >= (settings.max_steps or np.inf):
                 break
             previous, length = mean, length if previous is None else 2 * length

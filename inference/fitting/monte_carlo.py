@@ -80,13 +80,7 @@ class BlockLikelihood:
 
 
 def _fit(
-    model: AutoModel,
-    fields: Fields,
-    units: blocks.Units,
-    sweeps: int,
-    settings: Settings,
-    key: Array,
-    method: str,
+    model: AutoModel, fields: Fields, units: blocks.Units, sweeps: int, settings: Settings, key: Array, method: str
 ) -> Fit:
     if fields.missing is not None and incomplete.scattered(model, fields):
         model = incomplete.fit(model, fields, Settings(ridge=settings.ridge), key, "float32").model
@@ -108,9 +102,7 @@ def _fit(
     # The run has settled if its two halves differ by no more than the sampling error or its own noise.
     drift = means[: _BATCHES // 2].mean(0) - means[_BATCHES // 2 :].mean(0)
     jumps = np.diff(means, axis=0)
-    settled = drift @ information @ drift < 2 * len(drift) + 3 * np.sum(jumps @ information * jumps) / len(
-        jumps
-    )
+    settled = drift @ information @ drift < 2 * len(drift) + 3 * np.sum(jumps @ information * jumps) / len(jumps)
     solution = solution._replace(curvature=Curvature(information), converged=bool(settled))
     # With enough units their own scores give a sandwich, which also holds if the model is wrong.
     scores = (objective.scores.T, True) if len(units.values) >= 4 * len(drift) else None
@@ -154,13 +146,9 @@ class _Objective:
                 model, self._data, units.missing, fold(seed, 0), self._sweeps * (1 if self._calls else 10)
             )
             self._observed = self._statistics(model, self._data)
-            hidden = (
-                (before - self._observed).T @ (before - self._observed) / 2
-            )  # information lost in the gaps
+            hidden = (before - self._observed).T @ (before - self._observed) / 2  # information lost in the gaps
             rims = jnp.repeat(self._data, self._copies, axis=0)
-            self._chains = jnp.where(
-                model.family.per_event(self._free) & (self._calls > 0), self._chains, rims
-            )
+            self._chains = jnp.where(model.family.per_event(self._free) & (self._calls > 0), self._chains, rims)
         self._chains = incomplete.redraw(model, self._chains, self._free, fold(seed, 1), self._sweeps)
         simulated = self._statistics(model, self._chains).reshape(len(units.values), self._copies, -1)
         require_finite(simulated)
@@ -174,9 +162,7 @@ class _Objective:
             self.scores += (scores - self.scores) / kept
         gradient, hessian = scores.sum(0), self._recent + 0.5 * self._floor
         # The chains lag behind the parameters, so no step may move a unit by more than its own spread.
-        reach = math.sqrt(
-            max(gradient @ Curvature(hessian).solve(gradient), 0) / max(len(scores), len(point))
-        )
+        reach = math.sqrt(max(gradient @ Curvature(hessian).solve(gradient), 0) / max(len(scores), len(point)))
         return Evaluation(None, gradient, hessian * max(1.0, reach))
 
 

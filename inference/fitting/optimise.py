@@ -91,13 +91,7 @@ def newton(rate: float = 1.0) -> optax.GradientTransformationExtraArgs:
     """
 
     def update(
-        gradient: Host,
-        state: optax.EmptyState,
-        params: Host,
-        *,
-        newton_step: Host,
-        problem: Problem,
-        **_: Any,
+        gradient: Host, state: optax.EmptyState, params: Host, *, newton_step: Host, problem: Problem, **_: Any
     ) -> tuple[Host, optax.EmptyState]:
         move, value = rate * newton_step, problem(params).value
         if value is None:

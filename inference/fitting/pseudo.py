@@ -59,9 +59,7 @@ class PseudoLikelihood:
         """Fit fields that are read again for each pass."""
         if not _has_stencil(model):
             raise ModelError("fields of differing sizes, and streams, need a lattice model with shared terms")
-        return self._fit(
-            lambda dtype: StencilDesign(model, source, True, dtype, self._devices(model)), settings
-        )
+        return self._fit(lambda dtype: StencilDesign(model, source, True, dtype, self._devices(model)), settings)
 
     def _devices(self, model: AutoModel) -> list[Any]:
         if self.mesh is not None and not _has_stencil(model):
@@ -137,8 +135,6 @@ def _ill_conditioned(solution: Solution) -> bool:
 
 def _report(design: AbstractDesign, estimator: Estimator, solution: Solution) -> Fit:
     coordinates, summary = design.coordinates, design.coordinates.summary
-    loss = (solution.evaluation.value or 0.0) - 0.5 * estimator.precision @ (
-        solution.point - coordinates.start
-    ) ** 2
+    loss = (solution.evaluation.value or 0.0) - 0.5 * estimator.precision @ (solution.point - coordinates.start) ** 2
     log_likelihood = float(summary.log_base - loss - coordinates.shift @ summary.magnitudes)
     return estimator.report(solution, METHOD, design.score_covariance(solution.point), log_likelihood)

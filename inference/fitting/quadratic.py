@@ -27,9 +27,7 @@ class Curvature:
                 return self._factorise(self._ridge)
             except np.linalg.LinAlgError:
                 self._ridge *= 100
-        raise ConvergenceError(
-            "the likelihood's curvature is not positive: check the family with check_family"
-        )
+        raise ConvergenceError("the likelihood's curvature is not positive: check the family with check_family")
 
     @property
     def damping(self) -> Host:
@@ -44,9 +42,7 @@ class Curvature:
             from scipy.sparse.linalg import splu
 
             scaled = sparse.diags_array(scale) @ self.matrix @ sparse.diags_array(scale)
-            return splu(
-                (scaled + max(ridge, 1e-7) * sparse.eye_array(size)).tocsc(), diag_pivot_thresh=0
-            ).solve
+            return splu((scaled + max(ridge, 1e-7) * sparse.eye_array(size)).tocsc(), diag_pivot_thresh=0).solve
         scaled = self.matrix * scale * scale[:, None]
         scaled.flat[:: size + 1] += ridge
         if size <= _SMALL:  # NumPy alone, because importing SciPy takes longer than such a fit

@@ -57,9 +57,7 @@ class Region:
             for condition in failing:
                 self._cut(condition)
         if self.failing(point):
-            raise NotIntegrableError(
-                f"no values of the free terms make the model integrable: {failing[0].description}"
-            )
+            raise NotIntegrableError(f"no values of the free terms make the model integrable: {failing[0].description}")
         while self.failing(target):  # the region is convex, so its edge lies between the two
             target = point + 0.7 * (target - point)
         return np.asarray(target - point)
@@ -94,9 +92,7 @@ class Region:
 
     def _cut(self, condition: Condition) -> None:
         slack = self._margin if condition.strict else 0.0
-        margin = (condition.bound * (1 - slack) - condition.load).matrix[
-            np.flatnonzero(condition.violated(slack))
-        ]
+        margin = (condition.bound * (1 - slack) - condition.load).matrix[np.flatnonzero(condition.violated(slack))]
         margin = margin if isinstance(margin, np.ndarray) else margin.toarray()
         rows, floors = margin[:, :-1] / self._coordinates.scale, -margin[:, -1]
         norms, entries = np.abs(rows).max(1), np.count_nonzero(rows, axis=1)

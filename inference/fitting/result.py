@@ -62,11 +62,7 @@ class Fit(Tabular):
         return self._criterion(float(np.log(self.n_sites)))
 
     def _criterion(self, price: float) -> float | None:
-        return (
-            None
-            if self.log_likelihood is None
-            else -2 * self.log_likelihood + price * self.effective_parameters
-        )
+        return None if self.log_likelihood is None else -2 * self.log_likelihood + price * self.effective_parameters
 
     def to_record(self) -> dict[str, Any]:
         """The estimates and how they were reached, as plain data."""
@@ -78,9 +74,7 @@ class Fit(Tabular):
         """One row for each term."""
         names = list(self.params)
         flags = {name: "fixed" for name in names if name not in self.stderr}
-        flags |= dict.fromkeys(self.constrained, "constrained") | dict.fromkeys(
-            self.undetermined, "undetermined"
-        )
+        flags |= dict.fromkeys(self.constrained, "constrained") | dict.fromkeys(self.undetermined, "undetermined")
         notes = {
             "constrained": "held by a bound or by integrability, so the usual interval does not apply",
             "undetermined": "the data cannot pin this down; a weak prior keeps it finite",
@@ -89,9 +83,7 @@ class Fit(Tabular):
             {
                 "parameter": names,
                 "estimate": [describe(self.params[name]) for name in names],
-                "std. error": [
-                    describe(self.stderr[name]) if name in self.stderr else None for name in names
-                ],
+                "std. error": [describe(self.stderr[name]) if name in self.stderr else None for name in names],
                 "note": [flags.get(name, "") for name in names],
             },
             title=f"{self.model.name}: {self.method} on {self.n_sites:,} sites, {self.status} in {self.steps} steps",

@@ -68,9 +68,7 @@ def select_edges(model: AutoModel, x: Numeric, *, steps: int = 24) -> EdgePath:
     fields, graph = check_fields(model, x), model.graph
     grouped = [t.name for t in model.terms if isinstance(t, EdgeTerm) and not t.shared and not t.fixed]
     if not isinstance(graph, Graph) or not grouped or not len(graph.heads):
-        raise ModelError(
-            "select_edges needs a Graph and per-edge terms: default_terms(family, graph, shared=False)"
-        )
+        raise ModelError("select_edges needs a Graph and per-edge terms: default_terms(family, graph, shared=False)")
     limits.require(len(grouped) * len(graph.heads), DENSE_PARAMETERS, "per-edge parameters to select among")
     design = StoredDesign(model, fields, "float32")
     coordinates = design.coordinates
@@ -104,22 +102,15 @@ def select_edges(model: AutoModel, x: Numeric, *, steps: int = 24) -> EdgePath:
         if len(criteria) > _PATIENCE and (np.diff(criteria[-_PATIENCE - 1 :]) > 0).all():
             break
     chosen = kept[int(np.argmin(criteria))]
-    return EdgePath(
-        penalties[: len(kept)], np.array(kept), np.array(criteria), fit(_keeping(model, graph, chosen), x)
-    )
+    return EdgePath(penalties[: len(kept)], np.array(kept), np.array(criteria), fit(_keeping(model, graph, chosen), x))
 
 
 def _keeping(model: AutoModel, graph: Graph, edges: Host) -> AutoModel:
     def cut(array: Numeric) -> Numeric:
         return array[edges] if np.ndim(array) else array
 
-    terms = [
-        t.replace(value=cut(t.value), weight=cut(t.weight)) if isinstance(t, EdgeTerm) else t
-        for t in model.terms
-    ]
-    return AutoModel(
-        model.family, Graph.from_edges(graph.pairs[edges], graph.n_sites), terms, name=model.name
-    )
+    terms = [t.replace(value=cut(t.value), weight=cut(t.weight)) if isinstance(t, EdgeTerm) else t for t in model.terms]
+    return AutoModel(model.family, Graph.from_edges(graph.pairs[edges], graph.n_sites), terms, name=model.name)
 
 
 class _GroupLasso:
@@ -133,9 +124,7 @@ class _GroupLasso:
     def standardise(self, null: Evaluation) -> float:
         """Set the metric at the model with no edges. Returns the least weight that keeps it so."""
         cross = null.hessian[self._rest][:, self.groups]
-        explained = Curvature(null.hessian[np.ix_(self._rest, self._rest)]).solve(
-            cross.reshape(len(cross), -1)
-        )
+        explained = Curvature(null.hessian[np.ix_(self._rest, self._rest)]).solve(cross.reshape(len(cross), -1))
         blocks = null.hessian[self.groups[:, :, None], self.groups[:, None]]
         blocks = blocks - np.einsum("rea,reb->eab", cross, explained.reshape(cross.shape))
         blocks += (1e-6 * np.trace(blocks, axis1=1, axis2=2)[:, None, None] + 1e-6) * np.eye(blocks.shape[1])
@@ -154,9 +143,7 @@ class _GroupLasso:
         """The loss after one unpenalised Newton step on the kept edges."""
         free = np.concatenate([self._rest, self.groups[kept].ravel()])
         gradient = here.gradient[free]
-        return float(
-            (here.value or 0.0) - 0.5 * gradient @ Curvature(here.hessian[np.ix_(free, free)]).solve(gradient)
-        )
+        return float((here.value or 0.0) - 0.5 * gradient @ Curvature(here.hessian[np.ix_(free, free)]).solve(gradient))
 
     def step(self, curvature: Curvature, gradient: Host, point: Host) -> Host:
         """Minimise the quadratic model plus the penalty, over the edges that are on or pull hard enough."""

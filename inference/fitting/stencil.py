@@ -85,11 +85,7 @@ class StencilDesign(AbstractDesign):
             totals += self._sum(lambda job: _summarise(model.family, job.segment), jobs)
             self._kept += jobs[-seen % every :: every]
             seen += len(jobs)
-            while (
-                stream
-                and len(self._kept) > 1
-                and sum(len(j.segment.roles) for j in self._kept) > _STREAM_SITES
-            ):
+            while stream and len(self._kept) > 1 and sum(len(j.segment.roles) for j in self._kept) > _STREAM_SITES:
                 self._kept, every = self._kept[::2], 2 * every
         if shape is None:
             raise DataError("there are no fields to fit")
@@ -102,9 +98,7 @@ class StencilDesign(AbstractDesign):
         self._fixed = np.array([1.0 if term.fixed else 0.0 for _, term in columns])
         gains = []
         for k, (u, term) in enumerate(columns):
-            gains.append(
-                coordinates.gain[u] * (term.value if term.fixed else 1 / coordinates.term_scale[term.name])
-            )
+            gains.append(coordinates.gain[u] * (term.value if term.fixed else 1 / coordinates.term_scale[term.name]))
             if not term.fixed:
                 self._links[k, coordinates.columns[term.name]] = 1
         self._constants = np.concatenate([gains, 1 / coordinates.gain, coordinates.shift])
@@ -158,16 +152,12 @@ class StencilDesign(AbstractDesign):
     def pilots(self) -> list[tuple[Callable[[Host], Evaluation], float]]:
         tile, count = self._kept[0].segment.tile, self.coordinates.summary.sites
         kept = sum(len(job.tiles) for job in self._kept)
-        wanted = [
-            sites // tile for sites in (_PILOT_SITES, 16 * _PILOT_SITES) if 0 < 4 * (sites // tile) <= kept
-        ]
+        wanted = [sites // tile for sites in (_PILOT_SITES, 16 * _PILOT_SITES) if 0 < 4 * (sites // tile) <= kept]
         pilots: list[tuple[Callable[[Host], Evaluation], float]] = []
         for tiles in wanted + ([] if self._whole else [kept]):
             step = kept // tiles
             firsts = itertools.accumulate((len(job.tiles) for job in self._kept), initial=step // 2)
-            jobs = [
-                job._replace(tiles=job.tiles[-first % step :: step]) for job, first in zip(self._kept, firsts)
-            ]
+            jobs = [job._replace(tiles=job.tiles[-first % step :: step]) for job, first in zip(self._kept, firsts)]
             jobs = [job for job in jobs if job.tiles]
             pilots.append((functools.partial(self._evaluate, [jobs], 1.0), min(tiles * tile, count)))
         return pilots
@@ -194,10 +184,7 @@ def _flatten(lattice: Lattice, vacant: float, fields: Fields, dtype: str) -> tup
     if fields.missing is not None:
         used = used.copy()
         for offset in lattice.offsets:
-            used &= ~(
-                lattice.shift(fields.missing, offset)
-                | lattice.shift(fields.missing, tuple(-e for e in offset))
-            )
+            used &= ~(lattice.shift(fields.missing, offset) | lattice.shift(fields.missing, tuple(-e for e in offset)))
     count, event = len(used), fields.values.shape[used.ndim :]
     if lattice.periodic:  # the score of a neighbour needs that neighbour's own neighbours
         widths = [(0, 0), *((2 * r, 2 * r) for r in lattice.reach)]
@@ -244,9 +231,7 @@ class _Structure:
         coefficients, gains, scales, shift = jnp.split(arguments, [n, 2 * n, 2 * n + size])
 
         def statistics(distance: Numeric) -> Components:
-            values = lax.dynamic_slice_in_dim(
-                segment.values, start + distance, length, allow_negative_indices=False
-            )
+            values = lax.dynamic_slice_in_dim(segment.values, start + distance, length, allow_negative_indices=False)
             return model.family.site_statistics(values)
 
         around = [(statistics(distance), statistics(-distance)) for distance in segment.distances]
@@ -292,9 +277,7 @@ def _derivatives(structure: _Structure, segment: Segment, bounds: Array, argumen
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _score_products(
-    structure: _Structure, reach: int, segment: Segment, tiles: Array, arguments: Array
-) -> Array:
+def _score_products(structure: _Structure, reach: int, segment: Segment, tiles: Array, arguments: Array) -> Array:
     """Σᵢ uᵢ (½uᵢ + Σ uⱼ)ᵀ over the neighbours j that come after i; J is this plus its transpose."""
     length = max(8 * reach, segment.tile)
 
@@ -306,9 +289,7 @@ def _score_products(
             lax.dynamic_slice_in_dim(scores, jnp.abs(distance), length, 1, allow_negative_indices=False)
             for distance in segment.distances
         )
-        own = jnp.where(
-            lax.dynamic_slice_in_dim(segment.roles, start, length) == _USED, scores[:, :length], 0
-        )
+        own = jnp.where(lax.dynamic_slice_in_dim(segment.roles, start, length) == _USED, scores[:, :length], 0)
         return jnp.matmul(own, (0.5 * scores[:, :length] + later).T, precision=lax.Precision.HIGHEST)
 
     return _total((tiles * segment.tile + length - 1) // length, part)

@@ -62,11 +62,7 @@ class StoredDesign(AbstractDesign):
         statistics = dict(zip(family.names, map(np.asarray, _statistics(family, values))))
         plan = [(u, column) for u, term in columns_of(model) for column in self._columns(u, term, statistics)]
         self._components = tuple(u for u, _ in plan)
-        rows = (
-            [c.feature for _, c in plan]
-            + [s / g for s, g in zip(statistics.values(), coordinates.gain)]
-            + [used]
-        )
+        rows = [c.feature for _, c in plan] + [s / g for s, g in zip(statistics.values(), coordinates.gain)] + [used]
         self._data = self._tiled(rows)
         tiles = sum(map(len, self._data))
         entries = np.stack([np.broadcast_to(c.entries, n if self._local else 1) for _, c in plan], axis=1)
@@ -93,9 +89,7 @@ class StoredDesign(AbstractDesign):
                     sent[end] += c * statistics[pair[1 - end]]
         both = sent.reshape(2 * n, -1)
         sites, sources = np.concatenate([heads, tails]), np.concatenate([tails, n + heads])
-        weights = (np.ravel(factor)[slots] if np.ndim(factor) else np.full(len(slots), factor)).astype(
-            self.dtype
-        )
+        weights = (np.ravel(factor)[slots] if np.ndim(factor) else np.full(len(slots), factor)).astype(self.dtype)
         if shared:
             return [_Column(sparse.coo_array((weights, (sites, sources)), shape=(n, 2 * n)) @ both, first)]
         order = np.argsort(sites, kind="stable")
@@ -136,9 +130,7 @@ class StoredDesign(AbstractDesign):
             packed, entries = packed.sum(0, keepdims=True), entries[:1]
         value, gradient, blocks = unpack(packed, self._components)
         gradient = np.bincount(entries.ravel(), gradient.ravel(), size)[:-1]
-        rows, columns = (
-            np.broadcast_to(e, blocks.shape).ravel() for e in (entries[:, :, None], entries[:, None])
-        )
+        rows, columns = (np.broadcast_to(e, blocks.shape).ravel() for e in (entries[:, :, None], entries[:, None]))
         hessian = sparse.coo_array((blocks.ravel(), (rows, columns)), shape=(size, size))
         hessian = hessian.toarray() if size <= DENSE_PARAMETERS else hessian.tocsr()
         return Evaluation(float(value.sum()), gradient, hessian[:-1, :-1])
@@ -177,11 +169,7 @@ def _statistics(family: AbstractFamily, values: Array) -> Components:
 def _over_tiles(method: Any) -> Any:
     @functools.partial(jax.jit, static_argnums=1)
     def kernel(
-        family: AbstractFamily,
-        components: tuple[int, ...],
-        shift: Components,
-        data: Array,
-        coefficients: Array,
+        family: AbstractFamily, components: tuple[int, ...], shift: Components, data: Array, coefficients: Array
     ) -> Array:
         def one(pair: tuple[Array, Array]) -> Array:
             rows, count = pair[0], len(components)

@@ -105,10 +105,7 @@ def pick(stack: Array, index: Array) -> Array:
 
 def _coupling(family: AbstractFinite, matrix: Matrix, ndim: int) -> Coupling:
     entries = {(family.label_of(u), family.label_of(v)): value for (u, v), value in matrix.items()}
-    shape, labels = (
-        jnp.broadcast_shapes((1,) * ndim, *map(jnp.shape, entries.values())),
-        range(family.n_labels),
-    )
+    shape, labels = (jnp.broadcast_shapes((1,) * ndim, *map(jnp.shape, entries.values())), range(family.n_labels))
 
     def entry(a: int, b: int) -> Array:
         return jnp.broadcast_to(entries.get((a, b), jnp.float32(0)), shape)

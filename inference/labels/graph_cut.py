@@ -38,10 +38,7 @@ class GraphCut:
         while idle < count and moves < self.cycles * count:
             label, moves = moves % count, moves + 1
             decided, costs, capacities = jax.device_get(_reduced_move(field, labels, label))
-            switch, improved = (
-                _cut(decided.ravel(), costs.ravel(), [c.ravel() for c in capacities], ends),
-                False,
-            )
+            switch, improved = (_cut(decided.ravel(), costs.ravel(), [c.ravel() for c in capacities], ends), False)
             if switch.any():
                 labels, improved = _accept(field, labels, label, switch.reshape(shape))
             idle = 1 if improved else idle + 1
@@ -84,15 +81,11 @@ def _reduced_move(field: LabelField, labels: Array, label: Array) -> tuple[Array
         offered, real = jnp.full_like(heads, label), field.real_edges(k) / 2
         neither, tail, head, both = (coupling.at(a, b) for a in (heads, offered) for b in (tails, offered))
         capacities.append(jnp.maximum(neither + both - tail - head, 0) * real)
-        costs += graph.collect(
-            k, (neither - both + tail - head) * real, (neither - both - tail + head) * real
-        )
+        costs += graph.collect(k, (neither - both + tail - head) * real, (neither - both - tail + head) * real)
 
     def around(values: Array) -> Array:
         ends = (graph.ends(k, values) for k in range(len(capacities)))
-        return jnp.asarray(
-            sum(graph.collect(k, c * t, c * h) for k, (c, (h, t)) in enumerate(zip(capacities, ends)))
-        )
+        return jnp.asarray(sum(graph.collect(k, c * t, c * h) for k, (c, (h, t)) in enumerate(zip(capacities, ends))))
 
     def settle(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         decided, left, _ = state

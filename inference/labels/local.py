@@ -35,9 +35,7 @@ class MeanField:
     tolerance: float = 1e-5
     guarantee: ClassVar[Guarantee] = Guarantee.BOUND
 
-    def marginals(
-        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
-    ) -> Marginals:
+    def marginals(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Marginals:
         """The approximation. `init` is the `state` of an earlier result."""
         result: Marginals = _mean_field(self, shape, model, init)
         return result
@@ -50,12 +48,8 @@ class MeanField:
 def site_laws(model: AutoModel, theta: Components, shape: Shape) -> tuple[Array, Array]:
     """The probabilities of the states and E[S], along last axes, with zeros at absent sites."""
     family: AbstractFamily = model.family
-    states = (
-        family.probabilities(theta) if isinstance(family, AbstractFinite | MixedState) else (jnp.float32(1),)
-    )
-    first, second = (
-        jnp.stack([jnp.broadcast_to(p, shape) for p in part], -1) for part in (states, family.mean(theta))
-    )
+    states = family.probabilities(theta) if isinstance(family, AbstractFinite | MixedState) else (jnp.float32(1),)
+    first, second = (jnp.stack([jnp.broadcast_to(p, shape) for p in part], -1) for part in (states, family.mean(theta)))
     exists = True if model.graph.mask is None else model.graph.mask[..., None]
     return jnp.where(exists, first, 0), jnp.where(exists, second, 0)
 
@@ -87,18 +81,12 @@ def _mean_field(engine: MeanField, shape: Shape, model: AutoModel, init: Compone
         return new, jnp.max(jnp.stack(changes)), state[2] + 1
 
     start = (zero,) * len(size) if init is None else init, jnp.float32(jnp.inf), jnp.int32(0)
-    pull, change, steps = lax.while_loop(
-        lambda s: (s[1] > engine.tolerance) & (s[2] < engine.iterations), sweep, start
-    )
+    pull, change, steps = lax.while_loop(lambda s: (s[1] > engine.tolerance) & (s[2] < engine.iterations), sweep, start)
     means, felt = respond(pull)
     local = family.log_normalizer(theta(pull)) + sum(m * (f / 2 - p) for m, f, p in zip(means, felt, pull))
     bound = jnp.where(exists, local, 0).sum()
     return Marginals(
-        *site_laws(model, theta(pull), shape),
-        bound,
-        state=pull,
-        converged=change <= engine.tolerance,
-        steps=steps,
+        *site_laws(model, theta(pull), shape), bound, state=pull, converged=change <= engine.tolerance, steps=steps
     )
 
 

@@ -54,9 +54,7 @@ class BeliefPropagation:
         if self.iterations < 0 or self.tolerance < 0 or not 0 <= self.damping < 1:
             raise DataError(f"need iterations ≥ 0, tolerance ≥ 0 and 0 ≤ damping < 1: {self}")
 
-    def marginals(
-        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
-    ) -> Marginals:
+    def marginals(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Marginals:
         """The beliefs. `init` is the `state` of an earlier result on the same graph."""
         result: Marginals = _marginals(self, _algebra(model), shape, model, init)
         return result
@@ -80,9 +78,7 @@ class BeliefPropagation:
             old, _, count = state
             new = sweep(old, self.damping)
             pairs = zip(itertools.chain(*old), itertools.chain(*new))
-            changes = [
-                (jnp.abs(b - a) / (a if algebra.neutral else 1 + jnp.abs(a))).max(initial=0) for a, b in pairs
-            ]
+            changes = [(jnp.abs(b - a) / (a if algebra.neutral else 1 + jnp.abs(a))).max(initial=0) for a, b in pairs]
             return new, jnp.max(jnp.stack(changes)), count + 1
 
         messages = network.silence() if init is None else network.restore(init)
@@ -110,18 +106,13 @@ def _algebra(model: AutoModel) -> Algebra:
             for k, (pair, c) in itertools.product(model.graph.select(term.offsets), term.statistics):
                 ends = np.sort(c * np.array([strength.min(initial=0), strength.max(initial=0)]))
                 extremes[k, pair] = extremes.get((k, pair), 0) + ends
-    low, high = (
-        np.min([0, *(e[0] for e in extremes.values())]),
-        np.max([0, *(e[1] for e in extremes.values())]),
-    )
+    low, high = (np.min([0, *(e[0] for e in extremes.values())]), np.max([0, *(e[1] for e in extremes.values())]))
     mild = low >= -_SAFE_REPULSION and 2 * len(model.graph.offsets) * (high - low) <= _SAFE_TOTAL
     return Probabilities() if mild else Logarithms()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _marginals(
-    engine: BeliefPropagation, algebra: Algebra, shape: Shape, model: AutoModel, init: Any
-) -> Marginals:
+def _marginals(engine: BeliefPropagation, algebra: Algebra, shape: Shape, model: AutoModel, init: Any) -> Marginals:
     network, family = Network(LabelField.of(model, shape), algebra), finite_family(model)
     messages, converged, steps = engine.propagate(network, init)
     beliefs = network.beliefs(messages)

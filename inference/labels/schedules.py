@@ -51,12 +51,7 @@ class Network:
     def beliefs(self, messages: Messages, without: tuple[tuple[int, int], ...] = ()) -> Array:
         """Each site's unary with what arrives there; on a lattice, less the (class, side) in `without`."""
         if isinstance(self.graph, Lattice):
-            arriving = (
-                m
-                for k, pair in enumerate(messages)
-                for side, m in enumerate(pair)
-                if (k, side) not in without
-            )
+            arriving = (m for k, pair in enumerate(messages) for side, m in enumerate(pair) if (k, side) not in without)
             return functools.reduce(self.algebra.combine, arriving, self._unary)
         ((at_tails, at_heads),) = messages
         return jnp.asarray(self._unary + self.graph.collect(0, at_heads, at_tails))
@@ -65,17 +60,13 @@ class Network:
         send, graph = self.algebra.send, self.graph
         if not isinstance(graph, Lattice):
             (heads, tails), ((at_tails, at_heads),) = graph.ends(0, self.beliefs(messages)), messages
-            return [
-                (send(heads - at_heads, self._couplings[0][0]), send(tails - at_tails, self._couplings[0][1]))
-            ]
+            return [(send(heads - at_heads, self._couplings[0][0]), send(tails - at_tails, self._couplings[0][1]))]
 
         def along(k: int, side: int) -> Array:
             step = graph.offsets[k] if side else opposite(graph.offsets[k])
             return jnp.asarray(
                 graph.shift(
-                    send(self.beliefs(messages, ((k, 1 - side),)), self._couplings[k][side]),
-                    step,
-                    self.algebra.neutral,
+                    send(self.beliefs(messages, ((k, 1 - side),)), self._couplings[k][side]), step, self.algebra.neutral
                 )
             )
 
@@ -93,8 +84,7 @@ class Network:
             for k, offset in enumerate(graph.offsets):
                 rest = self.beliefs(messages, ((k, 0), (k, 1)))
                 ahead, back = (
-                    self._carry(graph, rest, c, e)
-                    for c, e in zip(self._couplings[k], (offset, opposite(offset)))
+                    self._carry(graph, rest, c, e) for c, e in zip(self._couplings[k], (offset, opposite(offset)))
                 )
                 messages[k] = _damp(damping, messages[k][0], ahead), _damp(damping, messages[k][1], back)
             return messages
@@ -138,10 +128,7 @@ class Network:
             return lattice.shift(sent, across, self.algebra.neutral) if any(across) else sent, arrived
 
         _, arrivals = lax.scan(
-            send,
-            jnp.full_like(rests[0], self.algebra.neutral),
-            jnp.arange(len(rests)),
-            reverse=step[axis] < 0,
+            send, jnp.full_like(rests[0], self.algebra.neutral), jnp.arange(len(rests)), reverse=step[axis] < 0
         )
         merged = lax.collapse(jnp.moveaxis(arrivals, 0, place - 1), 1 + axis, 3 + axis)
         return lax.slice_in_dim(merged, 0, n, axis=1 + axis)

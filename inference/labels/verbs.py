@@ -119,9 +119,7 @@ def mode(
         key: A random key, for engines that draw.
     """
     if not isinstance(family := model.family, AbstractFinite):
-        raise ModelError(
-            "only a finite family has a mode: between an atom and a density it depends on the unit"
-        )
+        raise ModelError("only a finite family has a mode: between an atom and a density it depends on the unit")
     sites, engine = _checked(model, shape), engine or GraphCut()
     if not hasattr(engine, "mode"):
         raise ModelError(f"{type(engine).__name__} does not compute a mode")

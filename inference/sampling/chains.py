@@ -17,6 +17,8 @@ from mixedstate.model import AutoModel
 from mixedstate.module import Module
 from mixedstate.noise import Words, fold
 
+_BURST = 32
+
 Observer = Callable[[AutoModel, Array], Any]
 """A function of the model and a batch of fields that returns a pytree with one leading entry per field."""
 
@@ -42,18 +44,19 @@ class AbstractChains(Module):
 
     def advance(self, seed: Words, sweeps: Numeric) -> Self:
         """Run some sweeps; their number may be traced."""
-        moved: Self = lax.fori_loop(0, sweeps, lambda i, chains: chains.sweep(fold(seed, i)), self)
+        chains, done = self, 0
+        if jax.default_backend() != "cpu":
+            # A loop of unknown length waits for the host at every turn, so most sweeps run in bursts.
+            def burst(n: Array, chains: Self) -> Self:
+                seeds = fold(seed, n * _BURST + jnp.arange(_BURST))
+                return lax.scan(lambda c, words: (c.sweep(words), None), chains, seeds)[0]
+
+            chains, done = lax.fori_loop(0, sweeps // _BURST, burst, chains), sweeps // _BURST * _BURST
+        moved: Self = lax.fori_loop(done, sweeps, lambda i, chains: chains.sweep(fold(seed, i)), chains)
         return moved
 
     def record(
-        self,
-        seed: Words,
-        burn: Numeric,
-        thin: Numeric,
-        *,
-        draws: int,
-        observe: Observer,
-        average: bool = False,
+        self, seed: Words, burn: Numeric, thin: Numeric, *, draws: int, observe: Observer, average: bool = False
     ) -> tuple[Self, Any]:
         """Observe the chains after `burn` sweeps, and then after every `thin`, `draws` times in all.
 
@@ -66,13 +69,7 @@ class AbstractChains(Module):
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _record(
-    chains: AbstractChains,
-    seed: Words,
-    burn: Array,
-    thin: Array,
-    draws: int,
-    observe: Observer,
-    average: bool,
+    chains: AbstractChains, seed: Words, burn: Array, thin: Array, draws: int, observe: Observer, average: bool
 ) -> tuple[AbstractChains, Any]:
     def look(chains: AbstractChains) -> Any:
         return observe(chains.model, chains.fields())

@@ -64,9 +64,7 @@ class GibbsChains(AbstractChains):
     ) -> Self:
         """Update every free site once. `heat` and `tilt` hold one number a chain, as in `Adjustment`."""
         shape = self.layout.shape
-        heat, tilt = jax.tree.map(
-            lambda a: to_lanes(a.reshape(-1, *[1] * len(shape)), shape, len(a)), (heat, tilt)
-        )
+        heat, tilt = jax.tree.map(lambda a: to_lanes(a.reshape(-1, *[1] * len(shape)), shape, len(a)), (heat, tilt))
         return dataclasses.replace(
             self, layout=self.layout.sweep(seed, Adjustment(heat, tilt, self.relaxation, place or Place()))
         )

@@ -101,9 +101,7 @@ def _forgotten(model: AutoModel, earlier: Array, later: Array) -> Array:
     verdicts = []
     for before, after in zip(*map(model.family.site_statistics, (earlier, later))):
         other = jnp.roll(after, 1, axis=0)
-        own, across, present = (
-            jnp.abs(a - b).sum() for a, b in ((before, after), (before, other), (after, other))
-        )
+        own, across, present = (jnp.abs(a - b).sum() for a, b in ((before, after), (before, other), (after, other)))
         noise = 3 * jnp.sqrt(((before - after) ** 2 + (after - other) ** 2).sum())
         verdicts.append((own >= 0.9 * across - noise) & (jnp.abs(across - present) <= 0.03 * present + noise))
     return jnp.array(verdicts).all()

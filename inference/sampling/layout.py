@@ -99,9 +99,7 @@ class AbstractLayout(Module):
             theta[family.index("s")] += tilt
         noise = Noise(seed, numbers, dtype)
         new = (
-            family.relax(noise, tuple(theta), old, relaxation)[1]
-            if relaxation
-            else family.sample(noise, tuple(theta))
+            family.relax(noise, tuple(theta), old, relaxation)[1] if relaxation else family.sample(noise, tuple(theta))
         )
         new = new.astype(dtype)
         return new if free is None else jnp.where(family.per_event(free), new, old)

@@ -67,10 +67,7 @@ class Geometry:
         for run, n, r in zip(block, self.shape, self.reach):
             options = [(slice(None), run)]
             if self.periodic:
-                low, high = (
-                    sum(i < r for i in run[:r]),
-                    len(run) - sum(i >= n - r for i in run[-r or len(run) :]),
-                )
+                low, high = (sum(i < r for i in run[:r]), len(run) - sum(i >= n - r for i in run[-r or len(run) :]))
                 for part, shift in ((slice(0, low), n), (slice(high, None), -n)):
                     if piece := run[part]:
                         options.append((part, range(piece.start + shift, piece.stop + shift, run.step)))
@@ -107,15 +104,10 @@ class Planes(AbstractLayout):
 
         alpha = {u: cut(a) if a.ndim else a for u, a in natural.alpha.items()}
         beta = [
-            {
-                uv: list(zip(cut(b), cut(lattice.shift(b, opposite(e))))) if b.ndim else b
-                for uv, b in matrix.items()
-            }
+            {uv: list(zip(cut(b), cut(lattice.shift(b, opposite(e))))) if b.ndim else b for uv, b in matrix.items()}
             for matrix, e in zip(natural.beta, lattice.offsets)
         ]
-        frees = [
-            None if free is None else free[(slice(None), *as_slices(block))] for block in geometry.blocks
-        ]
+        frees = [None if free is None else free[(slice(None), *as_slices(block))] for block in geometry.blocks]
         return cls(family, geometry, {}, alpha, beta, frees).written(fields)
 
     def _parameters(self, colour: int) -> tuple[dict[int, Numeric], list[Matrix]]:
@@ -124,8 +116,7 @@ class Planes(AbstractLayout):
         beta = []
         for matrix in self.beta:
             leaving, arriving = (
-                {uv: b[colour][side] if isinstance(b, list) else b for uv, b in matrix.items()}
-                for side in (0, 1)
+                {uv: b[colour][side] if isinstance(b, list) else b for uv, b in matrix.items()} for side in (0, 1)
             )
             beta += [leaving, transposed(arriving)]
         return alpha, beta
@@ -143,9 +134,7 @@ class Planes(AbstractLayout):
             if g.periodic
             else jnp.pad(fields, widths, constant_values=self.family.vacant)
         )
-        planes = {
-            r: padded[(slice(None), *(slice(i, None, p) for i, p in zip(r, g.period)))] for r in g.residues
-        }
+        planes = {r: padded[(slice(None), *(slice(i, None, p) for i, p in zip(r, g.period)))] for r in g.residues}
         return dataclasses.replace(self, planes=planes)
 
     def read(self) -> Array:
@@ -166,9 +155,7 @@ class Planes(AbstractLayout):
 
         def put(block: Block, values: Array) -> None:
             residue, index = g.locate(block)
-            planes[residue] = lax.dynamic_update_slice(
-                planes[residue], values, _corners(planes[residue], index)[0]
-            )
+            planes[residue] = lax.dynamic_update_slice(planes[residue], values, _corners(planes[residue], index)[0])
 
         place = adjustment.place
         extent = (place.rows or g.shape[0], *g.shape[1:])

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from mixedstate import limits
-from mixedstate.arrays import Numeric, Shape, as_float, is_traced, materialised
+from mixedstate.arrays import Numeric, Shape, as_float, detached, is_traced, materialised
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import as_mask, check_fields
 from mixedstate.inference.guarantee import Guarantee
@@ -96,18 +96,14 @@ class Run(Module):
         """The chains at their start, and the seed to run them with."""
         seed, shape = key_words(self.key), (math.prod(self.batch), *self.shape)
         if self.given is None:
-            draw = functools.partial(
-                initial_fields, fold(seed, 0), self.model, shape, self.kind, self.engine.dtype
-            )
+            draw = functools.partial(initial_fields, fold(seed, 0), self.model, shape, self.kind, self.engine.dtype)
             fields = materialised(draw, seed[0])
         else:
             fields = jnp.broadcast_to(self.given, (*shape, *self.model.family.event_shape))
         chains = self.engine.start(self.model, fields, self.free)
         return chains if self.atom_share is None else HeldChains.of(chains, self.atom_share), fold(seed, 1)
 
-    def observe(
-        self, sweeps: int | None, draws: int, thin: int, observe: Observer, average: bool = False
-    ) -> Trace:
+    def observe(self, sweeps: int | None, draws: int, thin: int, observe: Observer, average: bool = False) -> Trace:
         """Burn in for some sweeps, or until converged, and then record."""
         plan = _Plan(at_least(1, draws, "draws"), observe, average, self.batch)
         at_least(1, thin, "thin")
@@ -116,7 +112,7 @@ class Run(Module):
         if self.engine.guarantee is Guarantee.EXACT:
             done = 1
             with jax.enable_x64(self.engine.dtype == "float64"):
-                seen, state, check = jax.tree.map(np.array, plan.follow(*self.begin(), done, thin))
+                seen, state, check = jax.tree.map(np.array, plan.follow(*detached(self).begin(), done, thin))
         elif sweeps is not None:
             done = at_least(0, sweeps, "sweeps")
             seen, state, check = _fixed_run(self, plan, done, thin)
@@ -138,13 +134,9 @@ class _Plan:
     average: bool
     batch: Shape
 
-    def follow(
-        self, chains: AbstractChains, seed: Words, burn: Numeric, thin: Numeric
-    ) -> tuple[Any, Array, Array]:
+    def follow(self, chains: AbstractChains, seed: Words, burn: Numeric, thin: Numeric) -> tuple[Any, Array, Array]:
         """The observations, the last fields, and a number that is finite if those are."""
-        chains, seen = chains.record(
-            seed, burn, thin, draws=self.draws, observe=self.observe, average=self.average
-        )
+        chains, seen = chains.record(seed, burn, thin, draws=self.draws, observe=self.observe, average=self.average)
         model, fields = chains.model, chains.fields()
         check = (
             fields * 0

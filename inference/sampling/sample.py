@@ -82,9 +82,7 @@ def trace(
         observe: A function of the model and a batch of fields; by default each term's statistic.
         average: Keep only the running mean over the draws, in constant memory.
     """
-    return Run.of(key, model, shape, chains, init, clamp, engine).observe(
-        sweeps, draws, thin, observe, average
-    )
+    return Run.of(key, model, shape, chains, init, clamp, engine).observe(sweeps, draws, thin, observe, average)
 
 
 def _nothing(model: AutoModel, fields: Array) -> None:

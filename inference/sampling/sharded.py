@@ -101,9 +101,7 @@ class ShardedChains(AbstractChains):
             return _stacked(lax.fori_loop(0, sweeps, sweep, _unstacked(stacked)))
 
         specs = PartitionSpec(_AXIS), PartitionSpec(), PartitionSpec()
-        return dataclasses.replace(
-            self, local=_each(self.mesh, run, specs)(self.local, seed, jnp.asarray(sweeps))
-        )
+        return dataclasses.replace(self, local=_each(self.mesh, run, specs)(self.local, seed, jnp.asarray(sweeps)))
 
     def _exchanged(self, chains: GibbsChains) -> GibbsChains:
         """Refresh the halos. A sweep spoils them from the outside in, but stops short of a slab's own rows."""
@@ -118,9 +116,7 @@ class ShardedChains(AbstractChains):
             above, below = _from_neighbours(plane[:, border + width : end - width], 1, width)
             if not layout.geometry.periodic:  # beyond a free boundary the halo is absent, and stays so
                 above = jnp.where(lax.axis_index(_AXIS) == 0, plane[:, border : border + width], above)
-                below = jnp.where(
-                    lax.axis_index(_AXIS) == self.mesh.size - 1, plane[:, end - width : end], below
-                )
+                below = jnp.where(lax.axis_index(_AXIS) == self.mesh.size - 1, plane[:, end - width : end], below)
             return plane.at[:, border : border + width].set(above).at[:, end - width : end].set(below)
 
         return dataclasses.replace(
@@ -136,21 +132,15 @@ def _by_rows(gibbs: Gibbs, mesh: Mesh, model: AutoModel, fields: Array, free: Ar
     share = -(-rows // (mesh.size * unit)) * unit
     halo = -(-len(lattice.colour_blocks(shape)) * lattice.reach[0] // unit) * unit
     if share < halo or (lattice.periodic and share * mesh.size != rows):
-        need = f"at least {halo * mesh.size}" + (
-            f", in a multiple of {unit * mesh.size}" if lattice.periodic else ""
-        )
-        raise DataError(
-            f"to share this lattice among {mesh.size} devices its rows must be {need}, not {rows}"
-        )
+        need = f"at least {halo * mesh.size}" + (f", in a multiple of {unit * mesh.size}" if lattice.periodic else "")
+        raise DataError(f"to share this lattice among {mesh.size} devices its rows must be {need}, not {rows}")
     # Every array with sites, and which of its axes is the rows.
     leaves, structure = jax.tree.flatten((model, fields, free))
     axes = [jnp.ndim(leaf) - lattice.ndim if jnp.ndim(leaf) else None for leaf in jax.tree.leaves(model)]
     axes += [1] * (len(leaves) - len(axes))
 
     def extended(leaf: Array, axis: int) -> Array:
-        return jnp.pad(
-            leaf, [(0, share * mesh.size - rows if a == axis else 0) for a in range(leaf.ndim)], "edge"
-        )
+        return jnp.pad(leaf, [(0, share * mesh.size - rows if a == axis else 0) for a in range(leaf.ndim)], "edge")
 
     def start(*local: Array) -> GibbsChains:
         slabs = [leaf if axis is None else _with_halo(leaf, axis, halo) for leaf, axis in zip(local, axes)]
@@ -174,13 +164,8 @@ def _by_rows(gibbs: Gibbs, mesh: Mesh, model: AutoModel, fields: Array, free: Ar
 def _from_neighbours(own: Array, axis: int, width: int) -> tuple[Array, Array]:
     """The last rows of the slab above, and the first of the slab below, around a ring."""
     count, n = lax.axis_size(_AXIS), own.shape[axis]
-    edges = (
-        (lax.slice_in_dim(own, n - width, n, axis=axis), 1),
-        (lax.slice_in_dim(own, 0, width, axis=axis), -1),
-    )
-    above, below = (
-        lax.ppermute(rows, _AXIS, [(d, (d + step) % count) for d in range(count)]) for rows, step in edges
-    )
+    edges = ((lax.slice_in_dim(own, n - width, n, axis=axis), 1), (lax.slice_in_dim(own, 0, width, axis=axis), -1))
+    above, below = (lax.ppermute(rows, _AXIS, [(d, (d + step) % count) for d in range(count)]) for rows, step in edges)
     return above, below
 
 

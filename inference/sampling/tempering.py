@@ -66,13 +66,9 @@ class TemperedChains(AbstractChains):
         gain = pair_log_density(self.model, gibbs.fields()).reshape(self.holders.shape)
         gain, rungs = jnp.take_along_axis(gain, self.holders, 1), jnp.arange(len(self.ladder))
         partner = jnp.clip(jnp.where(rungs % 2 == self.parity, rungs + 1, rungs - 1), 0, len(rungs) - 1)
-        chance = Noise(fold(seed, 1), numbered(gain.shape), gain.dtype).uniform()[
-            :, jnp.minimum(rungs, partner)
-        ]
+        chance = Noise(fold(seed, 1), numbered(gain.shape), gain.dtype).uniform()[:, jnp.minimum(rungs, partner)]
         swap = jnp.log(chance) < (self.ladder - self.ladder[partner]) * (gain[:, partner] - gain)
-        return type(self)(
-            gibbs, self.ladder, jnp.where(swap, self.holders[:, partner], self.holders), 1 - self.parity
-        )
+        return type(self)(gibbs, self.ladder, jnp.where(swap, self.holders[:, partner], self.holders), 1 - self.parity)
 
 
 def pair_log_density(model: AutoModel, fields: Array) -> Array:

@@ -28,9 +28,7 @@ def demo(
     runtime.show(fitted)
     scene, truth = motion_texture.render_scene(frames=25, seed=seed)
     labels = motion_texture.segment(scene, n_textures=2, seed=seed).labels
-    runtime.show(
-        f"\nA disc of leaves drifts over the waves: {np.mean(labels != truth):.1%} of pixels are mislabelled."
-    )
+    runtime.show(f"\nA disc of leaves drifts over the waves: {np.mean(labels != truth):.1%} of pixels are mislabelled.")
     with outputs.figure(output, 2, 4, (3.8, 2.8)) as axes:
         outputs.draw_fit(axes[:4], clip[0], motion_texture.normal_flow(clip[:2])[0], fitted.model, seed)
         for ax, t in zip(axes[4:], (0, 8, 16, 23)):

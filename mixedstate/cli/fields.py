@@ -17,9 +17,7 @@ Model = Annotated[
         help="For fields: motion-texture, rainfall, or a saved model. By default, rainfall if no value is negative.",
     ),
 ]
-Sweeps = Annotated[
-    int | None, Option(min=0, help="Run exactly this many sweeps; by default, until converged.")
-]
+Sweeps = Annotated[int | None, Option(min=0, help="Run exactly this many sweeps; by default, until converged.")]
 _NAMES = ("motion-texture", "rainfall")
 
 
@@ -49,12 +47,8 @@ def fit_field(path: str, data: Any, model: str | None, seed: int, mask: Any = No
 
 def simulate(
     model: Annotated[Path, Argument(metavar="MODEL.json")],
-    shape: Annotated[
-        str | None, Option(metavar="ROWSxCOLS", help="By default the model's own, or 256x256.")
-    ] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Save the field: .npy, .npz, .csv or .nc.")
-    ] = None,
+    shape: Annotated[str | None, Option(metavar="ROWSxCOLS", help="By default the model's own, or 256x256.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Save the field: .npy, .npz, .csv or .nc.")] = None,
     plot: options.Plot = None,
     sweeps: Sweeps = None,
     atom_share: Annotated[float | None, Option(help="Hold the share of zeros at this value.")] = None,
@@ -126,9 +120,7 @@ def compare(
         require_same_settings(settings[i], settings[j], f"{paths[i]} and {paths[j]}")
     with runtime.progress("Simulating"):
         found = ms.inference.divergence_matrix(jax.random.key(seed), models)
-    rows = [
-        (str(paths[i]), str(paths[j]), float(found.value[i, j]), float(found.stderr[i, j])) for i, j in pairs
-    ]
+    rows = [(str(paths[i]), str(paths[j]), float(found.value[i, j]), float(found.stderr[i, j])) for i, j in pairs]
     table = ms.Table(dict(zip(("first", "second", "divergence", "stderr"), zip(*rows))))
     for item in table.rows() if json else [table]:
         runtime.show(item, json)
@@ -137,10 +129,7 @@ def compare(
 def fill(
     field: Annotated[
         Path,
-        Argument(
-            metavar="FIELD",
-            help=".npy, .npz, CSV, NetCDF or HDF5. NaN, fill values and empty cells are gaps.",
-        ),
+        Argument(metavar="FIELD", help=".npy, .npz, CSV, NetCDF or HDF5. NaN, fill values and empty cells are gaps."),
     ],
     output: Annotated[Path, Option("--output", "-o", help="Where to save the completed field.")],
     model: Model = None,
@@ -166,22 +155,14 @@ def fill(
     outputs.claim(runtime.flattened([field], model), overwrite, output, figure=plot)
     data = ms.io.read_field(field, variable, header=header)
     check_format(output, data.ndim + (draws > 1))
-    fitted = (
-        fit_field(str(field), data, model, seed).model
-        if model is None or model in _NAMES
-        else ms.io.load(model)
-    )
+    fitted = fit_field(str(field), data, model, seed).model if model is None or model in _NAMES else ms.io.load(model)
     with naming(field), runtime.progress("Filling"):
         filled = ms.inference.impute(jax.random.key(seed), fitted, data, draws=draws, sweeps=sweeps)
-    ms.io.write_field(
-        output, filled if draws > 1 else filled[0], like=field, header=header, overwrite=overwrite
-    )
+    ms.io.write_field(output, filled if draws > 1 else filled[0], like=field, header=header, overwrite=overwrite)
     gaps = np.isnan(np.asarray(data, float))
     runtime.tell(f"Filled {gaps.sum():,} of {gaps.size:,} values; saved {output}")
     if plot:
-        before, after = (
-            np.asarray(a).reshape(-1, *np.atleast_2d(gaps).shape[-2:]) for a in (data, filled[0])
-        )
+        before, after = (np.asarray(a).reshape(-1, *np.atleast_2d(gaps).shape[-2:]) for a in (data, filled[0]))
         worst = np.isnan(before).sum((1, 2)).argmax()
         with outputs.figure(plot, 1, 2, (5.5, 4.5)) as axes:
             ms.plot.comparison(before[worst], after[worst], axes)[1].set_title("Filled")

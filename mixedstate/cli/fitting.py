@@ -24,13 +24,9 @@ class Kind(enum.StrEnum):
 
 def fit(
     paths: options.Clips,
-    per_frame: Annotated[
-        bool, Option("--per-frame", help="Fit each pair of frames, and not the whole clip.")
-    ] = False,
+    per_frame: Annotated[bool, Option("--per-frame", help="Fit each pair of frames, and not the whole clip.")] = False,
     json: options.Json = False,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="MODEL.json", help="Save the model.")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="MODEL.json", help="Save the model.")] = None,
     plot: options.Plot = None,
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
@@ -83,17 +79,13 @@ def fit(
             if per_frame:
                 _each_pair(job, frames, selection.region(source), json)
                 return
-            fitted = motion_texture.fit_clip(
-                frames, mask=selection.region(source), measurement=job.measurement
-            )
+            fitted = motion_texture.fit_clip(frames, mask=selection.region(source), measurement=job.measurement)
         settings = settings_of(frames, job.measurement)
     runtime.show({**fitted.to_record(), "measurement": settings} if json else fitted, json)
     if output:
         io.save(output, fitted.model, measurement=settings, overwrite=overwrite)
     if plot:
-        frame, field = (
-            (None, data.reshape(-1, *data.shape[-2:])[0]) if settings is None else _first_motion(job, frames)
-        )
+        frame, field = (None, data.reshape(-1, *data.shape[-2:])[0]) if settings is None else _first_motion(job, frames)
         with outputs.figure(plot, 1, 3 if frame is None else 4) as axes:
             outputs.draw_fit(axes, frame, field, fitted.model, seed)
 
@@ -118,11 +110,7 @@ def _each_pair(job: "FitJob", frames: "Frames", mask: Any, as_json: bool) -> Non
             continue
         if n == 0:
             runtime.show("frame" + "".join(f"{name:>11}" for name in models.MotionTexture().params))
-        values = (
-            "  no motion"
-            if pair.fit is None
-            else "".join(f"{value:11.4g}" for value in pair.fit.params.values())
-        )
+        values = "  no motion" if pair.fit is None else "".join(f"{value:11.4g}" for value in pair.fit.params.values())
         runtime.show(f"{pair.frame:5}{values}")
 
 

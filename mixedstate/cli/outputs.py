@@ -28,11 +28,7 @@ def claim_folder(folder: Path, pattern: str, inputs: Sequence[Any], overwrite: b
     """Make a folder for results whose names match a pattern. Returns the earlier ones that it holds."""
     if any(Path(path).resolve() == folder.resolve() for path in inputs):
         raise DataError(f"{folder}: this is an input; choose another folder for the results")
-    earlier = (
-        sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
-        if folder.exists()
-        else []
-    )
+    earlier = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name)) if folder.exists() else []
     claim(inputs, overwrite, *earlier[:1])
     for path in earlier:
         claim(inputs, True, path)

@@ -38,9 +38,7 @@ def train(
 
     classes = labelled_clips(folder)
     outputs.claim(runtime.flattened(classes, mask, results), overwrite, output)
-    job = motion_texture.DescribeJob(
-        options.selection(downscale, roi, start, stop, stride, mask), preset.value, seed
-    )
+    job = motion_texture.DescribeJob(options.selection(downscale, roi, start, stop, stride, mask), preset.value, seed)
     records = list(runtime.each_file(job, list(classes), results, scheduler, fail=False))
     usable = [record for record in records if "error" not in record]
     names = [classes[record["file"]] for record in usable]
@@ -48,9 +46,7 @@ def train(
         raise DataError(f"{folder / lost[0]}: none of the class's clips could be used")
     recognizer = motion_texture.Recognizer(preset.value, downscale=downscale, seed=seed)
     recognizer.fit(map(motion_texture.Described.from_record, usable), names).save(output, overwrite=overwrite)
-    runtime.show(
-        Table({"class": sorted(set(names)), "clips": [names.count(name) for name in sorted(set(names))]})
-    )
+    runtime.show(Table({"class": sorted(set(names)), "clips": [names.count(name) for name in sorted(set(names))]}))
     runtime.tell(f"Saved {output}")
     raise typer.Exit(int(len(usable) < len(records)))
 
@@ -79,12 +75,7 @@ def recognize(
 
     trained = motion_texture.Recognizer.load(recognizer)
     selection = options.selection(
-        downscale or trained.settings_["downscale"],
-        roi,
-        start,
-        stop,
-        stride or trained.settings_["stride"],
-        mask,
+        downscale or trained.settings_["downscale"], roi, start, stop, stride or trained.settings_["stride"], mask
     )
     for record in runtime.each_file(
         motion_texture.RecognizeJob(trained, selection), as_clips(paths), results, scheduler
@@ -93,22 +84,16 @@ def recognize(
             runtime.show(record, as_json=True)
         elif "error" not in record:
             answer = "none of these" if record["class"] is None else record["class"]
-            columns = {
-                key: [entry[key] for entry in record["ranking"][:top]] for key in ("class", "distance")
-            }
+            columns = {key: [entry[key] for entry in record["ranking"][:top]] for key in ("class", "distance")}
             runtime.show(Table(dict(columns), f"{record['file']}: {answer}"))
 
 
 def changes(
     paths: options.Clips,
     json: options.Json = False,
-    csv: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="Save every pair's distances and score.")
-    ] = None,
+    csv: Annotated[Path | None, Option(metavar="FILE.csv", help="Save every pair's distances and score.")] = None,
     plot: options.Plot = None,
-    sensitivity: Annotated[
-        float, Option(min=0.01, help="Above 1 finds more changes, and more false ones.")
-    ] = 1.0,
+    sensitivity: Annotated[float, Option(min=0.01, help="Above 1 finds more changes, and more false ones.")] = 1.0,
     preset: options.Preset = PresetName.default,
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
@@ -150,13 +135,10 @@ def changes(
                 found.readings.append(reading)
             if reading.change and not json:
                 runtime.show(
-                    f"change at frame {reading.frame}"
-                    + ("" if reading.time is None else f", {reading.time:.3f} s")
+                    f"change at frame {reading.frame}" + ("" if reading.time is None else f", {reading.time:.3f} s")
                 )
     if json or not found.frames:
-        runtime.show(
-            {"file": frames.name, "frames": found.frames, "times": found.times} if json else "no change", json
-        )
+        runtime.show({"file": frames.name, "frames": found.frames, "times": found.times} if json else "no change", json)
     if csv:
         write_text(csv, found.to_table().to_csv(), overwrite=overwrite)
     if plot:

@@ -131,6 +131,4 @@ def _cluster(address: str | None) -> Any:
 
 def flattened(clips: Iterable[Any], *others: object) -> list[Any]:
     """Every input path of a command."""
-    return [
-        path for clip in (*clips, *others) if clip for path in (clip if isinstance(clip, list) else [clip])
-    ]
+    return [path for clip in (*clips, *others) if clip for path in (clip if isinstance(clip, list) else [clip])]

@@ -48,9 +48,7 @@ def segment(
     paths: options.Clips,
     count: Count = "auto",
     output: Folder = Path("segments"),
-    model: Annotated[
-        list[Path] | None, Option(metavar="MODEL.json", help="A known class; repeat it for each.")
-    ] = None,
+    model: Annotated[list[Path] | None, Option(metavar="MODEL.json", help="A known class; repeat it for each.")] = None,
     history: Annotated[bool, Option("--history", help="Also find the changes within each region.")] = False,
     recognizer: Annotated[
         Path | None, Option(metavar="RECOGNIZER.json", help="Also name each region over time.")
@@ -96,9 +94,7 @@ def segment(
                 )
                 append(images.overlay(step.pair.first, step.labels))
                 io.write_labels(results.path(f"labels_{step.pair.frame:05}.png"), step.labels, overwrite=True)
-                totals[:] += [
-                    np.bincount(step.labels.ravel(), w, 256) for w in (None, measure(step.pair).ravel() == 0)
-                ]
+                totals[:] += [np.bincount(step.labels.ravel(), w, 256) for w in (None, measure(step.pair).ravel() == 0)]
                 yield step
 
     def maps(frames: "Frames") -> Iterator[tuple[Any, Any]]:
@@ -109,15 +105,9 @@ def segment(
     with runtime.counted(clip) as frames, files.naming(clip.name):
         n_textures: Any = options.count_or_auto(count, "--count")
         steps = written(
-            motion_texture.segment_pairs(
-                frames, n_textures, preset=preset.value, models=known or None, seed=seed
-            )
+            motion_texture.segment_pairs(frames, n_textures, preset=preset.value, models=known or None, seed=seed)
         )
-        story = (
-            space_time.history_of(clip, steps, namer or None, preset.value, seed)
-            if history or namer
-            else None
-        )
+        story = space_time.history_of(clip, steps, namer or None, preset.value, seed) if history or namer else None
         for _ in steps:
             pass
         sizes, zeros = totals[:, : np.flatnonzero(totals[0])[-1] + 1]
@@ -153,9 +143,7 @@ def layers(
 
     source = _one_clip(paths)
     clip = options.selection(downscale, roi, start, stop, stride).frames(source)
-    results = _Results(
-        output, r"labels_\d+\.png|flow_\d+\.flo|layers\.png", runtime.flattened([source]), overwrite
-    )
+    results = _Results(output, r"labels_\d+\.png|flow_\d+\.flo|layers\.png", runtime.flattened([source]), overwrite)
     n_clusters: Any = options.count_or_auto(count, "--count")
     with runtime.counted(clip) as frames:
         for number, found in zip(
@@ -163,17 +151,12 @@ def layers(
         ):
             ms.io.write_labels(results.path(f"labels_{number:05}.png"), found.labels[0], overwrite=True)
             ms.io.write_flo(results.path(f"flow_{number:05}.flo"), found.flow[0], overwrite=True)
-            table = ms.Table(
-                {k: v for k, v in found.to_table().columns.items() if k != "pair"}, f"Frame {number}"
-            )
+            table = ms.Table({k: v for k, v in found.to_table().columns.items() if k != "pair"}, f"Frame {number}")
             runtime.show(
-                {"frame": number, "clusters": table.rows(), "motions": found.motions[0]} if json else table,
-                json,
+                {"frame": number, "clusters": table.rows(), "motions": found.motions[0]} if json else table, json
             )
             if number == clip.numbers[0]:
                 with outputs.figure(results.path("layers.png"), 1, 2, (6, 4.2)) as axes:
-                    ms.plot.overlay(next(iter(clip)), found.labels[0], axes[0]).set_title(
-                        f"Layers in frame {number}"
-                    )
+                    ms.plot.overlay(next(iter(clip)), found.labels[0], axes[0]).set_title(f"Layers in frame {number}")
                     ms.plot.flow(found.flow[0], axes[1]).set_title("Flow")
     results.finish()

@@ -59,9 +59,7 @@ def log_gamma(shape: Numeric) -> Array:
     low, z = jnp.where(small, x, 1), jnp.where(small, x + 8, x)
     steps, inverse = jnp.where(small, math.prod(low + k for k in range(8)), 1), 1 / z
     series = sum(c * inverse ** (2 * k + 1) for k, c in enumerate(_STIRLING))
-    return jnp.where(
-        x > 0, (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series - jnp.log(steps), jnp.nan
-    )
+    return jnp.where(x > 0, (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series - jnp.log(steps), jnp.nan)
 
 
 def gamma_variate(noise: Noise, shape: Numeric) -> Array:

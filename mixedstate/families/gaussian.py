@@ -38,9 +38,7 @@ class Gaussian(AbstractContinuous):
 
     def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
         fresh, mean = self.sample(noise, theta), theta[1] * (0.5 / theta[0])
-        return fresh, mean - strength * (x - mean) + math.sqrt(1 - strength**2) * (
-            fresh - mean
-        )  # Adler's move
+        return fresh, mean - strength * (x - mean) + math.sqrt(1 - strength**2) * (fresh - mean)  # Adler's move
 
     def couplings(self) -> dict[Pair, Interval]:
         return {("x", "x"): REAL_LINE}

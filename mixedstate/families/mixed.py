@@ -50,14 +50,10 @@ class MixedState(AbstractFamily):
 
     def __check_init__(self) -> None:
         if not isinstance(self.continuous, AbstractContinuous):
-            raise ModelError(
-                f"MixedState needs a continuous family such as Gaussian(), not {self.continuous!r}"
-            )
+            raise ModelError(f"MixedState needs a continuous family such as Gaussian(), not {self.continuous!r}")
         if not self.atoms:
             raise ModelError("MixedState needs an atom; for none, use the continuous family by itself")
-        if not all(map(math.isfinite, self.codes)) or len(set(np.array(self.codes, np.float32))) < len(
-            self.atoms
-        ):
+        if not all(map(math.isfinite, self.codes)) or len(set(np.array(self.codes, np.float32))) < len(self.atoms):
             raise ModelError(f"atoms must be finite and distinct, but they are {self.atoms}")
 
     @property
@@ -141,15 +137,11 @@ class MixedState(AbstractFamily):
 
     def sample(self, noise: Noise, theta: Components) -> Array:
         on_atom, atom = self._draw_state(noise, theta)
-        return jnp.where(on_atom, atom, self.continuous.sample(noise, theta[len(self.atoms) :])).astype(
-            noise.dtype
-        )
+        return jnp.where(on_atom, atom, self.continuous.sample(noise, theta[len(self.atoms) :])).astype(noise.dtype)
 
     def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
         (on_atom, atom), was_atom = self._draw_state(noise, theta), self.is_atom(x)
-        fresh, moved = self.continuous.relax(
-            noise, theta[len(self.atoms) :], self._off_atoms(x, was_atom), strength
-        )
+        fresh, moved = self.continuous.relax(noise, theta[len(self.atoms) :], self._off_atoms(x, was_atom), strength)
         moved = jnp.where(self.per_event(was_atom), fresh, moved)
         return jnp.where(on_atom, atom, fresh), jnp.where(on_atom, atom, moved)
 

@@ -78,9 +78,7 @@ def _fraction(z: Array, first: int) -> Array:
 def _log_mass(z: Array) -> Array:
     """z²/2 + log Φ(z). Its derivatives are the mean and variance of N(z, 1) given that it is positive."""
     tail = z < -_TAIL
-    mass = jnp.where(
-        tail, 1 / (math.sqrt(2 * math.pi) * (_fraction(z, 1) - z)), _below(jnp.maximum(z, -_TAIL))
-    )
+    mass = jnp.where(tail, 1 / (math.sqrt(2 * math.pi) * (_fraction(z, 1) - z)), _below(jnp.maximum(z, -_TAIL)))
     return jnp.where(tail, 0, z * z / 2) + jnp.log(mass)
 
 

@@ -72,9 +72,7 @@ class VectorGaussian(AbstractContinuous):
 
     def log_normalizer(self, theta: Components) -> Array:
         root, white = self._whitened(theta)
-        return jnp.asarray(
-            sum(w * w / 2 + jnp.log(math.sqrt(2 * math.pi) / root[i, i]) for i, w in enumerate(white))
-        )
+        return jnp.asarray(sum(w * w / 2 + jnp.log(math.sqrt(2 * math.pi) / root[i, i]) for i, w in enumerate(white)))
 
     def sample(self, noise: Noise, theta: Components) -> Array:
         root, white = self._whitened(theta)

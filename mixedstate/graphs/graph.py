@@ -48,9 +48,7 @@ class Graph(AbstractGraph):
         self.heads, self.tails = rows[upper], columns[upper]
         self.schedule = Schedule.of(self.heads, self.tails, self.n_sites)
         # The schedule holds the upper triangle mirrored, which equals a matrix that is symmetric.
-        same = np.array_equal(self.schedule.starts, matrix.indptr) and np.array_equal(
-            self.schedule.others, columns
-        )
+        same = np.array_equal(self.schedule.starts, matrix.indptr) and np.array_equal(self.schedule.others, columns)
         if not same or (matrix.nnz and matrix.data.min() != matrix.data.max()):
             _refuse_asymmetry(matrix)
 
@@ -59,9 +57,7 @@ class Graph(AbstractGraph):
         """From rows (i, j), whose order and direction are kept. Of repeats either way, the first is kept."""
         pairs = np.asarray(pairs) if np.size(pairs) else np.zeros((0, 2), int)
         if pairs.ndim != 2 or pairs.shape[1] != 2 or (pairs != np.floor(pairs)).any():
-            raise ModelError(
-                f"an edge list is whole numbers in shape (edges, 2), not {pairs.dtype} {pairs.shape}"
-            )
+            raise ModelError(f"an edge list is whole numbers in shape (edges, 2), not {pairs.dtype} {pairs.shape}")
         n = int(pairs.max(initial=-1)) + 1 if n_sites is None else n_sites
         _check_size(n, len(pairs))
         if (outside := ((pairs < 0) | (pairs >= n)).any(1)).any():
@@ -82,9 +78,7 @@ class Graph(AbstractGraph):
 
         points = np.asarray(coordinates, float)
         if points.ndim != 2 or neighbours < 1:
-            raise ModelError(
-                f"need coordinates of shape (sites, axes), not {points.shape}, and neighbours ≥ 1"
-            )
+            raise ModelError(f"need coordinates of shape (sites, axes), not {points.shape}, and neighbours ≥ 1")
         if not (finite := np.isfinite(points).all(1)).all():
             raise ModelError(f"the coordinates of site {np.argmin(finite)} are not finite")
         n, k = len(points), min(neighbours, len(points) - 1)

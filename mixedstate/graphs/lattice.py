@@ -31,9 +31,7 @@ class Lattice(AbstractGraph):
     periodic: bool = eqx.field(static=True)
     mask: Numeric
 
-    def __init__(
-        self, offsets: Sequence[Sequence[int] | int], *, periodic: bool = False, mask: Numeric = None
-    ) -> None:
+    def __init__(self, offsets: Sequence[Sequence[int] | int], *, periodic: bool = False, mask: Numeric = None) -> None:
         self.offsets = tuple(as_offset(offset) for offset in offsets)
         self.periodic = bool(periodic)
         self.mask = mask if mask is None or is_traced(mask) else np.asarray(mask, bool)
@@ -50,9 +48,7 @@ class Lattice(AbstractGraph):
             raise ModelError(f"the mask has shape {self.mask.shape}, but the lattice has {self.ndim} axes")
 
     @classmethod
-    def within(
-        cls, radius: float, *, ndim: int = 2, periodic: bool = False, mask: Numeric = None
-    ) -> "Lattice":
+    def within(cls, radius: float, *, ndim: int = 2, periodic: bool = False, mask: Numeric = None) -> "Lattice":
         """Join sites up to a Euclidean distance: in 2-D, 1 gives 4 neighbours, 1.5 gives 8, 2.9 gives 24."""
         box = itertools.product(range(-int(radius), int(radius) + 1), repeat=ndim)
         offsets = [e for e in box if e > opposite(e) and math.hypot(*e) <= radius]
@@ -145,9 +141,7 @@ class Lattice(AbstractGraph):
 
     def check_shape(self, shape: Shape) -> None:
         if len(shape) != self.ndim or min(shape) < 1:
-            raise DataError(
-                f"the lattice has {self.ndim} non-empty axes, so a field cannot have shape {shape}"
-            )
+            raise DataError(f"the lattice has {self.ndim} non-empty axes, so a field cannot have shape {shape}")
         if self.shape not in (None, shape):
             raise DataError(f"the field has shape {shape}, but the lattice's mask has shape {self.shape}")
         smallest = tuple(2 * r + 1 for r in self.reach)

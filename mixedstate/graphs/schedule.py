@@ -88,9 +88,7 @@ def _colour(matrix: Any) -> Host:
         bits, later = np.zeros(n, np.uint32), []
         while len(pending):
             order = pending[np.argsort(batch_of[pending], kind="stable")]
-            outcomes = [
-                _claim(pattern, batch, bits) for batch in np.array_split(order, _BATCHES) if len(batch)
-            ]
+            outcomes = [_claim(pattern, batch, bits) for batch in np.array_split(order, _BATCHES) if len(batch)]
             pending = np.concatenate([clashed for clashed, _ in outcomes])
             later += [full for _, full in outcomes]
         done = np.flatnonzero(bits)

@@ -88,9 +88,7 @@ class Couplings:
         if "ends" not in self._cache:
             edges = np.arange(len(self.heads))
             size = (len(self.sites), len(edges))
-            self._cache["ends"] = [
-                _matrix(np.ones(len(edges)), e, edges, size) for e in (self.heads, self.tails)
-            ]
+            self._cache["ends"] = [_matrix(np.ones(len(edges)), e, edges, size) for e in (self.heads, self.tails)]
         heads, tails = self._cache["ends"]
         return to_heads.mixed(heads) + to_tails.mixed(tails)
 
@@ -143,9 +141,7 @@ class Couplings:
         load = (h * (h.value >= 0) if positive else h.magnitude()) * 0.5
         text = f"the parameter of {square!r} must exceed half the summed couplings of {value!r} around a site"
         if self.switched(square):
-            dominant = Condition(
-                text, self.alpha(square), self.alpha(square) - self.worst(square, load * -1.0)
-            )
+            dominant = Condition(text, self.alpha(square), self.alpha(square) - self.worst(square, load * -1.0))
         else:
             dominant = Condition(text, self.alpha(square), self.around(load, load))
         # With equal sites and couplings that are all attractive, that simple bound is already sharp.
@@ -161,27 +157,20 @@ class Couplings:
             return [*signs, dominant]
         return [*signs, definite]
 
-    def vector_gaussian(
-        self, *, squares: Mapping[tuple[int, int], str], values: Sequence[str]
-    ) -> list[Condition]:
+    def vector_gaussian(self, *, squares: Mapping[tuple[int, int], str], values: Sequence[str]) -> list[Condition]:
         """The conditions for statistics −yᵢyⱼ, named by `squares[i, j]` for i ≤ j, and yᵢ, named by `values`."""
         conditions = self.repulsive(free=list(itertools.product(values, values)))
         for square, flag in itertools.product(squares.values(), self.family.indicators):
             conditions += self._zero(square, flag) + self._zero(flag, square)
         size = range(len(values))
-        diagonal = [
-            [self.alpha(squares[min(i, j), max(i, j)]) * (1.0 if i == j else 0.5) for j in size] for i in size
-        ]
+        diagonal = [[self.alpha(squares[min(i, j), max(i, j)]) * (1.0 if i == j else 0.5) for j in size] for i in size]
         couplings = [[self.beta(u, v) for v in values] for u in values]
         return [*conditions, spectrum.positive_definite(self, diagonal, couplings)]
 
     def _zero(self, u: str, v: str, or_less: bool = False) -> list[Condition]:
         if not self.coupled(u, v):
             return []
-        beta, text = (
-            self.beta(u, v),
-            f"the coupling of {u!r} with {v!r} must be {'at most ' if or_less else ''}0",
-        )
+        beta, text = (self.beta(u, v), f"the coupling of {u!r} with {v!r} must be {'at most ' if or_less else ''}0")
         sides = [(beta * 0.0, beta), (beta, beta * 0.0)]
         return [Condition(text, bound, load, strict=False) for bound, load in sides[: 2 - or_less]]
 
@@ -212,11 +201,7 @@ class Couplings:
         factor = term.strength if at is None else 1.0 if term.weight is None else term.weight
         values = np.ravel(factor)[slots] if np.ndim(factor) else np.full(len(rows), factor)
         columns = np.full(len(rows), len(self.point) - 1 if at is None else at.start)
-        return (
-            coefficient * values.astype(float),
-            rows,
-            columns if at is None or term.shared else columns + slots,
-        )
+        return (coefficient * values.astype(float), rows, columns if at is None or term.shared else columns + slots)
 
 
 def _matrix(values: Host, rows: Host, columns: Host, size: tuple[int, int], dense: bool | None = None) -> Any:

@@ -35,9 +35,7 @@ class Integrability:
     def __repr__(self) -> str:
         if self.failures:
             return "not integrable by its family's conditions: " + "; ".join(self.failures)
-        return (
-            "integrable" if self.known else "unchecked: no integrability condition is known for this family"
-        )
+        return "integrable" if self.known else "unchecked: no integrability condition is known for this family"
 
 
 def conditions_of(joint: Couplings) -> tuple[list[Condition], bool]:

@@ -54,8 +54,7 @@ def process(
         try:
             while True:
                 while (
-                    len(pending) < (1 if executor is None else _IN_FLIGHT)
-                    and (name := next(queue, None)) is not None
+                    len(pending) < (1 if executor is None else _IN_FLIGHT) and (name := next(queue, None)) is not None
                 ):
                     pending.append(begin(name))
                 if not pending:
@@ -115,9 +114,7 @@ def _journal(path: PathLike | None) -> Iterator[tuple[dict[str, Record], TextIO 
                     record = json.loads(line)
                     done |= {} if "error" in record else {record["key"]: record}
                 except (ValueError, KeyError, TypeError):
-                    raise DataError(
-                        f"{path}: line {number} is not a result, so the file is left as it is"
-                    ) from None
+                    raise DataError(f"{path}: line {number} is not a result, so the file is left as it is") from None
                 whole += len(line)
     with open(path, "a", encoding="utf-8") as journal:
         journal.truncate(whole)

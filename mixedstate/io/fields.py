@@ -42,9 +42,7 @@ def read_field(path: PathLike, variable: str | None = None, *, header: bool | No
             return array
         with np.load(file, allow_pickle=False) as archive:
             name = _choose(archive.files, variable)
-            limits.require(
-                archive.zip.getinfo(f"{name}.npy").file_size, 8 * limits.SITES, "bytes in an array"
-            )
+            limits.require(archive.zip.getinfo(f"{name}.npy").file_size, 8 * limits.SITES, "bytes in an array")
             return archive[name]
 
 
@@ -60,9 +58,7 @@ def write_field(
     suffix = check_format(path, np.ndim(values))
     if suffix in TEXT:
         labelled = like is not None and Path(like).suffix.lower() in TEXT
-        sheet = (
-            _sheet(Path(like), header) if like and labelled else Sheet([], "\t" if suffix == ".tsv" else ",")
-        )
+        sheet = _sheet(Path(like), header) if like and labelled else Sheet([], "\t" if suffix == ".tsv" else ",")
         write_text(path, sheet.text(np.atleast_2d(values)), overwrite=overwrite)
         return
     with atomic(path, overwrite) as temporary:

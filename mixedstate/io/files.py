@@ -91,9 +91,7 @@ def to_json(content: object, indent: int | None = None) -> str:
     return json.dumps(content, indent=indent, allow_nan=False, default=lambda value: value.tolist())
 
 
-def write_document(
-    path: PathLike, kind: str, version: int, content: Mapping[str, Any], overwrite: bool
-) -> None:
+def write_document(path: PathLike, kind: str, version: int, content: Mapping[str, Any], overwrite: bool) -> None:
     """Write versioned JSON, one top-level entry a line."""
     document = {"format": f"mixedstate.{kind}", "version": version, **content}
 
@@ -116,9 +114,7 @@ def read_document(path: PathLike, kind: str, newest: int) -> Iterator[dict[str, 
             raise DataError(f"not a mixedstate {kind} file" + (f": its format is {found!r}" if found else ""))
         try:
             if document["version"] not in range(1, newest + 1):
-                raise DataError(
-                    f"its format version is {document['version']!r}, but this release reads up to {newest}"
-                )
+                raise DataError(f"its format version is {document['version']!r}, but this release reads up to {newest}")
             yield document
         except KeyError as error:
             raise DataError(f"the {kind} file is damaged: it lacks {error}") from error

@@ -121,9 +121,7 @@ def _open(source: Any) -> Frames:
     if hasattr(source, "shape"):
         return _array("the array", np.asarray(source))
     if not isinstance(source, Iterable):
-        raise DataError(
-            f"frames must be a path, an array or an iterable of frames, not {type(source).__name__}"
-        )
+        raise DataError(f"frames must be a path, an array or an iterable of frames, not {type(source).__name__}")
     name = "the frames"
     return Frames(name, lambda: _checked(name, ((None, f) for f in source)), not isinstance(source, Iterator))
 
@@ -155,9 +153,7 @@ def stills_among(paths: Iterable[Path], name: str) -> list[Path]:
 
     A picture whose name follows another pattern than the numbered ones, such as a mask, is a stray.
     """
-    stills = [
-        p for p in paths if p.suffix.lower() in images.STILLS and not p.name.startswith(".") and p.is_file()
-    ]
+    stills = [p for p in paths if p.suffix.lower() in images.STILLS and not p.name.startswith(".") and p.is_file()]
     if not stills:
         raise DataError(f"{name}: no image files found")
 
@@ -166,16 +162,12 @@ def stills_among(paths: Iterable[Path], name: str) -> list[Path]:
 
     (commonest, count), *others = Counter(map(pattern, stills)).most_common()
     if others and others[0][1] > 1:
-        raise DataError(
-            f"{name}: holds two sequences, {commonest} and {others[0][0]}; choose one with a glob"
-        )
+        raise DataError(f"{name}: holds two sequences, {commonest} and {others[0][0]}; choose one with a glob")
     return sorted((p for p in stills if count == 1 or pattern(p) == commonest), key=natural_order)
 
 
 def _stills(name: str, paths: Sequence[Path]) -> Frames:
-    return Frames(
-        name, lambda: _checked(name, ((None, p) for path in paths for p in images.read_pictures(path)))
-    )
+    return Frames(name, lambda: _checked(name, ((None, p) for path in paths for p in images.read_pictures(path))))
 
 
 def _array(name: str, array: Host) -> Frames:
@@ -190,12 +182,7 @@ def _checked(name: str, frames: Iterable[Timed]) -> Iterator[Timed]:
     shape = None
     for t, (time, given) in enumerate(frames):
         frame = np.array(given)  # a copy, because a camera loop may reuse its buffer
-        if (
-            frame.dtype.kind not in "biuf"
-            or frame.ndim not in (2, 3)
-            or frame.shape[2:] > (4,)
-            or not frame.size
-        ):
+        if frame.dtype.kind not in "biuf" or frame.ndim not in (2, 3) or frame.shape[2:] > (4,) or not frame.size:
             raise DataError(f"{name}: frame {t} is not a picture: it is {frame.dtype} of shape {frame.shape}")
         limits.require(frame.shape[0] * frame.shape[1], limits.FRAME_PIXELS, "pixels in a frame")
         frame = images.to_grey(frame.astype(np.uint8) if frame.dtype == bool else frame)

@@ -34,9 +34,7 @@ def save(
         overwrite: Whether to replace an existing file.
     """
     if not isinstance(model, AutoModel):
-        raise DataError(
-            f"save takes a path and then an AutoModel, such as fit.model, not {type(model).__name__}"
-        )
+        raise DataError(f"save takes a path and then an AutoModel, such as fit.model, not {type(model).__name__}")
     content = {
         "name": model.name,
         "family": _describe(model.family),

@@ -29,12 +29,7 @@ class Selection:
     def frames(self, source: FrameSource) -> Frames:
         """The chosen frames."""
         return read_frames(
-            source,
-            downscale=self.downscale,
-            roi=self.roi,
-            start=self.start,
-            stop=self.stop,
-            stride=self.stride,
+            source, downscale=self.downscale, roi=self.roi, start=self.start, stop=self.stop, stride=self.stride
         )
 
     def region(self, source: FrameSource) -> Host | None:
@@ -47,9 +42,7 @@ class Selection:
         if self == Selection():
             return values, None
         if self.downscale > 1 or values.ndim not in (2, 3):
-            raise DataError(
-                f"{name}: only 2-D fields can be cut, and none reduced, as averaging would lose the atoms"
-            )
+            raise DataError(f"{name}: only 2-D fields can be cut, and none reduced, as averaging would lose the atoms")
         chosen = values[self.start : self.stop : self.stride] if values.ndim == 3 else values[None]
         cut = np.array([reduce(field, self.roi, 1, name) for field in chosen])
         return cut if values.ndim == 3 else cut[0], None if self.mask is None else self._region(
@@ -61,9 +54,7 @@ class Selection:
         factor = max(mask.shape[0] // shape[0], 1)
         if mask.shape != (factor * shape[0], factor * shape[1]):
             raise DataError(f"{path}: the mask has shape {mask.shape}, but the frames have shape {shape}")
-        region = (
-            reduce(reduce(mask.astype(np.uint8), None, factor, path), self.roi, self.downscale, path) > 0.5
-        )
+        region = reduce(reduce(mask.astype(np.uint8), None, factor, path), self.roi, self.downscale, path) > 0.5
         if not region.any():
             raise DataError(f"{path}: the mask selects no pixel")
         return region
@@ -92,9 +83,7 @@ def labelled_clips(folder: PathLike) -> dict[str, str]:
     """
 
     def visible(parent: Path) -> list[Path]:
-        return sorted(
-            (p for p in parent.iterdir() if not p.name.startswith((".", "__MACOSX"))), key=natural_order
-        )
+        return sorted((p for p in parent.iterdir() if not p.name.startswith((".", "__MACOSX"))), key=natural_order)
 
     if not Path(folder).is_dir():
         raise DataError(f"{folder}: no such folder")

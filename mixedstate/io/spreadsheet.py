@@ -55,9 +55,7 @@ class Sheet:
         ]
         if not numeric:
             raise DataError("holds no numbers")
-        labelled = [
-            k for k in range(numeric[0] + 1) if _has_text(rows[k][k == numeric[0] and len(rows[k]) > 1 :])
-        ]
+        labelled = [k for k in range(numeric[0] + 1) if _has_text(rows[k][k == numeric[0] and len(rows[k]) > 1 :])]
         if (
             numeric[0] in labelled
             and 2 * sum(_has_text([c]) for c in rows[numeric[0]]) <= len(rows[numeric[0]])
@@ -67,9 +65,7 @@ class Sheet:
         self.top = labelled[-1] + 1 if labelled else 0
         if self.top < len(rows) and header is None and _counts(rows[self.top][rows[self.top][0] == "" :]):
             if rows[self.top][0] != "":
-                raise DataError(
-                    "its first row counts upward, so it may be a header: say --header or --no-header"
-                )
+                raise DataError("its first row counts upward, so it may be a header: say --header or --no-header")
             header = True
         named = self.top > 0 and sum(map(bool, rows[self.top - 1])) > 1  # a title fills one cell
         if header and not named:
@@ -91,14 +87,10 @@ class Sheet:
         cells = [cell for row in self.cells[self.top :] for cell in row[self.left :] if _has_number([cell])]
         commas, points = ([cell for cell in cells if mark in cell] for mark in ",.")
         if commas and points:
-            raise DataError(
-                f"mixes decimal marks, as in {commas[0]!r} and {points[0]!r}; save it without grouping"
-            )
+            raise DataError(f"mixes decimal marks, as in {commas[0]!r} and {points[0]!r}; save it without grouping")
         marked = commas or (points if self.delimiter == ";" else [])
         if marked and all(map(_GROUPED.fullmatch, marked)):
-            raise DataError(
-                f"{marked[0]!r} could be a decimal or a thousand; save it with '.' and no grouping"
-            )
+            raise DataError(f"{marked[0]!r} could be a decimal or a thousand; save it with '.' and no grouping")
         self.decimal = "," if commas else "."
 
     def values(self) -> Host:
@@ -109,14 +101,10 @@ class Sheet:
         grid = np.empty((len(body), len(body[0]) - self.left))
         for i, row in enumerate(body):
             if len(row) != len(body[0]):
-                raise DataError(
-                    f"row {self.top + i + 1} has {len(row)} cells, but the first has {len(body[0])}"
-                )
+                raise DataError(f"row {self.top + i + 1} has {len(row)} cells, but the first has {len(body[0])}")
             for j, cell in enumerate(row[self.left :]):
                 if _has_text([cell]):
-                    raise DataError(
-                        f"row {self.top + i + 1}, column {self.left + j + 1}: {cell!r} is not a number"
-                    )
+                    raise DataError(f"row {self.top + i + 1}, column {self.left + j + 1}: {cell!r} is not a number")
                 grid[i, j] = float(_plain(cell).replace(",", ".")) if _has_number([cell]) else math.nan
         return grid
 

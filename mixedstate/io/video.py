@@ -21,6 +21,8 @@ _FORMATS = (
     "mov,avi,matroska,webm,mpeg,mpegts,mpegvideo,m4v,h264,hevc,ivf,gif,apng,flv,asf,ogg,mxf,dv,nut,"
     "yuv4mpegpipe,wav,mp3,flac,aac"
 )
+# PyAV 18 refuses a file whose tags are not UTF-8 unless told otherwise; later releases lack the option.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _NEARLY_SQUARE = 1.125
 
 
@@ -30,7 +32,7 @@ def decode(path: PathLike) -> Iterator[tuple[float | None, Host]]:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "file"}
     with reading(path, "video"):
         try:
-            container = av.open(f"file:{file.resolve()}", options=options, metadata_errors="replace")
+            container = av.open(f"file:{file.resolve()}", options=options, **_LENIENT_TAGS)
         except (av.InvalidDataError, av.ArgumentError, av.EOFError) as error:
             raise DataError("not a video in a known format, or damaged or truncated") from error
         with container:
@@ -38,10 +40,12 @@ def decode(path: PathLike) -> Iterator[tuple[float | None, Host]]:
             if not streams:
                 raise DataError("has no video stream" + (", only audio" if container.streams.audio else ""))
             stream = streams[0]
-            limits.require(stream.width * stream.height, limits.FRAME_PIXELS, "pixels in a frame")
+            if (codec := stream.codec_context) is None:
+                raise DataError("its video codec is not supported")
+            limits.require(codec.width * codec.height, limits.FRAME_PIXELS, "pixels in a frame")
             if container.format.name == "gif" and not _ends_with_trailer(file):
                 raise DataError("truncated: the GIF has no end marker")
-            stream.thread_type = "AUTO"
+            codec.thread_type = "AUTO"
             picture = _Picture(stream)
             for frame in _deinterlaced(_sound_frames(container, stream, path)):
                 yield frame.time, picture(frame)
@@ -85,9 +89,7 @@ def _sound_frames(container: Any, stream: Any, path: PathLike) -> Iterator[Any]:
     if count == 0:
         raise DataError("holds no frame that can be decoded")
     if damaged is not None:
-        warnings.warn(
-            f"{path}: the stream is cut within frame {damaged}; it is read up to there", stacklevel=1
-        )
+        warnings.warn(f"{path}: the stream is cut within frame {damaged}; it is read up to there", stacklevel=1)
     rate = float(stream.average_rate or stream.guessed_rate or 25)
     if stream.frames > packets and (container.format.name != "avi" or end * rate < stream.frames - 1.5):
         raise DataError(f"truncated: it holds {packets} of its {stream.frames} frames")
@@ -137,24 +139,18 @@ class _Picture:
 
 
 @contextlib.contextmanager
-def video_writer(
-    path: PathLike, rate: float = 25, *, overwrite: bool = False
-) -> Iterator[Callable[[Host], None]]:
+def video_writer(path: PathLike, rate: float = 25, *, overwrite: bool = False) -> Iterator[Callable[[Host], None]]:
     """A function that appends a grey or RGB uint8 frame. The file appears when the block ends."""
     with atomic(path, overwrite) as temporary, av.open(f"file:{temporary}", "w") as container:
-        stream = container.add_stream(
-            "libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "16"}
-        )
+        stream = container.add_stream("libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "16"})
         started = False
 
         def write(picture: Host) -> None:
             nonlocal started
             even = [(0, n % 2) for n in picture.shape[:2]] + [(0, 0)] * (picture.ndim - 2)
-            frame = av.VideoFrame.from_ndarray(
-                np.pad(picture, even, "edge"), "gray" if picture.ndim == 2 else "rgb24"
-            )
+            frame = av.VideoFrame.from_ndarray(np.pad(picture, even, "edge"), "gray" if picture.ndim == 2 else "rgb24")
             if not started:
-                stream.width, stream.height, started = frame.width, frame.height, True
+                stream.codec_context.width, stream.codec_context.height, started = (frame.width, frame.height, True)
             container.mux(stream.encode(frame))
 
         yield write

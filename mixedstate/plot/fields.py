@@ -26,11 +26,7 @@ _SITES = 4000
 
 
 def field(
-    x: Numeric,
-    ax: Axes | None = None,
-    *,
-    atoms: Sequence[float] = (0.0,),
-    limits: tuple[float, float] | None = None,
+    x: Numeric, ax: Axes | None = None, *, atoms: Sequence[float] = (0.0,), limits: tuple[float, float] | None = None
 ) -> Axes:
     """A 2-D field, with each atom in a colour of its own (the first near black) and missing sites grey."""
     values, ax = as_numbers(x), axes_or_new(ax)
@@ -88,12 +84,7 @@ def histogram(x: Numeric, model: AutoModel | None = None, ax: Axes | None = None
     if model is not None:
         points = np.linspace(edges[0], edges[-1], 200)
         law = np.asarray(_mean_law(model, values.astype(np.float32), np.array([*atoms, *points], np.float32)))
-        ax.plot(
-            points,
-            np.where(np.isin(points, atoms), np.nan, law[len(atoms) :]),
-            color="#d55e00",
-            label="fitted",
-        )
+        ax.plot(points, np.where(np.isin(points, atoms), np.nan, law[len(atoms) :]), color="#d55e00", label="fitted")
         right.plot(atoms, law[: len(atoms)], "o", color="#d55e00", label="atom, fitted")
     ax.set(xlabel="value", ylabel="density")
     right.set(ylim=(0, 1.02), ylabel="share at the atom")
@@ -116,11 +107,7 @@ def _mean_law(model: AutoModel, x: jax.Array, points: jax.Array) -> jax.Array:
 def couplings(model: AutoModel, statistics: tuple[str, str] | None = None, ax: Axes | None = None) -> Axes:
     """One coupling of a 2-D lattice model toward each neighbour; by default, that of the last statistic."""
     graph, ax = model.graph, axes_or_new(ax)
-    if (
-        not isinstance(graph, Lattice)
-        or graph.ndim != 2
-        or not any(isinstance(t, EdgeTerm) for t in model.terms)
-    ):
+    if not isinstance(graph, Lattice) or graph.ndim != 2 or not any(isinstance(t, EdgeTerm) for t in model.terms):
         raise ModelError("couplings by direction need edge terms on a 2-D lattice")
     names = statistics or (model.family.names[-1],) * 2
     (u, v), reach = map(model.family.index, names), np.array(graph.reach)
@@ -133,14 +120,7 @@ def couplings(model: AutoModel, statistics: tuple[str, str] | None = None, ax: A
     picture(ax, stencil, cmap="RdBu_r", vmin=-top, vmax=top)
     for row, col in np.argwhere(np.isfinite(stencil)):
         strong = abs(stencil[row, col]) > 0.6 * top
-        ax.text(
-            col,
-            row,
-            f"{stencil[row, col]:.3g}",
-            ha="center",
-            va="center",
-            color="white" if strong else "black",
-        )
+        ax.text(col, row, f"{stencil[row, col]:.3g}", ha="center", va="center", color="white" if strong else "black")
     ax.set_title(plain(f"Coupling of {names[0]} with {names[1]}"))
     return ax
 

@@ -26,8 +26,7 @@ from mixedstate.testing.laws import require, require_close, verify
 _SHAPE = (3, 3)
 _EXACT = inference.Exact()
 _site_laws = st.builds(
-    MixedGaussianLaw,
-    *(st.integers(low, high).map(lambda n: n / 20) for low, high in ((1, 19), (-40, 40), (4, 60))),
+    MixedGaussianLaw, *(st.integers(low, high).map(lambda n: n / 20) for low, high in ((1, 19), (-40, 40), (4, 60)))
 )
 
 
@@ -63,10 +62,7 @@ def check_parameter_maps(
 
 
 def check_threshold(
-    integrable: Callable[[AutoModel, Shape], object] = AutoModel.integrability,
-    *,
-    examples: int = 25,
-    seed: int = 0,
+    integrable: Callable[[AutoModel, Shape], object] = AutoModel.integrability, *, examples: int = 25, seed: int = 0
 ) -> Table:
     """A test of integrability is right just on either side of the true threshold in b."""
     template = models.MotionTexture()
@@ -75,36 +71,25 @@ def check_threshold(
     def sharp(case: tuple[tuple[int, ...], Shape, bool]) -> None:
         h, shape, periodic = case
         lattice = ms.Lattice(template.graph.offsets, periodic=periodic)  # type: ignore[attr-defined]
-        model = AutoModel(template.family, lattice, signed).with_params(
-            dict(zip(("h_H", "h_V", "h_D", "h_AD"), h))
-        )
+        model = AutoModel(template.family, lattice, signed).with_params(dict(zip(("h_H", "h_V", "h_D", "h_AD"), h)))
         law, couplings = Restriction.whole(model, shape), np.zeros((math.prod(shape),) * 2)
         couplings[tuple(law.pairs.T)] = law.beta[2, 2]
         threshold = np.linalg.eigvalsh(couplings + couplings.T)[-1] / 2
         for b, truth in ((threshold * 1.001 + 1e-6, True), (threshold * 0.999, False)):
             said = bool(integrable(model.with_params(b=b), shape))
-            require(
-                said == truth, f"The threshold is b = {threshold:.6g}, yet at {b:.6g} the test says {said}."
-            )
+            require(said == truth, f"The threshold is b = {threshold:.6g}, yet at {b:.6g} the test says {said}.")
 
-    example = st.tuples(
-        st.tuples(*[st.integers(-3, 3)] * 4), st.tuples(*[st.integers(3, 8)] * 2), st.booleans()
-    )
+    example = st.tuples(st.tuples(*[st.integers(-3, 3)] * 4), st.tuples(*[st.integers(3, 8)] * 2), st.booleans())
     name = "Z is finite exactly when the precision matrix is positive definite"
     return verify({name: sharp}, example, "The threshold is sharp", examples, seed)
 
 
 def _divergence(first: AutoModel, second: AutoModel, shape: Shape) -> float:
-    return float(inference.divergence(jax.random.key(0), first, second, shape, engine=_EXACT)) * math.prod(
-        shape
-    )
+    return float(inference.divergence(jax.random.key(0), first, second, shape, engine=_EXACT)) * math.prod(shape)
 
 
 def check_divergence(
-    divergence: Callable[[AutoModel, AutoModel, Shape], float] = _divergence,
-    *,
-    examples: int = 10,
-    seed: int = 0,
+    divergence: Callable[[AutoModel, AutoModel, Shape], float] = _divergence, *, examples: int = 10, seed: int = 0
 ) -> Table:
     """A formula for the symmetrised divergence of whole fields equals the definition, which involves Z."""
 
@@ -112,9 +97,7 @@ def check_divergence(
         directed = []
         for p, q in (pair, pair[::-1]):
             moments = _EXACT.moments(p, _SHAPE)
-            directed.append(
-                sum((p.params[n] - q.params[n]) * moments[n] for n in moments) - _log_z(p) + _log_z(q)
-            )
+            directed.append(sum((p.params[n] - q.params[n]) * moments[n] for n in moments) - _log_z(p) + _log_z(q))
         require(min(directed) >= -1e-9, f"A directed divergence is {min(directed):.3g}.")
         require_close("The symmetrised divergence", divergence(*pair, _SHAPE), np.mean(directed))
 
@@ -127,9 +110,7 @@ def _all_zero(model: AutoModel, removed: Host) -> float:
     total, left = 0.0, np.ones(_SHAPE, bool)
     for site in map(tuple, np.argwhere(removed)):
         law = Restriction.of(model, np.zeros((1, *_SHAPE)), left[None])
-        total += math.log(
-            _EXACT.solve(law).probabilities[left.ravel()[: np.ravel_multi_index(site, _SHAPE)].sum(), 0]
-        )
+        total += math.log(_EXACT.solve(law).probabilities[left.ravel()[: np.ravel_multi_index(site, _SHAPE)].sum(), 0])
         left[site] = False
     return total
 
@@ -152,15 +133,10 @@ def check_equivariance(*, examples: int = 10, seed: int = 0) -> Table:
     """Flipping, transposing or rescaling the data changes the fit as the theory says."""
 
     def swapped(params: dict[str, float], first: str, second: str) -> dict[str, float]:
-        return params | {
-            f"{t}_{a}": params[f"{t}_{b}"] for t in "dh" for a, b in ((first, second), (second, first))
-        }
+        return params | {f"{t}_{a}": params[f"{t}_{b}"] for t in "dh" for a, b in ((first, second), (second, first))}
 
     def follows(case: tuple[AutoModel, int, int]) -> None:
-        x, unit = (
-            np.asarray(inference.sample(jax.random.key(case[1]), case[0], (40, 40), sweeps=30)),
-            10.0 ** case[2],
-        )
+        x, unit = (np.asarray(inference.sample(jax.random.key(case[1]), case[0], (40, 40), sweeps=30)), 10.0 ** case[2])
         if not 0.05 < np.mean(x == 0) < 0.95:
             return
 
@@ -189,9 +165,7 @@ def check_equivariance(*, examples: int = 10, seed: int = 0) -> Table:
     )
 
 
-def check_normal_flow(
-    flow: Callable[[Host], Host] | None = None, *, examples: int = 25, seed: int = 0
-) -> Table:
+def check_normal_flow(flow: Callable[[Host], Host] | None = None, *, examples: int = 25, seed: int = 0) -> Table:
     """A measurement of normal flow, from frames (2, rows, cols), is defined on flat regions and still ones."""
     measure = flow or models.motion_texture.normal_flow
 

@@ -52,23 +52,17 @@ def check_engine(
     if not verbs:
         raise ModelError(f"{type(engine).__name__} offers no verb that suits this model")
     laws: dict[str, Callable[[ModelCase], None]] = {
-        f"{_LAWS[verb][0]} what the guarantee ({guarantee.value}) promises": functools.partial(
-            _LAWS[verb][1], engine
-        )
+        f"{_LAWS[verb][0]} what the guarantee ({guarantee.value}) promises": functools.partial(_LAWS[verb][1], engine)
         for verb in verbs
     }
-    return verify(
-        laws, cases(model, shape, 0.8), f"{type(engine).__name__} keeps its guarantee", examples, seed
-    )
+    return verify(laws, cases(model, shape, 0.8), f"{type(engine).__name__} keeps its guarantee", examples, seed)
 
 
 def _small(engine: Any, case: ModelCase) -> tuple[ModelCase, Solved]:
     """An instance that the oracle can solve whole, and a tree if the engine is only exact on those."""
     model, shape = case.model, case.shape
     room = min(
-        inference.Exact.site_limit(model.family),
-        12,
-        int(18 / math.log2(getattr(model.family, "n_labels", 2) + 0.01)),
+        inference.Exact.site_limit(model.family), 12, int(18 / math.log2(getattr(model.family, "n_labels", 2) + 0.01))
     )
     if existing(model, shape).sum() > room:
         if isinstance(model.graph, Lattice):
@@ -103,9 +97,7 @@ def _draws(engine: Any, case: ModelCase) -> None:
     patch = Patch.of(case)
     patch = patch._replace(draws=patch.draws[:4096])
     patch.require_kept_by(
-        engine,
-        300 if engine.guarantee is Guarantee.CONSISTENT else 1,
-        np.repeat(patch.draws[:1], len(patch.draws), 0),
+        engine, 300 if engine.guarantee is Guarantee.CONSISTENT else 1, np.repeat(patch.draws[:1], len(patch.draws), 0)
     )
 
 
@@ -120,21 +112,16 @@ def _marginals(engine: Any, case: ModelCase) -> None:
         law = Restriction.whole(case.model, case.shape)
         alone = law._replace(pairs=law.pairs[:0], beta={})  # without couplings the bound is tight
         free = inference.marginals(alone.model(), engine=engine)
-        require_close(
-            "With no couplings, the bound", free.log_partition, solved(case, alone).log_partition, _ROUNDING
-        )
+        require_close("With no couplings, the bound", free.log_partition, solved(case, alone).log_partition, _ROUNDING)
     elif result.stderr is not None:
-        require_within(
-            "A marginal probability", found, truth.probabilities, np.asarray(result.stderr)[exists] + 1e-4
-        )
+        require_within("A marginal probability", found, truth.probabilities, np.asarray(result.stderr)[exists] + 1e-4)
     else:
         require_close("A marginal probability", found, truth.probabilities, _ROUNDING)
 
 
 def _below(bound: float, truth: Solved) -> None:
     require(
-        bound <= truth.log_partition + _ROUNDING,
-        f"The bound is {bound:.6g}, above log Z = {truth.log_partition:.6g}.",
+        bound <= truth.log_partition + _ROUNDING, f"The bound is {bound:.6g}, above log Z = {truth.log_partition:.6g}."
     )
 
 
@@ -164,9 +151,7 @@ def _mode(engine: Any, case: ModelCase) -> None:
             f"The energy rose from {energy(start):.6g} to {energy(result.state):.6g}.",
         )
         again = inference.mode(case.model, case.shape, engine=engine, init=best)
-        require_close(
-            "The energy after starting from the optimum", energy(again.state), energy(best), _ROUNDING
-        )
+        require_close("The energy after starting from the optimum", energy(again.state), energy(best), _ROUNDING)
     else:
         require_close("The energy", energy(result.state), energy(best), _ROUNDING)
 
@@ -185,9 +170,7 @@ def _fit(engine: Any, case: ModelCase) -> None:
     if not determined:
         raise NotApplicable
     for name in determined:
-        require_within(
-            f"The estimate of {name!r}", result.params[name], model.params[name], result.stderr[name]
-        )
+        require_within(f"The estimate of {name!r}", result.params[name], model.params[name], result.stderr[name])
 
 
 _LAWS: dict[str, tuple[str, Callable[[Any, ModelCase], None]]] = {

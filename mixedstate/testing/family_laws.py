@@ -70,13 +70,9 @@ def _draw(family: AbstractFamily, key: Array, theta: Array, relaxation: float = 
 
 
 def _sample(case: FamilyCase, dtype: type, relaxation: float = 0.0) -> Host:
-    values = np.asarray(
-        _draw(case.family, jax.random.key(case.seed), np.array(case.theta, dtype), relaxation)
-    )
+    values = np.asarray(_draw(case.family, jax.random.key(case.seed), np.array(case.theta, dtype), relaxation))
     shape = (_DRAWS, *case.family.event_shape)
-    require(
-        values.shape == shape, f"The sampler returned shape {values.shape} for noise of shape {shape[:1]}."
-    )
+    require(values.shape == shape, f"The sampler returned shape {values.shape} for noise of shape {shape[:1]}.")
     return values
 
 
@@ -122,9 +118,7 @@ def _well_formed(case: FamilyCase) -> None:
 
 
 def _normalised(case: FamilyCase) -> None:
-    total = np.exp(
-        special.logsumexp(_quadrature(case)[1]) - float(_theory(case.family, np.array(case.theta))[0])
-    )
+    total = np.exp(special.logsumexp(_quadrature(case)[1]) - float(_theory(case.family, np.array(case.theta))[0]))
     require_close("The total mass", total, 1.0, 1e-3 if case.family.event_shape else 1e-5)
 
 
@@ -140,9 +134,7 @@ def _moments(case: FamilyCase, relaxation: float = 0.0) -> None:
     statistics = np.asarray(_statistics(case.family, _sample(case, np.float64, relaxation))).T
     for u, name in enumerate(case.family.names):
         spread = math.sqrt(max(fisher[u, u], 1e-300))
-        require_mean(
-            f"The mean of {name!r}, in standard deviations,", statistics[u] / spread, mean[u] / spread
-        )
+        require_mean(f"The mean of {name!r}, in standard deviations,", statistics[u] / spread, mean[u] / spread)
         for v, other in enumerate(case.family.names[: u + 1]):
             scale = spread * math.sqrt(max(fisher[v, v], 1e-300))
             products = (statistics[u] - mean[u]) * (statistics[v] - mean[v]) / scale
@@ -152,12 +144,10 @@ def _moments(case: FamilyCase, relaxation: float = 0.0) -> None:
 def _require_count(what: str, fewest: int, most: int, chance: float) -> None:
     """A binomial count, known to lie in a range, against its probability with 1% to spare."""
     surprise = min(
-        stats.binom.sf(fewest - 1, _DRAWS, min(chance * 1.01, 1)),
-        stats.binom.cdf(most, _DRAWS, chance * 0.99),
+        stats.binom.sf(fewest - 1, _DRAWS, min(chance * 1.01, 1)), stats.binom.cdf(most, _DRAWS, chance * 0.99)
     )
     require(
-        surprise > 1e-9,
-        f"{fewest} of {_DRAWS} float32 draws were {what}, where {chance * _DRAWS:.1f} were expected.",
+        surprise > 1e-9, f"{fewest} of {_DRAWS} float32 draws were {what}, where {chance * _DRAWS:.1f} were expected."
     )
 
 

@@ -117,13 +117,10 @@ def require_close(what: str, found: Numeric, expected: Numeric, tolerance: Numer
     """Break the current law unless values agree to a tolerance, relative for those above 1."""
     found, expected = np.broadcast_arrays(np.asarray(found, float), np.asarray(expected, float))
     if not (
-        good := (found == expected)
-        | (np.abs(found - expected) <= tolerance * np.maximum(1, np.abs(expected)))
+        good := (found == expected) | (np.abs(found - expected) <= tolerance * np.maximum(1, np.abs(expected)))
     ).all():
         at = first_index(~good)
-        raise Broken(
-            f"{what}{f' at {at}' if at else ''} is {found[at]:.8g}, but should be {expected[at]:.8g}."
-        )
+        raise Broken(f"{what}{f' at {at}' if at else ''} is {found[at]:.8g}, but should be {expected[at]:.8g}.")
 
 
 def require_within(what: str, found: Numeric, expected: Numeric, stderr: Numeric) -> None:
@@ -131,9 +128,8 @@ def require_within(what: str, found: Numeric, expected: Numeric, stderr: Numeric
     found, expected, stderr = np.broadcast_arrays(*(np.asarray(a, float) for a in (found, expected, stderr)))
     if not (good := np.abs(found - expected) <= Z_LIMIT * stderr + 1e-5 * (1 + np.abs(expected))).all():
         at = first_index(~good)
-        raise Broken(
-            f"{what}{f' at {at}' if at else ''} is {found[at]:.6g} ± {stderr[at]:.2g}, but should be {expected[at]:.6g}."
-        )
+        estimate = f"{found[at]:.6g} ± {stderr[at]:.2g}"
+        raise Broken(f"{what}{f' at {at}' if at else ''} is {estimate}, but should be {expected[at]:.6g}.")
 
 
 def require_mean(what: str, draws: Host, expected: Numeric) -> None:

@@ -70,9 +70,7 @@ def _describe(model: AutoModel, x: Array) -> tuple[Array, Array, Array]:
 def _evaluate(case: ModelCase, flat: Host, model: AutoModel | None = None) -> tuple[Host, Host, Host]:
     """Each field's energy, conditional log probabilities and θ. Batches are of one size, to compile once."""
     padded = np.resize(flat, (-(-len(flat) // _BATCH) * _BATCH, *flat.shape[1:]))
-    parts = [
-        _describe(model or case.model, case.shaped(part)) for part in np.split(padded, len(padded) // _BATCH)
-    ]
+    parts = [_describe(model or case.model, case.shaped(part)) for part in np.split(padded, len(padded) // _BATCH)]
     energy, log_prob, theta = (np.concatenate(column)[: len(flat)] for column in zip(*parts))
     return energy, log_prob, theta
 
@@ -87,9 +85,7 @@ def _mixtures(case: ModelCase, taken: Sequence[Sequence[int] | Host]) -> Host:
 
 
 def _finite(*energies: Host) -> None:
-    if not all(np.isfinite(energy).all() for energy in energies) and not any(
-        np.isnan(e).any() for e in energies
-    ):
+    if not all(np.isfinite(energy).all() for energy in energies) and not any(np.isnan(e).any() for e in energies):
         raise NotApplicable  # the fields hold a forbidden label
 
 
@@ -107,18 +103,14 @@ def _brook(case: ModelCase) -> None:
     energy, log_prob, _ = _evaluate(case, _mixtures(case, [sites[:k] for k in range(len(sites) + 1)]))
     _finite(energy)
     chained = np.sum(log_prob[steps + 1, sites] - log_prob[steps, sites])
-    require_close(
-        "The log ratio of two fields, chained through the conditionals,", chained, energy[0] - energy[-1]
-    )
+    require_close("The log ratio of two fields, chained through the conditionals,", chained, energy[0] - energy[-1])
 
 
 def _markov(case: ModelCase) -> None:
     sites, near = case.sites(_BATCH - 1), case.neighbours()
     theta = _evaluate(case, _mixtures(case, [[], *(np.flatnonzero(~near[i]) for i in sites)]))[2]
     require_close(
-        "θ after every site but the neighbours changed",
-        theta[1 + np.arange(len(sites)), sites],
-        theta[0, sites],
+        "θ after every site but the neighbours changed", theta[1 + np.arange(len(sites)), sites], theta[0, sites]
     )
 
 
@@ -144,23 +136,18 @@ def _moebius(case: ModelCase) -> None:
     law, change = Restriction.whole(case.model, case.shape), _changes(case)
     numbers = np.flatnonzero(existing(case.model, case.shape))[law.pairs]
     declared = {
-        frozenset(pair): change[pair[0]] @ beta @ change[pair[1]]
-        for pair, beta in zip(numbers, law.matrices())
+        frozenset(pair): change[pair[0]] @ beta @ change[pair[1]] for pair, beta in zip(numbers, law.matrices())
     }
     for i, j in _pairs(case):
         energy = _evaluate(case, _mixtures(case, [[], [i], [j], [i, j]]))[0]
         _finite(energy)
         recovered = energy[1] + energy[2] - energy[0] - energy[3]
-        require_close(
-            f"The interaction of sites {i} and {j}", recovered, declared.get(frozenset((i, j)), 0.0)
-        )
+        require_close(f"The interaction of sites {i} and {j}", recovered, declared.get(frozenset((i, j)), 0.0))
     if len(three := case.sites(3)) == 3:
         subsets = [three[[bool(bits >> k & 1) for k in range(3)]] for bits in range(8)]
         energy = _evaluate(case, _mixtures(case, subsets))[0]
         signs = np.array([(-1) ** len(subset) for subset in subsets])
-        require_close(
-            f"The interaction of the three sites {three}", signs @ energy / (1 + np.abs(energy).max()), 0.0
-        )
+        require_close(f"The interaction of the three sites {three}", signs @ energy / (1 + np.abs(energy).max()), 0.0)
 
 
 def _rebuilt(case: ModelCase) -> None:
@@ -170,15 +157,11 @@ def _rebuilt(case: ModelCase) -> None:
     lattice, centre, family = Lattice(graph.offsets), np.array(graph.reach), model.family
 
     def conditional(neighbours: Mapping[Offset, Array]) -> list[Host]:
-        window = np.full(
-            (len(next(iter(neighbours.values()))), *(2 * centre + 1), *family.event_shape), family.vacant
-        )
+        window = np.full((len(next(iter(neighbours.values()))), *(2 * centre + 1), *family.event_shape), family.vacant)
         window = np.nan_to_num(window, nan=getattr(family, "interior", 0.0))
         for offset, values in neighbours.items():
             window[(slice(None), *(centre + offset))] = values
-        return [
-            np.asarray(theta)[(slice(None), *centre)] for theta in _conditionals(model.on(lattice), window)
-        ]
+        return [np.asarray(theta)[(slice(None), *centre)] for theta in _conditionals(model.on(lattice), window)]
 
     try:
         terms = terms_from_conditionals(family, lattice, conditional)
@@ -230,9 +213,7 @@ def _pseudo_likelihood(case: ModelCase) -> None:
             t.name: rng.normal(size=np.shape(t.value)) * (1.0 if k == term else 0.1)
             for k, t in enumerate(case.model.terms)
         }
-        score, curvature = map(
-            np.asarray, _slopes(case.model, case.shaped(patch.draws), patch.free, direction)
-        )
+        score, curvature = map(np.asarray, _slopes(case.model, case.shaped(patch.draws), patch.free, direction))
         name = case.model.terms[term].name
         require(
             curvature >= -1e-8 * (1 + np.abs(curvature).max()),
@@ -248,9 +229,7 @@ def _round_trip(case: ModelCase) -> None:
     for mine, theirs in zip(case.model.terms, loaded.terms, strict=True):
         require(bool(eqx.tree_equal(mine, theirs)), f"Term {mine.name!r} came back as {theirs}.")
     fields = case.fields(4)
-    require_close(
-        "The loaded model's energy", _evaluate(case, fields, loaded)[0], _evaluate(case, fields)[0], 0.0
-    )
+    require_close("The loaded model's energy", _evaluate(case, fields, loaded)[0], _evaluate(case, fields)[0], 0.0)
 
 
 LAWS = {

@@ -23,20 +23,13 @@ from mixedstate.terms import SiteTerm
 
 seeds = st.integers(0, 2**31 - 1)
 """Seeds for NumPy or JAX."""
-_unit = st.integers(-100, 100).map(
-    lambda hundredths: hundredths / 100
-)  # round values make readable counterexamples
+_unit = st.integers(-100, 100).map(lambda hundredths: hundredths / 100)  # round values make readable counterexamples
 
 
 def continuous_families() -> st.SearchStrategy[ms.AbstractContinuous]:
     """Each continuous family that the library ships, and some transformed ones."""
     plain = [ms.Gaussian(), ms.PositiveGaussian(), ms.Exponential(), ms.TruncatedExponential(2.0), ms.Gamma()]
-    others = [
-        ms.LogNormal(),
-        ms.Beta(),
-        ms.VectorGaussian(2),
-        ms.Transformed(ms.PositiveGaussian(), ms.Sqrt()),
-    ]
+    others = [ms.LogNormal(), ms.Beta(), ms.VectorGaussian(2), ms.Transformed(ms.PositiveGaussian(), ms.Sqrt())]
     return st.sampled_from([*plain, *others, ms.Transformed(ms.Gaussian(), ms.Asinh(0.5))])
 
 
@@ -44,9 +37,7 @@ def families() -> st.SearchStrategy[AbstractFamily]:
     """Families with no atom, one, several, or atoms only."""
     atoms = st.sampled_from([(0.0,), (0.0, 1.0), (0.0, "other")])
     mixed = st.builds(ms.MixedState, continuous_families(), atoms)
-    return (
-        mixed | continuous_families() | st.builds(ms.Categorical, st.integers(2, 4)) | st.just(ms.Bernoulli())
-    )
+    return mixed | continuous_families() | st.builds(ms.Categorical, st.integers(2, 4)) | st.just(ms.Bernoulli())
 
 
 @st.composite
@@ -54,8 +45,7 @@ def lattices(draw: st.DrawFn, ndim: int = 2, reach: int = 1) -> ms.Lattice:
     """Free or periodic lattices with any set of offsets up to a reach."""
     box = [e for e in itertools.product(range(-reach, reach + 1), repeat=ndim) if e > (0,) * ndim]
     return ms.Lattice(
-        draw(st.lists(st.sampled_from(box), min_size=1, max_size=6, unique=True)),
-        periodic=draw(st.booleans()),
+        draw(st.lists(st.sampled_from(box), min_size=1, max_size=6, unique=True)), periodic=draw(st.booleans())
     )
 
 
@@ -132,9 +122,7 @@ def parameters(
     states = len(family.atoms) + 1 if isinstance(family, ms.MixedState) else 1
     coordinates = Coordinates(held, sites, Summary(100.0 * states, 0.0, np.full(len(family.names), 100.0)))
     centre = Estimator(coordinates, 0.0).feasible(coordinates.start)
-    positive = coordinates.spread(
-        [isinstance(t, SiteTerm) and t.statistics[0][0] in family.positive for t in unset]
-    )
+    positive = coordinates.spread([isinstance(t, SiteTerm) and t.statistics[0][0] in family.positive for t in unset])
     known = coordinates.model_at(centre).integrability().known
     widths = coordinates.spread([1.0 if known or isinstance(term, SiteTerm) else 0.1 for term in unset])
 
@@ -142,9 +130,7 @@ def parameters(
     def build(raw: tuple[float, ...], seed: int) -> AutoModel:
         rng = np.random.default_rng(seed)
         move = coordinates.spread(raw) * widths
-        move *= np.where(
-            coordinates.spread([term.shared for term in unset]), 1, rng.uniform(0, 1.5, len(move))
-        )
+        move *= np.where(coordinates.spread([term.shared for term in unset]), 1, rng.uniform(0, 1.5, len(move)))
         move = np.where(positive & (centre > 0), centre * np.expm1(0.6 * move), move)
         edge = Estimator(coordinates, 0.0).feasible(centre + move)
         share = nearness
@@ -153,9 +139,7 @@ def parameters(
             share *= 0.8
         return model.with_params(coordinates.unflatten(coordinates.values(centre + share * (edge - centre))))
 
-    return st.builds(
-        build, st.tuples(*[_unit] * len(unset)), st.just(0) if all(t.shared for t in unset) else seeds
-    )
+    return st.builds(build, st.tuples(*[_unit] * len(unset)), st.just(0) if all(t.shared for t in unset) else seeds)
 
 
 @st.composite
@@ -167,9 +151,7 @@ def models(
     """Default models with valid values."""
     return draw(
         parameters(
-            AutoModel(
-                draw(families() if family is None else family), draw(graphs() if graph is None else graph)
-            )
+            AutoModel(draw(families() if family is None else family), draw(graphs() if graph is None else graph))
         )
     )
 

@@ -48,9 +48,7 @@ class _Points:
         self.half = max(shape) / 2
         self.step = max(round((matches.trust.size / _POINTS) ** 0.5), 1)
         self.terms = basis(shape, 2 * self.step).reshape(3, -1)
-        self.flow, self.trust = (
-            a[..., :: self.step, :: self.step].reshape(*a.shape[:-2], -1) for a in matches
-        )
+        self.flow, self.trust = (a[..., :: self.step, :: self.step].reshape(*a.shape[:-2], -1) for a in matches)
 
     def squared_errors(self, motions: Array) -> Array:
         errors = flows(motions, self.terms) - self.flow
@@ -86,9 +84,7 @@ class _Points:
 
         def step(_: Array, motions: Array) -> Array:
             nearest = self.squared_errors(motions).argmin(0)
-            return self.refitted(
-                motions, (nearest == jnp.arange(len(motions))[:, None]).astype(jnp.float32), 0.5
-            )
+            return self.refitted(motions, (nearest == jnp.arange(len(motions))[:, None]).astype(jnp.float32), 0.5)
 
         return lax.fori_loop(0, 6, step, motions)  # type: ignore[no-any-return]
 
@@ -102,9 +98,7 @@ def propose(matches: Matches, shape: Shape, count: int, key: Array, previous: Ar
     points, (place, size) = _Points(matches, shape), jax.random.split(key)
     centres = jax.random.choice(place, len(points.trust), (_CANDIDATES,), p=points.trust + 1e-6)
     radii = 0.06 * 10 ** jax.random.uniform(size, (_CANDIDATES, 1), jnp.float32)
-    near = jnp.exp(
-        -sum((points.terms[a] - points.terms[a, centres, None]) ** 2 for a in (1, 2)) / (2 * radii**2)
-    )
+    near = jnp.exp(-sum((points.terms[a] - points.terms[a, centres, None]) ** 2 for a in (1, 2)) / (2 * radii**2))
     shifts = jnp.zeros((_CANDIDATES, 2, 3), jnp.float32).at[:, :, 0].set(points.flow[:, centres].T)
     candidates = lax.fori_loop(0, 4, lambda _, motions: points.refitted(motions, near, 0.7), shifts)
     candidates = jnp.concatenate([candidates, shifts])

@@ -13,14 +13,7 @@ from mixedstate.inference.labels.field import pick
 from mixedstate.inference.labels.propagation import BeliefPropagation
 from mixedstate.models.labelling import Labeller, best_labels
 from mixedstate.models.motion_clusters import affine
-from mixedstate.models.motion_clusters.imaging import (
-    doubled,
-    edge_similarity,
-    gradient,
-    grid,
-    halved,
-    sampled,
-)
+from mixedstate.models.motion_clusters.imaging import doubled, edge_similarity, gradient, grid, halved, sampled
 from mixedstate.models.motion_clusters.matching import Matches, match, polished
 from mixedstate.models.potts import Potts
 
@@ -112,8 +105,7 @@ def _maximise(
         total = trust.sum() + 1e-6
         means = [(trust * image).sum() / total for image in (first, warped)]
         spreads = [
-            jnp.sqrt((trust * (image - mean) ** 2).sum() / total + 1)
-            for image, mean in zip((first, warped), means)
+            jnp.sqrt((trust * (image - mean) ** 2).sum() / total + 1) for image, mean in zip((first, warped), means)
         ]
         gain = spreads[0] / spreads[1]
         # Reweighted steps fall short, so they are lengthened.
@@ -147,9 +139,7 @@ def _needed(unary: Host, beliefs: Host, least: float) -> Host:
         np.moveaxis(unary[::2, ::2], -1, 0).reshape(len(beliefs), -1),
         best_labels(beliefs[:, ::2, ::2]).ravel(),
     )
-    totals = np.stack([np.bincount(labels, np.maximum(s, -1e6), len(beliefs)) for s in scores], axis=1) / len(
-        labels
-    )
+    totals = np.stack([np.bincount(labels, np.maximum(s, -1e6), len(beliefs)) for s in scores], axis=1) / len(labels)
     kept = np.ones(len(beliefs), bool)
     while kept.sum() > 1:
         losses = np.where(
@@ -175,9 +165,7 @@ def estimate(
     )
     level, labeller = _level(first, second, matches, 2), Labeller(engine or ENGINE)
     for _ in range(_ROUNDS):
-        beliefs = labeller(
-            Potts(_log_unary(level, motions, exposure, shares, spreads, shape, 2), level.coupling)
-        )
+        beliefs = labeller(Potts(_log_unary(level, motions, exposure, shares, spreads, shape, 2), level.coupling))
         motions, exposure = _maximise(level, motions, exposure, beliefs, shape, 2)
         shares, spreads = beliefs.mean((1, 2)) + 1e-4, _spreads(level, motions, beliefs, shape, 2)
     # Pixels that leave the frame are no reason for a cluster of their own.

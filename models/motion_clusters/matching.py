@@ -59,9 +59,7 @@ def mismatch(pair: Array, flow: Array) -> Array:
 def _borrowed(pair: Array, flow: Array, distances: tuple[int, ...]) -> Array:
     """Let each pixel take a neighbour's flow where that fits better, which mends outliers and edges."""
     width = max(distances)
-    steps = jnp.array(
-        [(d * i, d * j) for d in distances for i, j in ((0, 1), (1, 0), (0, -1), (-1, 0))], jnp.int32
-    )
+    steps = jnp.array([(d * i, d * j) for d in distances for i, j in ((0, 1), (1, 0), (0, -1), (-1, 0))], jnp.int32)
 
     def attempt(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         flow, cost = state
@@ -91,11 +89,7 @@ def _blocks(first: Array, second: Array, radius: int) -> tuple[Array, Array]:
         back_shift = lax.dynamic_update_slice(back_shift, jnp.where(new < old, k, old_shift), at)
         return jnp.minimum(new, cost), jnp.where(new < cost, k, shift), back_cost, back_shift
 
-    start = [
-        a
-        for like in (first, padded)
-        for a in (jnp.full_like(like, jnp.inf), jnp.zeros(like.shape, jnp.int32))
-    ]
+    start = [a for like in (first, padded) for a in (jnp.full_like(like, jnp.inf), jnp.zeros(like.shape, jnp.int32))]
     _, shift, _, back_shift = lax.fori_loop(jnp.int32(0), jnp.int32(side**2), attempt, tuple(start))
     down, right = shift // side, shift % side
     back = back_shift[jnp.arange(rows)[:, None] + down, jnp.arange(cols) + right]

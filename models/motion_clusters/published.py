@@ -55,10 +55,7 @@ class Published:
                 else np.reshape(self.velocities, (count, 2))
             )
         coupling = -np.log(0.1 if self.contrast is None else edge_similarity(first, self.contrast))
-        labeller, variances = (
-            Labeller(engine or ENGINE),
-            np.full(count, np.var(second - first) + 1, np.float32),
-        )
+        labeller, variances = (Labeller(engine or ENGINE), np.full(count, np.var(second - first) + 1, np.float32))
         for _ in range(max(self.iterations, 1)):
             unary = _log_unary(self, first, second, np.float32(shifts), variances)
             beliefs = labeller(Potts(unary, coupling * self.smoothness))
@@ -77,10 +74,7 @@ def _log_unary(method: Published, first: Array, second: Array, shifts: Array, va
     linear = _constraint(first, second, shifts) ** 2 / variances + jnp.log(variances)
     warped = sampled(second, x + shifts[:, 0, None, None], y + shifts[:, 1, None, None])[0]
     return jnp.moveaxis(
-        -0.5
-        * (method.gradient * linear + method.coherence * (warped - first) ** 2 / method.coherence_variance),
-        0,
-        -1,
+        -0.5 * (method.gradient * linear + method.coherence * (warped - first) ** 2 / method.coherence_variance), 0, -1
     )
 
 
@@ -88,8 +82,6 @@ def _log_unary(method: Published, first: Array, second: Array, shifts: Array, va
 def _maximise(first: Array, second: Array, beliefs: Array) -> tuple[Array, Array]:
     slopes = jnp.stack(gradient((first + second) / 2))
     normal = product("kij,aij,bij->kab", beliefs, slopes, slopes) + 1e-3 * jnp.eye(2, dtype=jnp.float32)
-    shifts = -jnp.linalg.solve(normal, product("kij,aij->ka", beliefs, slopes * (second - first))[..., None])[
-        ..., 0
-    ]
+    shifts = -jnp.linalg.solve(normal, product("kij,aij->ka", beliefs, slopes * (second - first))[..., None])[..., 0]
     variances = (beliefs * _constraint(first, second, shifts) ** 2).sum((1, 2)) / (beliefs.sum((1, 2)) + 1e-6)
     return shifts, jnp.maximum(variances, 0.25)

@@ -45,12 +45,9 @@ class Layers(Tabular):
         """Each cluster's motion at its own centre, with axes (pair, cluster, 2)."""
         weights = self.probabilities + 1e-12
         rows, cols = (
-            np.arange(n) @ weights.sum(axis) / weights.sum((1, 2))
-            for n, axis in zip(weights.shape[1:3], (2, 1))
+            np.arange(n) @ weights.sum(axis) / weights.sum((1, 2)) for n, axis in zip(weights.shape[1:3], (2, 1))
         )
-        return np.asarray(
-            np.einsum("pkab,pkb->pka", self.motions, np.stack([np.ones_like(rows), cols, rows], -1))
-        )
+        return np.asarray(np.einsum("pkab,pkb->pka", self.motions, np.stack([np.ones_like(rows), cols, rows], -1)))
 
     def to_table(self) -> Table:
         """One row for each pair and cluster."""
@@ -58,8 +55,7 @@ class Layers(Tabular):
         shares = [float(np.mean(self.labels[p] == k)) for p, k in zip(pairs, clusters)]
         right, down = self.velocities.reshape(-1, 2).T.round(3).tolist()
         return Table(
-            {"pair": pairs, "cluster": clusters, "share": shares, "right": right, "down": down},
-            "Motion clusters",
+            {"pair": pairs, "cluster": clusters, "share": shares, "right": right, "down": down}, "Motion clusters"
         )
 
 
@@ -120,9 +116,7 @@ def stream(
     for pair in pairs_of(clip):
         shape, key = pair.first.shape, jax.random.key(seed)
         if min(shape) < SMALLEST_SIDE:
-            raise DataError(
-                f"{clip.name}: frames of shape {shape} are too small; sides need {SMALLEST_SIDE} pixels"
-            )
+            raise DataError(f"{clip.name}: frames of shape {shape} are too small; sides need {SMALLEST_SIDE} pixels")
         if last is not None and pair.repeated:  # no evidence: the layers stay where they were
             yield Layers(last.labels, last.probabilities, 0 * last.motions, 0 * last.flow)
             continue
@@ -140,10 +134,7 @@ def stream(
             order = np.arange(len(motions))  # that of the starting velocities
         motions, labels = motions[order], np.argsort(order).astype(np.int32)[labels]
         last = Layers(
-            labels[None],
-            np.moveaxis(beliefs[order], 0, -1)[None],
-            affine.in_pixels(motions, shape)[None],
-            flow[None],
+            labels[None], np.moveaxis(beliefs[order], 0, -1)[None], affine.in_pixels(motions, shape)[None], flow[None]
         )
         yield last
         if count is None:  # a still opening does not settle the number

@@ -29,8 +29,5 @@ def crossing_figures(
     for t in range(frames):
         for label, (coat, start, sign) in enumerate(zip(coats, (0.3, 0.7), (1, -1)), 1):
             body = figure(start * shape[1] + sign * speed * t)
-            clip[t][body], labels[t][body] = (
-                ndimage.shift(coat, (0, sign * speed * t), mode="grid-wrap")[body],
-                label,
-            )
+            clip[t][body], labels[t][body] = (ndimage.shift(coat, (0, sign * speed * t), mode="grid-wrap")[body], label)
     return np.clip(np.rint(clip + rng.normal(0, noise, clip.shape)), 0, 255).astype(np.uint8), labels[:-1]

@@ -38,9 +38,7 @@ class Evidence(NamedTuple):
         """From channels with their weights."""
         shape = channels[0][0].values.shape
         if min(shape) < SMALLEST_SIDE:
-            raise DataError(
-                f"frames of shape {shape} are too small to segment; sides need {SMALLEST_SIDE} pixels"
-            )
+            raise DataError(f"frames of shape {shape} are too small to segment; sides need {SMALLEST_SIDE} pixels")
         side = min(max(4, math.ceil(math.sqrt(math.prod(shape) / _MOST_CELLS))), min(shape) // 4)
         cells = tuple(moments.by_cell(channel, side) for channel, _ in channels)
         return cls(tuple(n // side for n in shape), side, cells, tuple(weight for _, weight in channels))
@@ -54,9 +52,7 @@ class Evidence(NamedTuple):
         """Each class's mean moments, from weights with axes (class, cell), shrunk a little toward all cells'."""
         members = members + np.float32(2 / members.shape[1])
         members = members / members.sum(1, keepdims=True)
-        return [
-            (members @ m.reshape(len(m), -1)).reshape(-1, *m.shape[1:]).astype(float) for m in self.moments
-        ]
+        return [(members @ m.reshape(len(m), -1)).reshape(-1, *m.shape[1:]).astype(float) for m in self.moments]
 
     def costs(self, laws: Sequence[Host]) -> Host:
         """The negative log pseudo-likelihood of each cell under each class, with axes (class, cell).
@@ -103,9 +99,7 @@ def _boundary(labels: Host) -> Any:
     return sum((np.diff(labels, axis=axis) != 0).sum((-2, -1)) for axis in (-2, -1))
 
 
-def relabel(
-    evidence: Evidence, laws: Sequence[Host], start: Host, engine: Any, smoothness: float = 1.0
-) -> Partition:
+def relabel(evidence: Evidence, laws: Sequence[Host], start: Host, engine: Any, smoothness: float = 1.0) -> Partition:
     """The best labels for the given class laws."""
     costs, gain, engine = evidence.costs(laws), smoothness * evidence.smoothness, engine or GraphCut()
     field = Potts(-(costs - costs.min(0)).T.reshape(*evidence.grid, -1), gain)
@@ -114,23 +108,29 @@ def relabel(
     return Partition(labels, len(costs), float(energy))
 
 
-def search(evidence: Evidence, count: int | None, engine: Any, smoothness: float, seed: int) -> Partition:
-    """The best of many starts. With no count, classes are added while each gains enough."""
+def search(
+    evidence: Evidence, count: int | None, engine: Any, smoothness: float, seed: int, pairs: int = 1
+) -> Partition:
+    """The best of many starts. With no count, classes are added while each gains enough.
+
+    Chance splits gain less the more `pairs` the evidence averages, so less is then enough.
+    """
     if count is not None:
         return _search(evidence, count, engine, smoothness, np.random.default_rng(seed))
     best = search(evidence, 1, engine, smoothness, seed)
     for more in range(2, _MOST_CHOSEN + 1):
         trial = search(evidence, more, engine, smoothness, seed)
         gain = (best.energy - trial.energy) / (trial.labels.size * sum(evidence.weights))
-        if gain < (_WORTH_A_SPLIT if more == 2 else _WORTH_A_CLASS) or not trial.members.any(1).all():
+        if (
+            gain * math.sqrt(pairs) < (_WORTH_A_SPLIT if more == 2 else _WORTH_A_CLASS)
+            or not trial.members.any(1).all()
+        ):
             break
         best = trial
     return best
 
 
-def _search(
-    evidence: Evidence, count: int, engine: Any, smoothness: float, rng: np.random.Generator
-) -> Partition:
+def _search(evidence: Evidence, count: int, engine: Any, smoothness: float, rng: np.random.Generator) -> Partition:
     """Grow classes from many sets of random patches, then finish the best few with the label engine."""
     grid, starts = evidence.grid, 1 if count == 1 else max(_SEEDS // max(count, 3), _FINISHED)
     places, radius = np.indices(grid).reshape(2, -1), max(math.sqrt(math.prod(grid)) / 10, 1)
@@ -140,9 +140,7 @@ def _search(
     for labels in _grown(evidence, members, smoothness)[:_FINISHED]:
         partition = Partition(labels, count, math.inf)
         for _ in range(3):
-            partition = relabel(
-                evidence, evidence.laws(partition.members), partition.labels, engine, smoothness
-            )
+            partition = relabel(evidence, evidence.laws(partition.members), partition.labels, engine, smoothness)
         finished.append(partition)
     return min(finished, key=lambda partition: partition.energy)
 
@@ -158,9 +156,7 @@ def _grown(evidence: Evidence, members: Host, smoothness: float) -> Host:
         )
         labels = best_labels(-(down @ costs @ across).swapaxes(0, 1))
         members = one_hot(labels, count).swapaxes(0, 1)
-    return labels[
-        np.argsort((costs * members).sum((1, 2, 3)) + smoothness * evidence.smoothness * _boundary(labels))
-    ]
+    return labels[np.argsort((costs * members).sum((1, 2, 3)) + smoothness * evidence.smoothness * _boundary(labels))]
 
 
 def to_pixels(partition: Partition, side: int, shape: Shape) -> Host:
@@ -171,11 +167,8 @@ def to_pixels(partition: Partition, side: int, shape: Shape) -> Host:
         low = at.astype(int)
         return np.asarray(
             array[:, low]
-            + np.float32((at - low)[:, None])
-            * (array[:, np.minimum(low + 1, array.shape[1] - 1)] - array[:, low])
+            + np.float32((at - low)[:, None]) * (array[:, np.minimum(low + 1, array.shape[1] - 1)] - array[:, low])
         )
 
-    members = np.array(
-        [member + 2 * smoothed(member, 1) for member in one_hot(partition.labels, partition.classes)]
-    )
+    members = np.array([member + 2 * smoothed(member, 1) for member in one_hot(partition.labels, partition.classes)])
     return best_labels(stretch(stretch(members.swapaxes(1, 2), shape[1]).swapaxes(1, 2), shape[0]))

@@ -127,9 +127,7 @@ class Detector:
         return [self._next() for _ in range(len(self._waiting))]
 
     def _distance(self, first: Host, second: Host) -> float:
-        return float(
-            descriptors.model_divergence(first, second) if self._published else np.abs(first - second).mean()
-        )
+        return float(descriptors.model_divergence(first, second) if self._published else np.abs(first - second).mean())
 
     def _score(self, series: Host, at: int) -> float:
         before, after = series[max(at - _WINDOW, 0) : at], series[at : at + _WINDOW]
@@ -137,12 +135,9 @@ class Detector:
             return 0.0
         if self._published:
             across, within = (
-                np.median(descriptors.model_divergence(a[:, None], b))
-                for a, b in ((before, after), (before, before))
+                np.median(descriptors.model_divergence(a[:, None], b)) for a, b in ((before, after), (before, before))
             )
-            return float(
-                across / (within + np.median(descriptors.model_divergence(after[:, None], after)) + 1e-3)
-            )
+            return float(across / (within + np.median(descriptors.model_divergence(after[:, None], after)) + 1e-3))
         old, new = np.median(before, 0), np.median(after, 0)
         spread = np.sort(np.abs(np.concatenate([before - old, after - new])), 0)[:-1].mean(0)
         # A drift moves the wide medians apart, but only a step also moves the narrow ones.
@@ -157,9 +152,7 @@ class Detector:
         threshold = max(_THRESHOLD, _OVER_USUAL * usual) / self._sensitivity
         peak = at + int(np.argmax(scores))
         change = max(scores) > threshold and at >= _LEAST - 1 and self._onset(series, peak) <= at
-        reference, previous = (
-            vector if known is None else known for known in (self._reference, self._previous)
-        )
+        reference, previous = (vector if known is None else known for known in (self._reference, self._previous))
         time = None if pair.time is None else pair.time + (pair.interval or 0)
         score = max(scores) if change else scores[0]
         reading = Reading(
@@ -181,10 +174,7 @@ class Detector:
 
     def _onset(self, series: Host, peak: int) -> int:
         """The first pair near a peak from which none is like the past any more."""
-        old, new = (
-            np.median(series[max(peak - _WINDOW, 0) : peak], 0),
-            np.median(series[peak : peak + _WINDOW], 0),
-        )
+        old, new = (np.median(series[max(peak - _WINDOW, 0) : peak], 0), np.median(series[peak : peak + _WINDOW], 0))
         first = max(peak - 3, 0)
         gaps = [
             self._distance(v, old) - min(self._distance(v, new), self._distance(old, new))
@@ -194,12 +184,7 @@ class Detector:
 
 
 def watch(
-    frames: FrameSource,
-    *,
-    preset: str = "default",
-    mask: Host | None = None,
-    sensitivity: float = 1.0,
-    seed: int = 0,
+    frames: FrameSource, *, preset: str = "default", mask: Host | None = None, sensitivity: float = 1.0, seed: int = 0
 ) -> Iterator[Reading]:
     """`detect_changes` online: readings as the frames arrive, in constant memory."""
     clip, detector = read_frames(frames), Detector(preset, sensitivity, seed)
@@ -211,12 +196,7 @@ def watch(
 
 
 def detect_changes(
-    frames: FrameSource,
-    *,
-    preset: str = "default",
-    mask: Host | None = None,
-    sensitivity: float = 1.0,
-    seed: int = 0,
+    frames: FrameSource, *, preset: str = "default", mask: Host | None = None, sensitivity: float = 1.0, seed: int = 0
 ) -> Changes:
     """Find where the texture changes: at a cut, or when its motion becomes faster, slower or of another kind.
 

@@ -53,9 +53,7 @@ class Motion:
     @functools.cached_property
     def _local_flow(self) -> tuple[Host, Host, Host]:
         (gx, gy), change = self._slopes, self._change
-        xx, xy, yy, bx, by = (
-            smoothed(product, 2) for product in (gx * gx, gx * gy, gy * gy, gx * change, gy * change)
-        )
+        xx, xy, yy, bx, by = (smoothed(product, 2) for product in (gx * gx, gx * gy, gy * gy, gx * change, gy * change))
         xx, yy = xx + 2 * _LEVEL**2, yy + 2 * _LEVEL**2
         determinant = np.maximum(xx * yy - xy * xy, _LEVEL**4)
         right, down = (xy * by - yy * bx) / determinant, (xy * bx - xx * by) / determinant
@@ -75,10 +73,7 @@ class Motion:
     def normal(self) -> Channel:
         """Normal flow, likewise."""
         return Channel(
-            np.arcsinh(
-                10 * _FLOW.flow(lambda at: (self._total[at], self._change[at]), self._total.shape, 0.0)
-            ),
-            NEAR,
+            np.arcsinh(10 * _FLOW.flow(lambda at: (self._total[at], self._change[at]), self._total.shape, 0.0)), NEAR
         )
 
     @property

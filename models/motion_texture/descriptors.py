@@ -24,14 +24,9 @@ def describe(pair: Pair, regions: Sequence[Host]) -> Host:
     """A row for each boolean region, then one for all of them together."""
     frames, parts = pair.standardised(), []
     if min(pair.first.shape) < SMALLEST_SIDE:
-        raise DataError(
-            f"frames of shape {pair.first.shape} are too small; sides need {SMALLEST_SIDE} pixels"
-        )
+        raise DataError(f"frames of shape {pair.first.shape} are too small; sides need {SMALLEST_SIDE} pixels")
     for scale in range(SCALES):
-        motion, sites = (
-            Motion(*frames),
-            [np.flatnonzero(region[:: 2**scale, :: 2**scale]) for region in regions],
-        )
+        motion, sites = (Motion(*frames), [np.flatnonzero(region[:: 2**scale, :: 2**scale]) for region in regions])
         sizes = np.array([*map(len, sites), sum(map(len, sites))])
         for name in CHANNELS:
             channel = getattr(motion, name)
@@ -67,9 +62,7 @@ def describe_model(model: AutoModel, seed: int) -> Host:
     """The published description: a model's parameters φ, then its simulated statistics per site μ."""
     engine = inference.Simulation(chains=2, draws=25, sweeps=200)
     means = engine.mean_statistics(model, _SIMULATED, jax.random.key(seed))
-    return np.array(
-        [*model.params.values(), *(means[name].mean() / np.prod(_SIMULATED) for name in model.params)]
-    )
+    return np.array([*model.params.values(), *(means[name].mean() / np.prod(_SIMULATED) for name in model.params)])
 
 
 def model_divergence(first: Host, second: Host) -> Host:

@@ -29,11 +29,7 @@ class PairFit(NamedTuple):
     def to_record(self) -> dict[str, Any]:
         """As plain data."""
         empty = {"params": None, "stderr": None, "status": "no motion"}
-        return {
-            "frame": self.frame,
-            "time": self.time,
-            **(empty if self.fit is None else self.fit.to_record()),
-        }
+        return {"frame": self.frame, "time": self.time, **(empty if self.fit is None else self.fit.to_record())}
 
 
 def fit_clip(frames: FrameSource, *, mask: Host | None = None, measurement: Measurement | None = None) -> Fit:
@@ -68,9 +64,7 @@ def fit_pairs(
     """A model for each pair in turn, started from the one before."""
     model, measure, clip, moved = MotionTexture(), measurement or Measurement(), read_frames(frames), False
     for pair, flow in prefetched((pair, measure(pair)) for pair in pairs_of(clip)):
-        moves = (
-            flow.any() if mask is None or np.shape(mask) != flow.shape else flow[np.asarray(mask, bool)].any()
-        )
+        moves = flow.any() if mask is None or np.shape(mask) != flow.shape else flow[np.asarray(mask, bool)].any()
         result = fit(model, flow, mask=mask) if moves and not pair.repeated else None
         model = model if result is None or result.undetermined else result.model
         moved |= result is not None
@@ -89,6 +83,4 @@ def require_same_settings(ours: dict[str, Any] | None, theirs: dict[str, Any] | 
     if ours is not None and theirs is not None and ours != theirs:
         keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
         changes = ", ".join(f"{key} {ours.get(key)} against {theirs.get(key)}" for key in keys)
-        raise DataError(
-            f"{what} were measured with different settings ({changes}), so they cannot be compared"
-        )
+        raise DataError(f"{what} were measured with different settings ({changes}), so they cannot be compared")

@@ -67,9 +67,7 @@ class Measurement:
         squared = gx * gx + gy * gy
         own = (slice(self.window // 2, -(self.window // 2) or None),) * 2
         energy, slope = window_sums(squared, self.window), np.sqrt(squared[own])
-        push = (
-            window_sums(change * gx, self.window) * gx[own] + window_sums(change * gy, self.window) * gy[own]
-        )
+        push = window_sums(change * gx, self.window) * gx[own] + window_sums(change * gy, self.window) * gy[own]
         push /= -np.maximum(slope, _FLAT)
         speed = push / np.maximum(energy, max(self.floor * self.window, _FLAT) ** 2)
         moving = (np.abs(speed) >= self.dead_band) & (slope > _FLAT)
@@ -95,8 +93,7 @@ def noise_level(first: Host, second: Host, scale: Scale) -> float:
     rows, cols = (n // side for n in first.shape)
     step = max(rows * cols // 300, 1)
     scenes, blocks = (
-        scale(frame[: rows * side, : cols * side].reshape(rows, side, cols, side)[::step])
-        for frame in (first, second)
+        scale(frame[: rows * side, : cols * side].reshape(rows, side, cols, side)[::step]) for frame in (first, second)
     )
     blocks -= scenes
     sizes = np.abs(blocks)

@@ -34,11 +34,7 @@ class FitJob(Job):
     def __call__(self, path: FrameSource) -> dict[str, Any]:
         frames, mask = self.selection.frames(path), self.selection.region(path)
         if self.per_frame:
-            fits = {
-                "pairs": [
-                    pair.to_record() for pair in fit_pairs(frames, mask=mask, measurement=self.measurement)
-                ]
-            }
+            fits = {"pairs": [pair.to_record() for pair in fit_pairs(frames, mask=mask, measurement=self.measurement)]}
         else:
             fits = fit_clip(frames, mask=mask, measurement=self.measurement).to_record()
         return {**fits, "measurement": settings_of(frames, self.measurement)}
@@ -54,9 +50,7 @@ class ChangesJob(Job):
 
     def __call__(self, path: FrameSource) -> dict[str, Any]:
         frames, mask = self.selection.frames(path), self.selection.region(path)
-        found = detect_changes(
-            frames, preset=self.preset, mask=mask, sensitivity=self.sensitivity, seed=self.seed
-        )
+        found = detect_changes(frames, preset=self.preset, mask=mask, sensitivity=self.sensitivity, seed=self.seed)
         return {"frames": found.frames, "times": found.times}
 
 
@@ -79,9 +73,7 @@ class RecognizeJob:
 
     def __init__(self, recognizer: "Recognizer", selection: Selection | None = None) -> None:
         self._recognizer = recognizer
-        selection = selection or Selection(
-            **{key: recognizer.settings_[key] for key in ("downscale", "stride")}
-        )
+        selection = selection or Selection(**{key: recognizer.settings_[key] for key in ("downscale", "stride")})
         self._describe = DescribeJob(selection, recognizer.preset, recognizer.seed)
         self._digest = hashlib.sha256(to_json(recognizer.to_record()).encode()).hexdigest()
 
@@ -90,13 +82,9 @@ class RecognizeJob:
 
         (distances,) = self._recognizer.distances([Described.from_record(self._describe(path))])
         ranking = [
-            {"class": self._recognizer.classes_[k].item(), "distance": distances[k]}
-            for k in np.argsort(distances)
+            {"class": self._recognizer.classes_[k].item(), "distance": distances[k]} for k in np.argsort(distances)
         ]
-        return {
-            "class": ranking[0]["class"] if self._recognizer.is_known(distances) else None,
-            "ranking": ranking,
-        }
+        return {"class": ranking[0]["class"] if self._recognizer.is_known(distances) else None, "ranking": ranking}
 
     def __repr__(self) -> str:
         return f"RecognizeJob({self._digest}, {self._describe})"

@@ -46,18 +46,12 @@ class Metric(NamedTuple):
             (1 - shrinkage) * within / scale / scale[:, None] + shrinkage * np.eye(len(scale))
         )
         whitening = (axes / np.sqrt(values)) @ axes.T / scale[:, None]
-        return cls(
-            np.round(whitening, 4), 2 if len(set(classes)) < len(classes) else 1
-        )  # rounded for small files
+        return cls(np.round(whitening, 4), 2 if len(set(classes)) < len(classes) else 1)  # rounded for small files
 
     def to_classes(self, vector: Host, examples: Sequence[Host]) -> Host:
         """The distance to each class: mostly to its mean, and partly to its nearest clip."""
 
         def norm(differences: Host) -> Host:
-            return np.asarray(
-                np.mean(np.abs(differences @ self.whitening) ** self.power, axis=-1) ** (1 / self.power)
-            )
+            return np.asarray(np.mean(np.abs(differences @ self.whitening) ** self.power, axis=-1) ** (1 / self.power))
 
-        return np.array(
-            [(2 * norm(clips.mean(0) - vector) + norm(clips - vector).min()) / 3 for clips in examples]
-        )
+        return np.array([(2 * norm(clips.mean(0) - vector) + norm(clips - vector).min()) / 3 for clips in examples])

@@ -32,9 +32,7 @@ def by_cell(channel: Channel, side: int) -> Host:
     z = z[:, : rows * side, : cols * side]
     # Moving each row of a cell as one item is several times faster than moving its numbers singly.
     strips = np.ascontiguousarray(z).view(f"V{4 * side}").reshape(len(z), rows, side, cols)
-    cells = (
-        np.ascontiguousarray(strips.transpose(1, 3, 0, 2)).view(np.float32).reshape(rows * cols, len(z), -1)
-    )
+    cells = np.ascontiguousarray(strips.transpose(1, 3, 0, 2)).view(np.float32).reshape(rows * cols, len(z), -1)
     return np.asarray(cells @ np.ascontiguousarray(cells.swapaxes(1, 2) * np.float32(1 / side**2)))
 
 
@@ -47,9 +45,7 @@ def by_region(channel: Channel, regions: list[Host]) -> Host:
 def regress(moments: Host) -> tuple[Host, Host]:
     """The weights that turn z into the residual, and the residual's variance. Leading axes are kept."""
     size, count = moments.shape[-1], moments[..., 1, 1] + 1e-9
-    ridge = (1e-4 * moments[..., :1, :1] + 1e-9) * np.diag([1e-6] + [1.0] * (size - 2)) + 1e-12 * np.eye(
-        size - 1
-    )
+    ridge = (1e-4 * moments[..., :1, :1] + 1e-9) * np.diag([1e-6] + [1.0] * (size - 2)) + 1e-12 * np.eye(size - 1)
     slopes = np.linalg.solve(moments[..., 1:, 1:] + ridge, moments[..., 1:, :1])[..., 0]
     weights = np.concatenate([np.ones_like(slopes[..., :1]), -slopes], axis=-1)
     return weights, np.maximum(np.einsum("...a,...ab,...b", weights, moments, weights), 0) / count + 1e-4

@@ -69,9 +69,7 @@ class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if check_preset(self.preset):
             vector = descriptors.describe_model(fit_clip(frames, mask=mask).model, self.seed)
             return Described(Observed(vector, np.zeros((1, 1))), settings_of(frames, Measurement()))
-        return Described(
-            _observe(frames, mask), {"downscale": frames.downscale, "stride": frames.numbers.step}
-        )
+        return Described(_observe(frames, mask), {"downscale": frames.downscale, "stride": frames.numbers.step})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -84,9 +82,7 @@ def _observe(frames: Frames, mask: Host | None) -> Observed:
     for pair in pairs_of(frames):
         if not (pair.repeated or pair.uneven):
             if mask is not None and (np.shape(mask) != pair.first.shape or not np.any(mask)):
-                raise DataError(
-                    f"{frames.name}: the mask must have shape {pair.first.shape} and not be empty"
-                )
+                raise DataError(f"{frames.name}: the mask must have shape {pair.first.shape} and not be empty")
             regions = regions or descriptors.quadrants(
                 np.ones(pair.first.shape, bool) if mask is None else np.asarray(mask, bool)
             )
@@ -95,9 +91,7 @@ def _observe(frames: Frames, mask: Host | None) -> Observed:
     if not count:
         raise DataError(f"{frames.name}: nothing moves in this clip, so it has no texture to recognise")
     vector, offsets = total[-1] / count, (total[:-1] - total[-1]) / count
-    return Observed.of(
-        vector, offsets.T @ offsets / len(offsets) + products / count - np.outer(vector, vector)
-    )
+    return Observed.of(vector, offsets.T @ offsets / len(offsets) + products / count - np.outer(vector, vector))
 
 
 def _listed(clips: Any) -> Iterable[Any]:
@@ -153,17 +147,13 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             require_same_settings(settings := settings or own, own, "the training clips")
             vectors, scatter = [*vectors, observed.vector], scatter + observed.spread.T @ observed.spread
         if not vectors or np.shape(y) != (len(vectors),):
-            raise DataError(
-                f"need one class name for each of one or more clips, not {np.size(y)} for {len(vectors)}"
-            )
+            raise DataError(f"need one class name for each of one or more clips, not {np.size(y)} for {len(vectors)}")
         self.classes_, numbers = np.unique(np.asarray(y), return_inverse=True)
         self.settings_ = dict(settings or {})
         self.examples_ = [np.array(vectors)[numbers == k] for k in range(len(self.classes_))]
         published = check_preset(self.preset)
         self.metric_ = (
-            None
-            if published
-            else Metric.learn(np.array(vectors), numbers, scatter / len(vectors), self.shrinkage)
+            None if published else Metric.learn(np.array(vectors), numbers, scatter / len(vectors), self.shrinkage)
         )
         self.threshold_ = self._calibrate()
         return self
@@ -181,9 +171,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 others = [*self.examples_[:k], *self.examples_[k + 1 :]]
                 rivals += [self._distances(clips[n], others).min()] if others else []
                 own += [self._distances(clips[n], [np.delete(clips, n, 0)])[0]] if len(clips) > 1 else []
-        return float(
-            max(_REACH * np.median(rivals) if rivals else 1.0, 1.2 * np.quantile(own, 0.9) if own else 0.0)
-        )
+        return float(max(_REACH * np.median(rivals) if rivals else 1.0, 1.2 * np.quantile(own, 0.9) if own else 0.0))
 
     def distances(self, clips: Iterable["FrameSource | Described"]) -> Host:
         """From each clip, by row, to each of `classes_`."""
@@ -213,17 +201,13 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         (distances,) = self.distances([clip])
         order = np.argsort(distances)
         notes = [] if self.is_known(distances) else ["None of these is near enough to be believed."]
-        return Table(
-            {"class": self.classes_[order].tolist(), "distance": distances[order].tolist()}, notes=notes
-        )
+        return Table({"class": self.classes_[order].tolist(), "distance": distances[order].tolist()}, notes=notes)
 
     def plot_confusion(self, clips: Iterable[FrameSource], y: Sequence[Any], ax: Any = None) -> Any:
         """Draw how often each true class is given each answer."""
         from sklearn.metrics import ConfusionMatrixDisplay
 
-        truth, answers = (
-            [str(name).replace("$", r"\$") for name in names] for names in (y, self.predict(clips))
-        )
+        truth, answers = ([str(name).replace("$", r"\$") for name in names] for names in (y, self.predict(clips)))
         return ConfusionMatrixDisplay.from_predictions(
             truth, answers, ax=ax, cmap="Blues", colorbar=False, xticks_rotation=45
         ).ax_
@@ -236,8 +220,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             "measurement": self.settings_,
             "threshold": self.threshold_,
             "classes": [
-                {"name": name, "examples": clips}
-                for name, clips in zip(self.classes_.tolist(), self.examples_)
+                {"name": name, "examples": clips} for name, clips in zip(self.classes_.tolist(), self.examples_)
             ],
             "metric": None if self.metric_ is None else self.metric_._asdict(),
         }

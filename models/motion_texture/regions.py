@@ -94,9 +94,7 @@ class _Class:
             return self
         if not x[region].any():  # a still region: a few faint specks give it a model that is all but zero
             x = np.where(
-                np.random.default_rng(0).random(x.shape) < 5 / region.sum(),
-                np.float32(np.abs(x).max() / 100),
-                0,
+                np.random.default_rng(0).random(x.shape) < 5 / region.sum(), np.float32(np.abs(x).max() / 100), 0
             )
             x.flat[np.argmax(region)] = x.max() / 2 or 1.0
         fitted = inference.fit(self.model, x, mask=region, ridge=0.1)
@@ -113,15 +111,11 @@ class _Class:
             if form == "published" and mixed:
                 zeros = (
                     self.zeros
-                    or MixedGaussianLaw.of(
-                        inference.sample(jax.random.key(0), torus, (128, 128), sweeps=500)
-                    ).rho
+                    or MixedGaussianLaw.of(inference.sample(jax.random.key(0), torus, (128, 128), sweeps=500)).rho
                 )
                 self.charge = -math.log(zeros)
             else:
-                engine = (
-                    inference.ClampedSite(chains=32) if mixed else inference.ThermodynamicIntegration(15, 256)
-                )
+                engine = inference.ClampedSite(chains=32) if mixed else inference.ThermodynamicIntegration(15, 256)
                 self.charge = inference.log_partition(torus, _TORUS, engine=engine).value / math.prod(_TORUS)
         return self.charge
 
@@ -148,9 +142,7 @@ def _relabel(x: Host, classes: Sequence[_Class], labels: Host | None, energy: En
         for k in usable:
             unary[..., k] = -_site_potentials(classes[k].model, x) - classes[k].per_site(energy.form)
             coupling[..., k] -= _edge_potentials(classes[k].model, x)
-    return best_labels(
-        Labeller.from_labels(engine, labels)(Potts(unary, coupling, graph=Lattice(graph.offsets)))
-    )
+    return best_labels(Labeller.from_labels(engine, labels)(Potts(unary, coupling, graph=Lattice(graph.offsets))))
 
 
 def _start(x: Host, count: int | None, energy: Energy, seed: int) -> tuple[Host, int]:
@@ -178,10 +170,6 @@ def _medoid_blocks(x: Host, count: int, side: int, seed: int) -> Host:
     )
     labels, medoids = cluster(np.maximum(distances, 0), count, seed)
     diameters = np.array([distances[np.ix_(labels == k, labels == k)].max(initial=0) for k in range(count)])
-    labels = np.where(
-        distances[np.arange(len(labels)), medoids[labels]] <= 0.3 * diameters[labels] + 1e-12, labels, -1
-    )
+    labels = np.where(distances[np.arange(len(labels)), medoids[labels]] <= 0.3 * diameters[labels] + 1e-12, labels, -1)
     blocks = np.kron(labels.reshape(rows, cols), np.ones((side, side), np.int32))
-    return np.pad(blocks, [(0, n - m) for n, m in zip(x.shape, blocks.shape)], constant_values=-1).astype(
-        np.int32
-    )
+    return np.pad(blocks, [(0, n - m) for n, m in zip(x.shape, blocks.shape)], constant_values=-1).astype(np.int32)

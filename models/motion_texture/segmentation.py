@@ -49,9 +49,7 @@ class Segmentation(Tabular):
     n_textures: int
 
     def _totals(self) -> list[Host]:
-        return [
-            np.bincount(self.labels.ravel(), w, self.n_textures) for w in (None, self.motion.ravel() == 0)
-        ]
+        return [np.bincount(self.labels.ravel(), w, self.n_textures) for w in (None, self.motion.ravel() == 0)]
 
     @property
     def still(self) -> Host:
@@ -72,11 +70,7 @@ class Segmentation(Tabular):
 def region_table(sizes: Host, zeros: Host) -> Table:
     """A summary from each class's count of pixels, and of those that do not move."""
     zeros = zeros / np.maximum(sizes, 1)
-    columns = {
-        "label": list(range(len(sizes))),
-        "share": (sizes / sizes.sum()).tolist(),
-        "zeros": zeros.tolist(),
-    }
+    columns = {"label": list(range(len(sizes))), "share": (sizes / sizes.sum()).tolist(), "zeros": zeros.tolist()}
     return Table({**columns, "note": ["still" if share >= STILL else "" for share in zeros]}, "Textures")
 
 

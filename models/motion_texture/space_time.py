@@ -66,11 +66,7 @@ def follow_regions(
     """
     clip = read_frames(frames)
     return history_of(
-        clip,
-        segment_pairs(clip, n_textures, preset=preset, engine=engine, seed=seed),
-        recognizer,
-        preset,
-        seed,
+        clip, segment_pairs(clip, n_textures, preset=preset, engine=engine, seed=seed), recognizer, preset, seed
     )
 
 
@@ -83,9 +79,7 @@ def history_of(
     names: dict[tuple[int, int], Any] = {}
     for pair, labels, count in steps:
         for label in range(count):
-            interior = (
-                smoothed((labels == label).astype(np.float32), 3) > 0.95
-            )  # a border belongs to neither texture
+            interior = smoothed((labels == label).astype(np.float32), 3) > 0.95  # a border belongs to neither texture
             if interior.sum() >= _FEWEST_PIXELS:
                 readings[label] += detectors[label].update(pair, interior)
                 if recognizer is not None and not pair.repeated:
@@ -98,9 +92,7 @@ def history_of(
             for start, end in zip(
                 starts, [*(frame - clip.numbers.step for frame in found.frames), found.readings[-1].frame]
             ):
-                votes = collections.Counter(
-                    names[label, t] for t in range(start + 1, end + 1) if (label, t) in names
-                )
+                votes = collections.Counter(names[label, t] for t in range(start + 1, end + 1) if (label, t) in names)
                 episodes.append(Episode(label, start, end, votes.most_common(1)[0][0] if votes else None))
     return History(changes, episodes)
 

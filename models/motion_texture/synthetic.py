@@ -25,9 +25,7 @@ MOTIONS = {
 }
 
 
-def render(
-    kind: str, frames: int = 12, shape: Shape = (120, 160), *, noise: float = 1.0, seed: int = 0
-) -> Host:
+def render(kind: str, frames: int = 12, shape: Shape = (120, 160), *, noise: float = 1.0, seed: int = 0) -> Host:
     """A uint8 clip of a random pattern that moves as "waves", "leaves" or "steam", or is "still".
 
     Every kind looks the same in a single frame, so only motion tells them apart.
@@ -43,9 +41,7 @@ def render(
     pattern = 128 + 30 * smooth(shape, (1.6, 1.6)) + 15 * smooth(shape, (6, 6))
     size, widths = (frames + 8, *shape), (motion.memory, *motion.patch)
     active = np.clip(2 * (smooth(size, (1.5, 2, 2)) - motion.rest), 0, 1)
-    shifts = np.stack(
-        [sway * 1.4 * motion.memory * smooth(size, widths) * active for sway in motion.sway], axis=1
-    )
+    shifts = np.stack([sway * 1.4 * motion.memory * smooth(size, widths) * active for sway in motion.sway], axis=1)
     clip = [
         ndimage.map_coordinates(pattern, np.indices(shape) + shift, order=3, mode="reflect")
         for shift in shifts[:frames]
@@ -54,11 +50,7 @@ def render(
 
 
 def render_scene(
-    kinds: tuple[str, str] = ("waves", "leaves"),
-    frames: int = 12,
-    shape: Shape = (120, 160),
-    *,
-    seed: int = 0,
+    kinds: tuple[str, str] = ("waves", "leaves"), frames: int = 12, shape: Shape = (120, 160), *, seed: int = 0
 ) -> tuple[Host, Host]:
     """A disc of the second texture that drifts across the first: the clip, and each pair's true labels."""
     rows, cols = np.indices(shape)

@@ -29,11 +29,7 @@ def _evidence(pairs: Iterator[Pair]) -> Iterator[tuple[Pair, Evidence | None]]:
         motion = Motion(*pair.standardised())
         pattern = motion.pattern
         flows = [motion.down, motion.right]
-        channels = [
-            (pattern._replace(offsets=WIDE), 1.0),
-            (motion.normal, 0.5),
-            *((flow, 0.12) for flow in flows),
-        ]
+        channels = [(pattern._replace(offsets=WIDE), 1.0), (motion.normal, 0.5), *((flow, 0.12) for flow in flows)]
         levels = zip([*flows, motion.strength, motion.speed], (0.12, 0.06, 0.08, 0.04))
         channels += [(channel._replace(offsets=()), weight) for channel, weight in levels]
         if earlier is not None:  # how the pattern persists, and which way it drifts
@@ -44,9 +40,7 @@ def _evidence(pairs: Iterator[Pair]) -> Iterator[tuple[Pair, Evidence | None]]:
         yield pair, Evidence.of(channels)
 
 
-def follow(
-    pairs: Iterator[Pair], count: int | None, engine: Any, seed: int
-) -> Iterator[tuple[Pair, Host, int]]:
+def follow(pairs: Iterator[Pair], count: int | None, engine: Any, seed: int) -> Iterator[tuple[Pair, Host, int]]:
     """Each pair with its labels and the number of classes.
 
     The classes are found on the first few pairs together. After that each pair starts from the last
@@ -67,7 +61,7 @@ def follow(
     pooled = first
     for n, evidence in enumerate(later, 2):
         pooled = pooled.blended(evidence, 1 / n)
-    partition = cells.search(pooled, count, engine, 1.0, seed)
+    partition = cells.search(pooled, count, engine, 1.0, seed, 1 + len(later))
     rank = np.argsort(np.argsort(-partition.members.sum(1), kind="stable"))
     partition = partition._replace(labels=rank[partition.labels].astype(np.int32))
     laws, recent = pooled.laws(partition.members), first.blended(pooled, _MEMORY)
@@ -92,6 +86,4 @@ def _absorb(
     # An empty class keeps its law, so that its texture is recognised if it returns.
     rates = np.where(sizes == 0, 0, np.where(changed, 1, _RATE))[:, None, None]
     memory = np.where(changed, 0, _MEMORY)[partition.labels.ravel()]
-    return evidence.blended(recent, memory), [
-        law + rates * (latest - law) for law, latest in zip(laws, fresh)
-    ]
+    return evidence.blended(recent, memory), [law + rates * (latest - law) for law, latest in zip(laws, fresh)]

@@ -1,0 +1,28 @@
+site_name: mixedstate
+site_description: Mixed-state Markov random fields on JAX
+theme:
+  name: material
+  font: false
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
+hooks: [docs/hooks.py]
+exclude_docs: hooks.py
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [build/installed]
+          options:
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            filters: ["!^_"]
+            show_root_heading: true
+            show_source: false
+            members_order: source
+nav:
+  - Quick start: index.md
+  - Tutorials: [tutorials/define.md, tutorials/verify.md, tutorials/video.md]
+  - How to: [engines.md, extending.md, scaling.md]
+  - Reference: [theory.md, methods.md, formats.md, commands.md, api.md, benchmarks.md]
