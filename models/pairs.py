@@ -12,7 +12,7 @@ from mixedstate.arrays import Host
 from mixedstate.errors import DataError
 from mixedstate.io.frames import Frames
 
-_AHEAD = 3
+_AHEAD = 5
 _REPEAT_SHARE = 0.15
 _UNEVEN = 1.6
 
@@ -73,7 +73,7 @@ def thinned(frame: Host) -> Host:
 
 
 def pairs_of(frames: Frames) -> Iterator[Pair]:
-    """Each pair in turn. It reads three frames ahead, to tell a repeat from a scene that comes to rest."""
+    """Each pair in turn. It reads five frames ahead, to tell a repeat from a scene that comes to rest."""
     raw = _raw_pairs(frames)
     waiting = collections.deque(itertools.islice(raw, _AHEAD))
     if not waiting:
@@ -85,7 +85,9 @@ def pairs_of(frames: Frames) -> Iterator[Pair]:
         for later in itertools.islice(raw, 1):
             waiting.append(later)
             intervals.extend(filter(None, [later[0].interval]))
-        around = min(max(side, default=0.0) for side in (changes, [c for _, c in waiting]))
+        sides = [sorted(side) for side in (changes, [c for _, c in waiting])]
+        # With only one side to judge by, it takes two large changes: one could be a cut.
+        around = min(side[-1] for side in sides) if all(sides) else [0.0, 0.0, *sides[0], *sides[1]][-2]
         repeated = change < _REPEAT_SHARE * around or (change == 0 and np.array_equal(pair.first, pair.second))
         ratio = pair.interval / statistics.median_low(intervals) if pair.interval else 1.0
         changes.append(change)

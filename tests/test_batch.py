@@ -3,9 +3,11 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 from media import write_video
+from PIL import Image
 
 import mixedstate as ms
 from mixedstate import io
@@ -37,6 +39,18 @@ def test_a_rerun_skips_what_is_done_and_unchanged(tmp_path):
     assert [record["length"] for record in io.process(Length(2), paths[:1], results=results)] == [2]
     assert (tmp_path / "calls").read_text() == "abcd" + "bd" + "a"
     assert len([json.loads(line) for line in results.read_text().splitlines()]) == 7
+
+
+def test_a_rerun_sees_a_changed_mask_and_more_frames(tmp_path):
+    clip, mask = mt.render("steam", 3, (32, 32)), tmp_path / "mask.npy"
+    job, sites = mt.FitJob(io.Selection(mask=str(mask))), []
+    for frames, rows in (([0, 1], 16), ([], 24), ([2], None)):
+        for t in frames:
+            Image.fromarray(clip[t]).save(tmp_path / f"f{t}.png")
+        if rows:
+            np.save(mask, np.indices((32, 32))[0] < rows)
+        sites += [record["sites"] for record in io.process(job, [tmp_path / "f*.png"], results=tmp_path / "r.jsonl")]
+    assert sites == [16 * 32, 24 * 32, 48 * 32]
 
 
 def test_another_kind_of_file_is_not_appended_to(tmp_path):

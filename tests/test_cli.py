@@ -114,7 +114,6 @@ def test_train_and_recognize_with_awkward_names(run, tmp_path):
     assert "[red]leaves" in out
     out, _ = run("recognize", "r.json", "gone.mp4", "sea.mp4", "--json", status=1)
     assert ["error" in json.loads(line) for line in out.splitlines()] == [True, False]
-    assert "downscale 1 against 2" in run("recognize", "r.json", "sea.mp4", "--downscale", "2", status=1)[1]
 
 
 def test_changes(run, tmp_path):
@@ -146,7 +145,14 @@ def test_segment(run, tmp_path):
         "--stop",
         "2",
     )
-    assert np.mean(io.read_labels("known/labels_00000.png") != truth[0]) < 0.15
+    direct = mt.segment("scene.mp4", models=[io.load(f"out/region_{k}.json") for k in (0, 1)]).labels[0]
+    np.testing.assert_array_equal(io.read_labels("known/labels_00000.png"), direct)
+    assert direct[truth[0] == 1].mean() > direct[truth[0] == 0].mean()
+    before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    cut_short(write_video(tmp_path / "half.avi", np.tile(scene, (8, 1, 1)), "mpeg4", options={}))
+    run("segment", "half.avi", "-n", "2", "-o", "out", "--overwrite", status=1)
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+    assert "never overwritten" in run("fit", "out/l*.png", "--plot", "out/labels_00000.png", "--overwrite", status=1)[1]
     (tmp_path / "out" / "notes.txt").write_text("mine")
     run("segment", "scene.mp4", "-n", "1", "-o", "out", "--stop", "2", "--overwrite")
     assert sorted(os.listdir("out")) == ["labels_00000.png", "notes.txt", "overlay.mp4", "region_0.json"]

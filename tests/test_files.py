@@ -20,6 +20,7 @@ FIELD = np.array([[0, 1.5, np.nan], [2.25, 0, 10]])
     [
         "0,1.5,\n2.25,0,10\n",
         "\ufeff0,1.5,NA\r\n2.25,0,10\r\n\r\n",
+        "0.0e+00 1.5e+00 nan\n2.25 0 10\n",
         "0;1,5;\n2,25;0;10\n",
         "sep=;\n0;1.5;#N/A\n2.25;0;1e1",
         "0\t1.5\tnan\n2.25\t0\t10\n",
@@ -41,6 +42,8 @@ def test_csv_as_spreadsheets_save_it(text, tmp_path):
         (b"1,oops,5\n3,2,4\n", "row 1, column 2: 'oops'"),
         (b"1,2\n3\n", "row 2 has 1 cells"),
         (b"0,1,2\n5,0,7\n", "--header"),
+        (b",10.5,11\n50,0,1\n", "--header"),
+        (b"T,T,1.5\n0,1,0\n", "row 1, column 1: 'T'"),
         (b"1.234;5\n0;7\n", "decimal or a thousand"),
         ("1,2".encode("utf-16"), "UTF-8"),
         (b"a,b\n", "no numbers"),
@@ -62,6 +65,13 @@ def test_csv_labels_are_kept_and_stay_text(tmp_path):
     (tmp_path / "in.csv").write_text("day;=A;é\nMon;1,5;\n", encoding="utf-8")
     io.write_field(tmp_path / "out.csv", [[1.5, 2.0]], like=tmp_path / "in.csv")
     assert (tmp_path / "out.csv").read_text(encoding="utf-8") == "day;'=A;é\nMon;1,5;2,0\n"
+
+
+def test_numeric_labels_are_kept_as_numbers(tmp_path):
+    (tmp_path / "in.csv").write_text(",-10.5,-10\n-33,1,\n")
+    np.testing.assert_array_equal(io.read_field(tmp_path / "in.csv", header=True), [[1, np.nan]])
+    io.write_field(tmp_path / "out.tsv", [[1.0, 2.0]], like=tmp_path / "in.csv", header=True)
+    assert (tmp_path / "out.tsv").read_text() == "\t-10.5\t-10\n-33\t1.0\t2.0\n"
 
 
 def test_netcdf_fill_values_are_missing(tmp_path):

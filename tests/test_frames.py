@@ -61,7 +61,7 @@ def test_interlaced_video_loses_its_combing(tmp_path):
 
 def test_repeats_and_gaps_in_time_leave_the_fit_alone(tmp_path):
     plain = motion_texture.fit_clip(write_video(tmp_path / "plain.mp4", CLIP))
-    repeated = motion_texture.fit_clip(write_video(tmp_path / "twice.mp4", np.repeat(CLIP, 2, axis=0)[1:-1]))
+    repeated = motion_texture.fit_clip(write_video(tmp_path / "twice.mp4", np.repeat(CLIP, 2, axis=0)))
     assert repeated.n_sites == plain.n_sites
     assert repeated.params["b"] == pytest.approx(plain.params["b"], rel=0.05)
     kept = [0, 1, 2, 3, 4, 8, 9, 10, 11]
@@ -87,7 +87,7 @@ def test_folders_of_stills_in_natural_order(mode, tmp_path):
     (folder / "._f3.png").write_text("x")
     np.testing.assert_array_equal(read(folder), CLIP)
     np.testing.assert_array_equal(read(str(tmp_path / "*" / "f*.png")), CLIP)
-    np.testing.assert_array_equal(read(as_clips(sorted(folder.glob("f*.png")))[0]), CLIP)
+    np.testing.assert_array_equal(read(as_clips(sorted(folder.glob("[fm]*.png")))[0]), CLIP)
     np.testing.assert_array_equal(read([folder / "f3.png", folder / "f2.png"]), CLIP[[3, 2]])
 
 

@@ -93,7 +93,9 @@ def test_the_count_is_chosen_and_still_background_is_a_class():
     assert mt.segment(mt.render("waves", 4)).n_textures == 1
     found = mt.segment(mt.render_scene(("still", "steam"), 4)[0])
     assert found.still.tolist() == [True, False]
-    assert found.models[1].params["b"] == pytest.approx(mt.fit_clip(mt.render("steam", 4)).params["b"], rel=0.4)
+    assert found.models[1].params["b"] == pytest.approx(
+        mt.fit_clip(mt.render("steam", 4), mask=TRUTH[1]).params["b"], rel=0.25
+    )
 
 
 def test_repeats_and_a_still_opening_are_carried():

@@ -55,7 +55,7 @@ def fit(
     from mixedstate.models import motion_texture
     from mixedstate.models.motion_texture.fitting import settings_of
 
-    clips, selection = as_clips(paths), options.selection(downscale, roi, start, stop, stride, mask)
+    clips, selection = as_clips(paths), options.selection(downscale, roi, start, stop, stride, mask, variable)
     outputs.claim(runtime.flattened(clips, mask, model, results), overwrite, output, figure=plot)
     many = len(clips) > 1 or results is not None or scheduler is not None
     if (many or per_frame) and (output or plot):
@@ -74,7 +74,7 @@ def fit(
             for record in runtime.each_file(job, clips, results, scheduler):
                 runtime.show(record, as_json=True)
             return
-        source = io.read_field(paths[0], variable) if variable else clips[0]
+        source = clips[0]
         with runtime.counted(selection.frames(source)) as frames:
             if per_frame:
                 _each_pair(job, frames, selection.region(source), json)

@@ -54,10 +54,16 @@ def count_or_auto(text: str, option: str) -> "int | str":
 
 
 def selection(
-    downscale: int, roi: str | None, start: int, stop: int | None, stride: int, mask: str | None = None
+    downscale: int,
+    roi: str | None,
+    start: int,
+    stop: int | None,
+    stride: int,
+    mask: str | None = None,
+    variable: str | None = None,
 ) -> "Selection":
     """The part of a clip that the options choose."""
     from mixedstate.io.selection import Selection
 
     region = None if roi is None else whole_numbers(roi, "--roi", 4)
-    return Selection(downscale, region, start, stop, stride, mask and str(Path(mask).absolute()))  # type: ignore[arg-type]
+    return Selection(downscale, region, start, stop, stride, mask and str(Path(mask).absolute()), variable)  # type: ignore[arg-type]

@@ -2,10 +2,13 @@
 
 import contextlib
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from mixedstate.cli import runtime
 from mixedstate.errors import DataError
 
 _FIGURES = (".png", ".pdf", ".svg", ".jpg")
@@ -24,16 +27,44 @@ def claim(inputs: Sequence[Any], overwrite: bool, *files: Path | None, figure: P
             raise DataError(f"{path}: two outputs cannot share this name")
 
 
-def claim_folder(folder: Path, pattern: str, inputs: Sequence[Any], overwrite: bool) -> list[Path]:
-    """Make a folder for results whose names match a pattern. Returns the earlier ones that it holds."""
-    if any(Path(path).resolve() == folder.resolve() for path in inputs):
-        raise DataError(f"{folder}: this is an input; choose another folder for the results")
-    earlier = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name)) if folder.exists() else []
-    claim(inputs, overwrite, *earlier[:1])
-    for path in earlier:
-        claim(inputs, True, path)
-    folder.mkdir(parents=True, exist_ok=True)
-    return earlier
+class ResultFolder:
+    """A folder of results whose names match a pattern.
+
+    Results appear as they are finished. But where an earlier run's are to be replaced, the new ones
+    wait in a hidden folder, and take their place only if the block succeeds.
+    """
+
+    def __init__(self, folder: Path, pattern: str, inputs: Sequence[Any], overwrite: bool) -> None:
+        from mixedstate.io.files import members
+        from mixedstate.io.images import STILLS
+
+        frames = [file for path in inputs for file in members(path) if file.suffix.lower() in STILLS]
+        if len(frames) > 2 and folder.resolve() in {file.resolve().parent for file in frames}:
+            raise DataError(f"{folder}: this holds the input frames; choose another folder for the results")
+        self._earlier = [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]
+        for path in self._earlier:
+            claim(inputs, overwrite, path)
+        self._folder = self._target = folder
+
+    def __enter__(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if self._earlier:
+            self._target = Path(tempfile.mkdtemp(prefix=".partial-", dir=self._folder))
+
+    def path(self, name: str) -> Path:
+        """Where to write a result."""
+        return self._target / name
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._earlier:
+            if failure is None:
+                for path in self._earlier:
+                    path.unlink()
+                for path in self._target.iterdir():
+                    path.replace(self._folder / path.name)
+            shutil.rmtree(self._target)
+        if failure is None:
+            runtime.tell(f"Saved the results in {self._folder}")
 
 
 @contextlib.contextmanager

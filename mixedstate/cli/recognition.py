@@ -56,16 +56,14 @@ def recognize(
     paths: options.Clips,
     json: options.Json = False,
     top: Annotated[int, Option(min=1, help="How many classes to list in the table.")] = 3,
-    downscale: Annotated[int | None, Option(min=1, help="By default, as in training.")] = None,
     roi: options.Roi = None,
     mask: options.Mask = None,
     start: options.Start = 0,
     stop: options.Stop = None,
-    stride: Annotated[int | None, Option(min=1, help="By default, as in training.")] = None,
     results: options.Results = None,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Name the texture in each clip, or answer "none of these".
+    """Name the texture in each clip, or answer "none of these". Frames are reduced as in training.
 
     Example: mixedstate recognize recognizer.json new/*.mp4
     """
@@ -74,9 +72,7 @@ def recognize(
     from mixedstate.models import motion_texture
 
     trained = motion_texture.Recognizer.load(recognizer)
-    selection = options.selection(
-        downscale or trained.settings_["downscale"], roi, start, stop, stride or trained.settings_["stride"], mask
-    )
+    selection = options.selection(trained.settings_["downscale"], roi, start, stop, trained.settings_["stride"], mask)
     for record in runtime.each_file(
         motion_texture.RecognizeJob(trained, selection), as_clips(paths), results, scheduler
     ):

@@ -102,6 +102,8 @@ def each_file(
     from mixedstate.io.batch import process
 
     if not isinstance(clips[0], str):  # the stills of one clip
+        if results or scheduler:
+            raise typer.BadParameter("with --results or --scheduler, give stills as a folder or a quoted glob")
         yield {"file": clips[0][0], **job(clips[0])}
         return
     failures = 0

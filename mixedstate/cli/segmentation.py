@@ -19,22 +19,6 @@ Folder = Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where 
 Count = Annotated[str, Option("-n", "--count", metavar="N|auto", help="How many regions.")]
 
 
-class _Results:
-    """A folder of results. Files of an earlier run are removed only once this one has finished."""
-
-    def __init__(self, folder: Path, pattern: str, inputs: list[Any], overwrite: bool) -> None:
-        self.folder, self._stale = folder, set(outputs.claim_folder(folder, pattern, inputs, overwrite))
-
-    def path(self, name: str) -> Path:
-        self._stale.discard(self.folder / name)
-        return self.folder / name
-
-    def finish(self) -> None:
-        for path in self._stale:
-            path.unlink()
-        runtime.tell(f"Saved the results in {self.folder}")
-
-
 def _one_clip(paths: list[str]) -> Any:
     from mixedstate.io.selection import as_clips
 
@@ -81,7 +65,7 @@ def segment(
         fitting.require_same_settings(io.load_measurement(path), settings, f"{path} and {clip.name}")
     namer = recognizer and motion_texture.Recognizer.load(recognizer)
     pattern = r"labels_\d+\.png|region_\d+\.json|overlay\.mp4|history\.csv"
-    results = _Results(output, pattern, runtime.flattened([source], recognizer, model), overwrite)
+    results = outputs.ResultFolder(output, pattern, runtime.flattened([source], recognizer, model), overwrite)
     totals = np.zeros((2, 256))
 
     def written(steps: Iterator["Segmented"]) -> Iterator["Segmented"]:
@@ -102,7 +86,7 @@ def segment(
             if not pair.repeated:
                 yield measure(pair), images.read_labels(results.path(f"labels_{pair.frame:05}.png"))
 
-    with runtime.counted(clip) as frames, files.naming(clip.name):
+    with results, runtime.counted(clip) as frames, files.naming(clip.name):
         n_textures: Any = options.count_or_auto(count, "--count")
         steps = written(
             motion_texture.segment_pairs(frames, n_textures, preset=preset.value, models=known or None, seed=seed)
@@ -114,11 +98,11 @@ def segment(
         for label, fitted in enumerate(segmentation.region_models(lambda: maps(frames), len(sizes))):
             if fitted is not None:
                 io.save(results.path(f"region_{label}.json"), fitted, measurement=settings, overwrite=True)
+        if story is not None:
+            files.write_text(results.path("history.csv"), story.to_table().to_csv(), overwrite=True)
     runtime.show(segmentation.region_table(sizes, zeros))
     if story is not None:
         runtime.show(story)
-        files.write_text(results.path("history.csv"), story.to_table().to_csv(), overwrite=True)
-    results.finish()
 
 
 def layers(
@@ -143,9 +127,11 @@ def layers(
 
     source = _one_clip(paths)
     clip = options.selection(downscale, roi, start, stop, stride).frames(source)
-    results = _Results(output, r"labels_\d+\.png|flow_\d+\.flo|layers\.png", runtime.flattened([source]), overwrite)
+    results = outputs.ResultFolder(
+        output, r"labels_\d+\.png|flow_\d+\.flo|layers\.png", runtime.flattened([source]), overwrite
+    )
     n_clusters: Any = options.count_or_auto(count, "--count")
-    with runtime.counted(clip) as frames:
+    with results, runtime.counted(clip) as frames:
         for number, found in zip(
             clip.numbers, ms.models.motion_clusters.stream(frames, n_clusters, preset=preset.value, seed=seed)
         ):
@@ -159,4 +145,3 @@ def layers(
                 with outputs.figure(results.path("layers.png"), 1, 2, (6, 4.2)) as axes:
                     ms.plot.overlay(next(iter(clip)), found.labels[0], axes[0]).set_title(f"Layers in frame {number}")
                     ms.plot.flow(found.flow[0], axes[1]).set_title("Flow")
-    results.finish()

@@ -133,7 +133,7 @@ class MixedState(AbstractFamily):
     def probabilities(self, theta: Components) -> Components:
         """The probability of each atom, then that of the continuous state."""
         total = self.log_normalizer(theta)
-        return tuple(jnp.exp(logit - total) for logit in (0.0, *self._logits(theta)))
+        return jnp.exp(-total), *(jnp.exp(logit - total) for logit in self._logits(theta))
 
     def sample(self, noise: Noise, theta: Components) -> Array:
         on_atom, atom = self._draw_state(noise, theta)

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mixedstate.errors import DataError, MixedStateError
-from mixedstate.io.files import PathLike, to_json
+from mixedstate.io.files import PathLike, members, to_json
 
 Job = Callable[[str], Mapping[str, Any]]
 Record = dict[str, Any]
+_OPENING = b'{"file": '
 _IN_FLIGHT = 512
 
 
@@ -25,7 +26,8 @@ def process(
     A record is the job's output with "file" added, or has "error" if that file could not be used.
 
     Args:
-        job: A picklable function from a path to a mapping of plain data. Its `repr` must show its settings.
+        job: A picklable function from a path to a mapping of plain data. Its `repr` must show its settings,
+            and an attribute `other_inputs` may list further files that it reads.
         paths: The files. Workers must see them at the same absolute paths.
         results: A JSON Lines file that records are appended to as they finish. A rerun takes from it
             those whose file and settings are unchanged, and tries failures again.
@@ -91,10 +93,10 @@ def _outcome(future: Any) -> Record:
 
 
 def _fingerprint(job: Job, name: str) -> str:
-    path = Path(name).resolve()
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
-    return hashlib.sha256(repr((job, str(path), stamps)).encode(errors="backslashreplace")).hexdigest()[:24]
+    paths = [os.path.abspath(path) for path in (name, *getattr(job, "other_inputs", ()))]
+    files = [file for path in paths for file in members(path) if file.exists()]
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr((job, paths, stamps)).encode(errors="backslashreplace")).hexdigest()[:24]
 
 
 @contextlib.contextmanager
@@ -107,13 +109,15 @@ def _journal(path: PathLike | None) -> Iterator[tuple[dict[str, Record], TextIO 
     if Path(path).exists():
         with open(path, "rb") as lines:
             for number, line in enumerate(lines, 1):
-                opening = b'{"file": '
-                if not line.endswith(b"\n") and line[: len(opening)] == opening[: len(line)]:
-                    break  # a record cut off by a crash
                 try:
                     record = json.loads(line)
-                    done |= {} if "error" in record else {record["key"]: record}
-                except (ValueError, KeyError, TypeError):
+                    key = record["key"]
+                    if not line.endswith(b"\n"):
+                        break
+                    done |= {} if "error" in record else {key: record}
+                except (ValueError, KeyError, TypeError) as error:
+                    if isinstance(error, ValueError) and line[-1:] != b"\n" and _OPENING.startswith(line[:9]):
+                        break  # a record cut off by a crash
                     raise DataError(f"{path}: line {number} is not a result, so the file is left as it is") from None
                 whole += len(line)
     with open(path, "a", encoding="utf-8") as journal:

@@ -58,14 +58,18 @@ def write_field(
     suffix = check_format(path, np.ndim(values))
     if suffix in TEXT:
         labelled = like is not None and Path(like).suffix.lower() in TEXT
-        sheet = _sheet(Path(like), header) if like and labelled else Sheet([], "\t" if suffix == ".tsv" else ",")
+        sheet = _sheet(Path(like), header) if like and labelled else Sheet([])
+        if like is None or Path(like).suffix.lower() != suffix:
+            sheet.delimiter, sheet.decimal = "\t" if suffix == ".tsv" else ",", "."
         write_text(path, sheet.text(np.atleast_2d(values)), overwrite=overwrite)
         return
     with atomic(path, overwrite) as temporary:
         if suffix in LABELLED:
             array = _xarray().DataArray(values if hasattr(values, "dims") else np.asarray(values))
             # The source's packing into integers would round the new values, or wrap them around.
-            array.drop_encoding().rename(array.name or "field").to_netcdf(temporary)
+            plain = array.drop_encoding().rename(array.name or "field")
+            plain.encoding = {key: value for key, value in array.encoding.items() if key == "grid_mapping"}
+            plain.to_netcdf(temporary)
         else:
             with temporary.open("wb") as file:
                 np.save(file, np.asarray(values)) if suffix == ".npy" else np.savez_compressed(

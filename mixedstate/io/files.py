@@ -1,6 +1,7 @@
 """Finding inputs, and writing outputs without harming anything."""
 
 import contextlib
+import glob
 import json
 import os
 import secrets
@@ -23,6 +24,13 @@ def local_file(path: PathLike) -> Path:
     if file.stat().st_size == 0:
         raise DataError(f"{path}: the file is empty")
     return file
+
+
+def members(path: PathLike) -> list[Path]:
+    """The files that a path stands for: itself, those in a folder, or those that a glob matches."""
+    if Path(path).is_dir():
+        return sorted(Path(path).iterdir())
+    return [Path(path)] if Path(path).exists() else sorted(map(Path, glob.glob(os.fspath(path))))
 
 
 @contextlib.contextmanager
@@ -51,7 +59,7 @@ def check_output(path: PathLike, overwrite: bool, inputs: Iterable[PathLike] = (
     """Refuse, before any work, a path that is an input or that may not be written."""
     target = Path(path)
     if target.exists():
-        if any(Path(source).exists() and target.samefile(source) for source in inputs):
+        if any(file.exists() and target.samefile(file) for source in inputs for file in members(source)):
             raise DataError(f"{path}: this is an input, and is never overwritten")
         if not target.is_file():
             raise DataError(f"{path}: exists and is not a regular file")

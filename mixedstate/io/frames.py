@@ -16,7 +16,7 @@ from mixedstate import limits
 from mixedstate.arrays import Host, first_index
 from mixedstate.errors import DataError
 from mixedstate.io import images
-from mixedstate.io.files import PathLike, local_file
+from mixedstate.io.files import PathLike, local_file, members
 
 Timed: TypeAlias = tuple[float | None, Host]
 FrameSource: TypeAlias = "PathLike | Frames | Host | Iterable[Any]"
@@ -128,10 +128,8 @@ def _open(source: Any) -> Frames:
 
 def _open_path(name: str) -> Frames:
     path = Path(name)
-    if path.is_dir():
-        return _stills(name, stills_among(path.iterdir(), name))
-    if not path.exists() and "://" not in name and glob.has_magic(name):
-        return _stills(name, stills_among(map(Path, glob.glob(name)), name))
+    if path.is_dir() or (not path.exists() and "://" not in name and glob.has_magic(name)):
+        return _stills(name, stills_among(members(name), name))
     if (suffix := local_file(name).suffix.lower()) in images.STILLS:
         return _stills(name, [path])
     if suffix in ARRAYS:
@@ -146,6 +144,14 @@ def _open_path(name: str) -> Frames:
 def natural_order(path: Path) -> list[Any]:
     """A sort key under which 2 comes before 10."""
     return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"(\d+)", str(path).casefold()))]
+
+
+def _in_time_order(paths: Sequence[Path]) -> list[Path]:
+    """Natural order, unless the names differ only by one decimal number, such as a time."""
+    parts = [re.fullmatch(r"(\D*)(\d+\.\d+)(\D*)", path.name) for path in paths]
+    if all(parts) and len({path.parent for path in paths}) == 1:
+        return [path for _, path in sorted((float(part[2]), path) for part, path in zip(parts, paths) if part)]
+    return sorted(paths, key=natural_order)
 
 
 def stills_among(paths: Iterable[Path], name: str) -> list[Path]:
@@ -163,7 +169,7 @@ def stills_among(paths: Iterable[Path], name: str) -> list[Path]:
     (commonest, count), *others = Counter(map(pattern, stills)).most_common()
     if others and others[0][1] > 1:
         raise DataError(f"{name}: holds two sequences, {commonest} and {others[0][0]}; choose one with a glob")
-    return sorted((p for p in stills if count == 1 or pattern(p) == commonest), key=natural_order)
+    return _in_time_order([p for p in stills if count == 1 or pattern(p) == commonest])
 
 
 def _stills(name: str, paths: Sequence[Path]) -> Frames:

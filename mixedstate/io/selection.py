@@ -11,13 +11,17 @@ import numpy as np
 from mixedstate.arrays import Host, Numeric, Shape
 from mixedstate.errors import DataError
 from mixedstate.io import images
+from mixedstate.io.fields import read_field
 from mixedstate.io.files import PathLike
-from mixedstate.io.frames import Frames, FrameSource, Region, natural_order, read_frames, reduce
+from mixedstate.io.frames import ARRAYS, Frames, FrameSource, Region, natural_order, read_frames, reduce, stills_among
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """The options of `read_frames`, and the path of a mask that is bright where pixels are to be used."""
+    """The options of `read_frames`, and the path of a mask that is bright where pixels are to be used.
+
+    `variable` names the array to read from a file that holds several.
+    """
 
     downscale: int = 1
     roi: Region | None = None
@@ -25,21 +29,34 @@ class Selection:
     stop: int | None = None
     stride: int = 1
     mask: str | None = None
+    variable: str | None = None
 
     def frames(self, source: FrameSource) -> Frames:
         """The chosen frames."""
         return read_frames(
-            source, downscale=self.downscale, roi=self.roi, start=self.start, stop=self.stop, stride=self.stride
+            self._opened(source),
+            downscale=self.downscale,
+            roi=self.roi,
+            start=self.start,
+            stop=self.stop,
+            stride=self.stride,
         )
+
+    def _opened(self, source: FrameSource) -> FrameSource:
+        if self.variable is None or not isinstance(source, str | os.PathLike):
+            return source
+        return dataclasses.replace(read_frames(read_field(source, self.variable)), name=os.fspath(source))
 
     def region(self, source: FrameSource) -> Host | None:
         """The mask, cut and reduced as the frames are. Its own size may be any multiple of theirs."""
-        return None if self.mask is None else self._region(self.mask, next(iter(read_frames(source))).shape)
+        return (
+            None if self.mask is None else self._region(self.mask, next(iter(read_frames(self._opened(source)))).shape)
+        )
 
     def fields(self, array: Numeric, name: str) -> tuple[Host, Host | None]:
         """The chosen part of fields with axes ([time], row, col), and the mask."""
         values = np.asarray(array)
-        if self == Selection():
+        if self == Selection(variable=self.variable):
             return values, None
         if self.downscale > 1 or values.ndim not in (2, 3):
             raise DataError(f"{name}: only 2-D fields can be cut, and none reduced, as averaging would lose the atoms")
@@ -69,10 +86,13 @@ def as_clips(paths: Sequence[PathLike]) -> list[str | list[str]]:
 
     def still(name: str) -> bool:
         pictures = Path(name).suffix.lower() in images.STILLS and Path(name).is_file()
-        return pictures and len(list(itertools.islice(images.read_pictures(name), 2))) == 1
+        try:
+            return pictures and len(list(itertools.islice(images.read_pictures(name), 2))) == 1
+        except DataError:  # it is reported when its turn comes
+            return Path(name).suffix.lower() not in images.TIFF
 
     if len(names) > 1 and all(map(still, names)):
-        return [names if len(names) == 2 else sorted(names, key=lambda name: natural_order(Path(name)))]
+        return [names if len(names) == 2 else list(map(str, stills_among(map(Path, names), names[0])))]
     return list(names)
 
 
@@ -105,5 +125,6 @@ def labelled_clips(folder: PathLike) -> dict[str, str]:
 
 _CLIPS = (
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".vob"),
-    *(".gif", ".flv", ".wmv", ".ogv", ".mxf", ".dv", ".3gp", ".y4m", ".npy", ".npz"),
+    *(".gif", ".flv", ".wmv", ".ogv", ".mxf", ".dv", ".3gp", ".y4m", ".h264", ".hevc", ".ivf"),
+    *ARRAYS,
 )

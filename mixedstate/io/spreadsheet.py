@@ -38,6 +38,10 @@ class Sheet:
         text = re.sub(r"\A\s*sep=.\s*\n", "", text)
         unquoted = re.sub(r'"[^"]*"', "", text[:65536]).strip().splitlines()[-20:]
         delimiter = next((d for d in "\t;|" if 2 * sum(d in line for line in unquoted) > len(unquoted)), ",")
+        if not any(mark in line for line in unquoted for mark in "\t;|,") and all(
+            _has_number(r.split()) for r in unquoted
+        ):
+            text = re.sub(r"(?<=\S) +(?=\S)", ",", text)  # as NumPy's savetxt writes it
         rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=delimiter)]
         width = max((len(row) for row in rows), default=0)
         # In a single column an empty line is a missing value; elsewhere it is only spacing.
@@ -48,38 +52,27 @@ class Sheet:
 
     def _find_labels(self, header: bool | None) -> None:
         rows = self.cells
-        numeric = [
-            k
-            for k, row in enumerate(rows)
-            if _has_number(row[len(row) > 1 :]) or (_has_number(row) and not _has_text(row))
-        ]
-        if not numeric:
+        numeric = [_has_number(row[1:]) or (_has_number(row) and not _has_text(row)) for row in rows]
+        if not any(numeric):
             raise DataError("holds no numbers")
-        labelled = [k for k in range(numeric[0] + 1) if _has_text(rows[k][k == numeric[0] and len(rows[k]) > 1 :])]
-        if (
-            numeric[0] in labelled
-            and 2 * sum(_has_text([c]) for c in rows[numeric[0]]) <= len(rows[numeric[0]])
-            and not header
-        ):
-            labelled.pop()  # a stray word in the first row of numbers is an error, not a header
-        self.top = labelled[-1] + 1 if labelled else 0
-        if self.top < len(rows) and header is None and _counts(rows[self.top][rows[self.top][0] == "" :]):
-            if rows[self.top][0] != "":
-                raise DataError("its first row counts upward, so it may be a header: say --header or --no-header")
-            header = True
-        named = self.top > 0 and sum(map(bool, rows[self.top - 1])) > 1  # a title fills one cell
-        if header and not named:
-            self.top += 1
-        # A header ends where its names do; cells past that are a spreadsheet's padding.
-        if named or header:
-            heading = rows[self.top - 1]
-            width = max(k + 1 for k, cell in enumerate(heading) if cell)
+        first = numeric.index(True)
+        self.top = max((k + 1 for k in range(first) if _has_text(rows[k])), default=0)
+        # A header names most of the columns, whereas a title fills a cell or two.
+        filled = max(k + 1 for row in rows[first:] for k, cell in enumerate(row) if cell)
+        named = self.top > 0 and sum(map(bool, rows[self.top - 1])) > max(filled - 2, filled // 2, filled > 1)
+        if header and not (named and len(rows[self.top - 1]) == len(rows[first])):
+            self.top, named = first + 1, True
+        elif header is None and not named and _like_labels(rows[first]):
+            if rows[first][0] or not _counts(rows[first][1:]):
+                raise DataError("its first row is in order, so it may be a header: say --header or --no-header")
+            self.top, named = first + 1, True  # pandas numbers its columns so
+        if named:  # a header ends where its names do; cells past that are a spreadsheet's padding
+            width = max(k + 1 for k, cell in enumerate(rows[self.top - 1]) if cell)
             self.cells = rows = [row if any(row[width:]) else row[:width] for row in rows]
-        body = rows[self.top :]
-        corner = (named or header) and rows[self.top - 1][0] == ""
-        while all(len(row) > self.left + 1 for row in body) and body:
+        body, self.left = rows[self.top :], int(named and not rows[self.top - 1][0])
+        while body and all(len(row) > self.left + 1 for row in body):
             column = [row[self.left] for row in body]
-            if not (corner and self.left == 0) and not (_has_text(column) and not _has_number(column)):
+            if _has_number(column) or not _has_text(column):
                 break
             self.left += 1
 
@@ -105,16 +98,16 @@ class Sheet:
             for j, cell in enumerate(row[self.left :]):
                 if _has_text([cell]):
                     raise DataError(f"row {self.top + i + 1}, column {self.left + j + 1}: {cell!r} is not a number")
-                grid[i, j] = float(_plain(cell).replace(",", ".")) if _has_number([cell]) else math.nan
+                grid[i, j] = _number(cell) if _has_number([cell]) else math.nan
         return grid
 
     def text(self, values: Host) -> str:
         """CSV with these numbers under the same labels."""
         labels = [row[: self.left] for row in self.cells[self.top :]] or [[] for _ in values]
-        rows = [list(map(inert, row)) for row in self.cells[: self.top]]
+        rows = [list(map(_label, row)) for row in self.cells[: self.top]]
         for names, row in zip(labels, values, strict=True):
             numbers = ("" if math.isnan(v) else str(v).replace(".", self.decimal) for v in row)
-            rows.append([*map(inert, names), *numbers])
+            rows.append([*map(_label, names), *numbers])
         output = io.StringIO()
         csv.writer(output, delimiter=self.delimiter).writerows(rows)
         return output.getvalue()
@@ -133,4 +126,22 @@ def _has_text(cells: list[str]) -> bool:
 
 
 def _counts(cells: list[str]) -> bool:
-    return len(cells) >= 3 and cells in [[str(k + first) for k in range(len(cells))] for first in (0, 1)]
+    return len(cells) >= 2 and cells in [[str(k + first) for k in range(len(cells))] for first in (0, 1)]
+
+
+def _like_labels(row: list[str]) -> bool:
+    """Whether a row of numbers counts its columns, or has an empty corner and then runs in order."""
+    if row[0]:
+        return len(row) >= 3 and _counts(row)
+    if len(row) < 3 or not all(_has_number([cell]) for cell in row[1:]):
+        return False
+    steps = np.diff([_number(cell) for cell in row[1:]])
+    return bool((steps > 0).all() or (steps < 0).all())
+
+
+def _number(cell: str) -> float:
+    return float(_plain(cell).replace(",", "."))
+
+
+def _label(cell: str) -> str:
+    return cell if _has_number([cell]) else str(inert(cell))

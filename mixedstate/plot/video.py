@@ -44,9 +44,11 @@ def changes(result: "Changes", ax: Axes | None = None) -> Axes:
     """Distances over time, with the threshold and a line at each change."""
     ax, columns = axes_or_new(ax), result.to_table().columns
     for name, style in (("from_reference", "-"), ("from_previous", ":"), ("score", "-"), ("threshold", "--")):
-        ax.plot(columns["frame"], np.array(columns[name], float), style, label=name.replace("_", " "), linewidth=1.2)
+        ax.plot(
+            columns["frame"], np.ma.masked_equal(columns[name], 0), style, label=name.replace("_", " "), linewidth=1.2
+        )
     for frame in result.frames:
         ax.axvline(frame, color="#2b2b2b", linewidth=0.8)
-    ax.set(xlabel="frame", ylabel="distance", yscale="symlog", ylim=(0, None))
+    ax.set(xlabel="frame", ylabel="distance or score", yscale="log")
     ax.legend(frameon=False, fontsize="small", ncols=2)
     return ax

@@ -17,12 +17,13 @@ from mixedstate.models.motion_clusters.imaging import doubled, edge_similarity, 
 from mixedstate.models.motion_clusters.matching import Matches, match, polished
 from mixedstate.models.potts import Potts
 
-ENGINE = BeliefPropagation(iterations=1, tolerance=0, schedule="sequential")
+ENGINE = BeliefPropagation(iterations=2, tolerance=0, schedule="sequential")
 _STRONGEST = 15.0
 _ROUNDS = 3
 _MOST_CHOSEN = 8
-# What a cluster must gain, in nats a pixel of the frame, to be chosen and to count as distinct.
-_WORTH_A_CLUSTER, _DISTINCT = 0.008, 2e-4
+# What a cluster must gain, in nats for each pixel of the frame and for each of its own: to be chosen by
+# "auto", and to count as distinct from the others.
+_WORTH_A_CLUSTER, _DISTINCT = (0.004, 0.25), (2e-4, 0.0)
 
 
 class Level(NamedTuple):
@@ -133,22 +134,22 @@ def _dense_flow(level: Level, motions: Array, exposure: Array, beliefs: Array) -
     return jnp.moveaxis(polished(pair, layered), 0, -1)
 
 
-def _needed(unary: Host, beliefs: Host, least: float) -> Host:
+def _needed(unary: Host, beliefs: Host, least: tuple[float, float]) -> Host:
     """Which clusters to keep. Each in turn is dropped if others explain its pixels nearly as well."""
     scores, labels = (
         np.moveaxis(unary[::2, ::2], -1, 0).reshape(len(beliefs), -1),
         best_labels(beliefs[:, ::2, ::2]).ravel(),
     )
     totals = np.stack([np.bincount(labels, np.maximum(s, -1e6), len(beliefs)) for s in scores], axis=1) / len(labels)
-    kept = np.ones(len(beliefs), bool)
+    kept, sizes = np.ones(len(beliefs), bool), np.bincount(labels, minlength=len(beliefs)) / len(labels)
     while kept.sum() > 1:
-        losses = np.where(
-            kept & kept[:, None] & ~np.eye(len(kept), dtype=bool), totals.diagonal()[:, None] - totals, np.inf
-        )
+        rivals = kept & kept[:, None] & ~np.eye(len(kept), dtype=bool)
+        losses = np.where(rivals, totals.diagonal()[:, None] - totals, np.inf)
+        losses /= np.maximum(least[0], least[1] * sizes)[:, None]
         weakest, heir = np.unravel_index(losses.argmin(), losses.shape)
-        if losses[weakest, heir] > least:
+        if losses[weakest, heir] > 1:
             break
-        kept[weakest], totals[heir] = False, totals[heir] + totals[weakest]
+        kept[weakest], totals[heir], sizes[heir] = False, totals[heir] + totals[weakest], sizes[heir] + sizes[weakest]
     return kept
 
 

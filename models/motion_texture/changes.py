@@ -212,7 +212,7 @@ def detect_changes(
     Example:
         >>> import numpy as np
         >>> from mixedstate.models import motion_texture as mt
-        >>> mt.detect_changes(np.concatenate([mt.render("waves"), mt.render("leaves")])).frames
+        >>> mt.detect_changes(np.concatenate([mt.render("waves"), mt.render("leaves", seed=1)])).frames
         [12]
     """
     return Changes(list(watch(frames, preset=preset, mask=mask, sensitivity=sensitivity, seed=seed)))

@@ -23,6 +23,11 @@ class Job:
 
     selection: Selection = dataclasses.field(default_factory=Selection)
 
+    @property
+    def other_inputs(self) -> list[str]:
+        """The files, besides the clip, on which a result depends."""
+        return [self.selection.mask] if self.selection.mask else []
+
 
 @dataclasses.dataclass(frozen=True)
 class FitJob(Job):
@@ -75,6 +80,7 @@ class RecognizeJob:
         self._recognizer = recognizer
         selection = selection or Selection(**{key: recognizer.settings_[key] for key in ("downscale", "stride")})
         self._describe = DescribeJob(selection, recognizer.preset, recognizer.seed)
+        self.other_inputs = self._describe.other_inputs
         self._digest = hashlib.sha256(to_json(recognizer.to_record()).encode()).hexdigest()
 
     def __call__(self, path: FrameSource) -> dict[str, Any]:
@@ -82,7 +88,7 @@ class RecognizeJob:
 
         (distances,) = self._recognizer.distances([Described.from_record(self._describe(path))])
         ranking = [
-            {"class": self._recognizer.classes_[k].item(), "distance": distances[k]} for k in np.argsort(distances)
+            {"class": self._recognizer.classes_.tolist()[k], "distance": distances[k]} for k in np.argsort(distances)
         ]
         return {"class": ranking[0]["class"] if self._recognizer.is_known(distances) else None, "ranking": ranking}
 
