@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mixedstate.arrays import Numeric, Shape, materialised
+from mixedstate.arrays import Numeric, Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.graph import Graph
 from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, site_numbers
@@ -97,7 +97,7 @@ class Blocks(AbstractLayout):
             old = lax.dynamic_slice_in_dim(state, b * size, size, axis=1)
             cells = b * size + lax.iota(jnp.int32, size)
             numbers = site_numbers(old.shape[:3], [cells], (count * size,), adjustment.place.chain)
-            around = materialised(lambda: _gather(state, row.neighbours), seed[0])
+            around = lax.optimization_barrier(_gather(state, row.neighbours))
             pull = self.pull((spread(row.beta, k), around[:, k]) for k in range(len(row.neighbours)))
             if row.spilled.size:
                 for u, part in self.pull([(spread(row.spilled_beta), _gather(state, row.spilled))]).items():
@@ -106,7 +106,7 @@ class Blocks(AbstractLayout):
             return self.redraw(seed, numbers, spread(row.alpha), pull, adjustment, old, row.free)
 
         def update(b: Array, state: Array) -> Array:
-            new = materialised(lambda: draw(b, state), seed[0])
+            new = lax.optimization_barrier(draw(b, state))
             return lax.dynamic_update_slice_in_dim(state, new, b * size, axis=1)
 
         return dataclasses.replace(self, state=lax.fori_loop(0, count, update, self.state))
