@@ -28,6 +28,7 @@ FIELD = np.array([[0, 1.5, np.nan], [2.25, 0, 10]])
         "Rain, mm\n\nday,A,B,C\nMon,0, 1.5,\nTue,2.25,0,10\n",
         ",0,1,2\n0,0,1.5,\n1,2.25,0,10\n",
         "A,B,C,,\n0,1.5,,,\n2.25,0,10,,\n",
+        "date,A,B,C\n43831,0,1.5,\n43832,2.25,0,10\n,,,\n,,,\n",
     ],
 )
 def test_csv_as_spreadsheets_save_it(text, tmp_path):
@@ -47,6 +48,8 @@ def test_csv_as_spreadsheets_save_it(text, tmp_path):
         (b"1.234;5\n0;7\n", "decimal or a thousand"),
         ("1,2".encode("utf-16"), "UTF-8"),
         (b"a,b\n", "no numbers"),
+        (b"day,A,B\nMon,1,2\nTue,0,3\nTotal,1,5\n", "last row, .Total."),
+        (b"A,B,Sum\n1,2,3\n0,3,3\n", "last column, .Sum."),
     ],
 )
 def test_doubtful_csv_is_refused(content, message, tmp_path):

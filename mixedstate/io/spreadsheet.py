@@ -13,6 +13,8 @@ from mixedstate.errors import DataError
 from mixedstate.table import inert
 
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null", "none"}
+_KEYS = {"date", "time", "timestamp", "year", "month", "day", "hour", "id", "index", "row"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -47,6 +49,7 @@ class Sheet:
         # In a single column an empty line is a missing value; elsewhere it is only spacing.
         sheet = cls([row or [""] for row in rows if any(row) or len(row) > 1 or width == 1], delimiter)
         sheet._find_labels(header)
+        sheet._trim()
         sheet._find_decimal()
         return sheet
 
@@ -72,9 +75,20 @@ class Sheet:
         body, self.left = rows[self.top :], int(named and not rows[self.top - 1][0])
         while body and all(len(row) > self.left + 1 for row in body):
             column = [row[self.left] for row in body]
-            if _has_number(column) or not _has_text(column):
+            key = named and any(_plain(name) in _KEYS for name in rows[self.top - 1][self.left : self.left + 1])
+            if not key and (_has_number(column) or not _has_text(column)):
                 break
             self.left += 1
+
+    def _trim(self) -> None:
+        """Drop the padding under labelled rows, and refuse totals, which would pass for sites."""
+        while self.left and not any(self.cells[-1]):
+            self.cells.pop()
+        ends = {"row": self.cells[-1][:1], "column": self.cells[self.top - 1][-1:] if self.top else []}
+        for line, labels in ends.items():
+            for label in labels:
+                if _plain(label).rstrip(":") in _SUMMARIES and len(self.cells[-1]) > self.left + (line == "column"):
+                    raise DataError(f"its last {line}, {label!r}, looks like a summary: delete or rename it")
 
     def _find_decimal(self) -> None:
         cells = [cell for row in self.cells[self.top :] for cell in row[self.left :] if _has_number([cell])]
