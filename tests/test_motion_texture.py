@@ -91,11 +91,11 @@ def test_a_moving_boundary_is_followed(engine):
 def test_the_count_is_chosen_and_still_background_is_a_class():
     assert mt.segment(SCENE[:4]).n_textures == 2
     assert mt.segment(mt.render("waves", 4)).n_textures == 1
-    found = mt.segment(mt.render_scene(("still", "steam"), 4)[0])
+    frames = mt.render_scene(("still", "steam"), 4)[0]
+    found, disc = mt.segment(frames), mt.fit_clip(frames, mask=TRUTH[1])
     assert found.still.tolist() == [True, False]
-    assert found.models[1].params["b"] == pytest.approx(
-        mt.fit_clip(mt.render("steam", 4), mask=TRUTH[1]).params["b"], rel=0.25
-    )
+    for name in ("b", "d_H", "d_V"):  # taking in the background would raise each d by half
+        assert found.models[1].params[name] == pytest.approx(disc.params[name], rel=0.2)
 
 
 def test_repeats_and_a_still_opening_are_carried():
