@@ -78,7 +78,7 @@ def segment(
                 )
                 append(images.overlay(step.pair.first, step.labels))
                 io.write_labels(results.path(f"labels_{step.pair.frame:05}.png"), step.labels, overwrite=True)
-                totals[:] += [np.bincount(step.labels.ravel(), w, 256) for w in (None, measure(step.pair).ravel() == 0)]
+                totals[:] += segmentation.region_totals(step.labels, measure(step.pair), 256)
                 yield step
 
     def maps(frames: "Frames") -> Iterator[tuple[Any, Any]]:

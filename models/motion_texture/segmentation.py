@@ -48,13 +48,10 @@ class Segmentation(Tabular):
     motion: Host
     n_textures: int
 
-    def _totals(self) -> list[Host]:
-        return [np.bincount(self.labels.ravel(), w, self.n_textures) for w in (None, self.motion.ravel() == 0)]
-
     @property
     def still(self) -> Host:
         """Which classes are static background."""
-        sizes, zeros = self._totals()
+        sizes, zeros = region_totals(self.labels, self.motion, self.n_textures)
         return np.asarray(zeros >= STILL * np.maximum(sizes, 1))
 
     @functools.cached_property
@@ -64,11 +61,16 @@ class Segmentation(Tabular):
 
     def to_table(self) -> Table:
         """One row for each class."""
-        return region_table(*self._totals())
+        return region_table(*region_totals(self.labels, self.motion, self.n_textures))
+
+
+def region_totals(labels: Host, motion: Host, count: int) -> list[Host]:
+    """Each class's count of pixels, and of those that do not move."""
+    return [np.bincount(labels.ravel(), weights, count) for weights in (None, motion.ravel() == 0)]
 
 
 def region_table(sizes: Host, zeros: Host) -> Table:
-    """A summary from each class's count of pixels, and of those that do not move."""
+    """A summary of `region_totals`."""
     zeros = zeros / np.maximum(sizes, 1)
     columns = {"label": list(range(len(sizes))), "share": (sizes / sizes.sum()).tolist(), "zeros": zeros.tolist()}
     return Table({**columns, "note": ["still" if share >= STILL else "" for share in zeros]}, "Textures")
