@@ -23,23 +23,46 @@ def gibbs():
         rate = (
             side**2
             * sweeps
-            / warm(lambda side=side, sweeps=sweeps: inference.sample(KEY, STEAM, (side, side), sweeps=sweeps), 0.3)
+            / warm(
+                lambda side=side, sweeps=sweeps: inference.sample(
+                    KEY, STEAM, (side, side), sweeps=sweeps
+                ),
+                0.3,
+            )
         )
         theirs = None
         if side <= 512:  # THRML builds a Python object for each site
             run = thrml_ising(side)
-            theirs = side**2 * sweeps / warm(lambda run=run, sweeps=sweeps: run(KEY, sweeps), 0.3) / 1e9
-        yield {"side": side, "ours": rate / 1e9, "THRML": theirs, "% of bandwidth": 100 * 16 * rate / copy_rate()}
+            theirs = (
+                side**2
+                * sweeps
+                / warm(lambda run=run, sweeps=sweeps: run(KEY, sweeps), 0.3)
+                / 1e9
+            )
+        yield {
+            "side": side,
+            "ours": rate / 1e9,
+            "THRML": theirs,
+            "% of bandwidth": 100 * 16 * rate / copy_rate(),
+        }
 
 
 def fit():
     """Milliseconds for a fit from a NumPy array, and its largest distance from a float64 fit, in standard errors."""
     for shape in ((720, 1280), (4096, 4096)):
-        x, template = np.asarray(inference.sample(KEY, STEAM, shape, sweeps=200)), models.MotionTexture()
+        x, template = (
+            np.asarray(inference.sample(KEY, STEAM, shape, sweeps=200)),
+            models.MotionTexture(),
+        )
         with jax.default_matmul_precision("bfloat16"):
             coarse = inference.fit(template, x)
-        exact = inference.fit(template, x, engine=inference.PseudoLikelihood(dtype="float64"))
-        gap = max(abs(coarse.params[name] - value) / exact.stderr[name] for name, value in exact.params.items())
+        exact = inference.fit(
+            template, x, engine=inference.PseudoLikelihood(dtype="float64")
+        )
+        gap = max(
+            abs(coarse.params[name] - value) / exact.stderr[name]
+            for name, value in exact.params.items()
+        )
         yield {
             "size": "{}×{}".format(*shape),
             "ours": 1e3 * warm(lambda x=x, t=template: inference.fit(t, x).steps, 0.5),
@@ -51,8 +74,13 @@ def propagation():
     """A Potts field, per iteration of 300. An iteration reads four messages and a unary, and writes four messages."""
     for count in (3, 16):
         row = labels.compare((240, 320), count, 300)
-        unary = np.random.default_rng(0).normal(size=(2048, 2048, count)).astype(np.float32)
-        few, many = (warm(lambda n=n, unary=unary: labels.beliefs(unary, n), 0.1) for n in (20, 520))
+        unary = (
+            np.random.default_rng(0).normal(size=(2048, 2048, count)).astype(np.float32)
+        )
+        few, many = (
+            warm(lambda n=n, unary=unary: labels.beliefs(unary, n), 0.1)
+            for n in (20, 520)
+        )
         large = (many - few) / 500
         yield {
             **{k: row[k] for k in ("labels", "ours, ms", "PGMax, ms", "×")},

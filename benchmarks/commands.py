@@ -14,7 +14,9 @@ HERE = Path(FOLDER.name)
 
 
 def command(*arguments, cache="cache"):
-    return process("-m", "mixedstate", *arguments, env={"XDG_CACHE_HOME": str(HERE / cache)})
+    return process(
+        "-m", "mixedstate", *arguments, env={"XDG_CACHE_HOME": str(HERE / cache)}
+    )
 
 
 def clip(name, frames):
@@ -27,10 +29,18 @@ def clip(name, frames):
 
 def per_frame(data):
     """Each pair of a 720p clip. The NumPy and SciPy script is timed on its first 10 pairs, less its start-up."""
-    fire, script = data / "video/other/fire.avi", Path(__file__).parent / "baselines" / "scipy_fit.py"
-    theirs = (process(script, fire, 10, env={"OPENBLAS_NUM_THREADS": "1"})[0] - process(script, fire, 0)[0]) / 10
+    fire, script = (
+        data / "video/other/fire.avi",
+        Path(__file__).parent / "baselines" / "scipy_fit.py",
+    )
+    theirs = (
+        process(script, fire, 10, env={"OPENBLAS_NUM_THREADS": "1"})[0]
+        - process(script, fire, 0)[0]
+    ) / 10
     for run in ("first", "second"):
-        spent, _, output = command("fit", fire, "--per-frame", "--downscale", 1, "--json")
+        spent, _, output = command(
+            "fit", fire, "--per-frame", "--downscale", 1, "--json"
+        )
         rate = len(output.splitlines()) / spent
         yield {
             "run": run,
@@ -43,14 +53,21 @@ def per_frame(data):
 
 def start_up():
     """Seconds on a 12-frame 120×160 clip, with an empty and a full cache, against importing JAX and one operation."""
-    bare = min(process("-c", "import jax.numpy as jnp; (jnp.ones(3) + 1).block_until_ready()")[0] for _ in range(3))
+    bare = min(
+        process("-c", "import jax.numpy as jnp; (jnp.ones(3) + 1).block_until_ready()")[
+            0
+        ]
+        for _ in range(3)
+    )
     video, model, gaps = (
         clip("classes/a/1.mp4", motion_texture.render_scene()[0]),
         HERE / "model.json",
         HERE / "gaps.npy",
     )
     clip("classes/b/1.mp4", motion_texture.render("steam"))
-    np.save(gaps, np.where(np.eye(120, 160), np.nan, motion_texture.normal_flow(video)[0]))
+    np.save(
+        gaps, np.where(np.eye(120, 160), np.nan, motion_texture.normal_flow(video)[0])
+    )
     replace = ["--overwrite", "-o"]
     commands = [
         ["--help"],
@@ -66,14 +83,24 @@ def start_up():
         ["demo", *replace, HERE / "demo.png"],
     ]
     for arguments in commands:
-        first, *later = (command(*arguments, cache=f"cache{arguments[0]}")[0] for _ in range(3))
-        yield {"command": arguments[0], "first": first, "second": min(later), "× JAX alone": min(later) / bare}
+        first, *later = (
+            command(*arguments, cache=f"cache{arguments[0]}")[0] for _ in range(3)
+        )
+        yield {
+            "command": arguments[0],
+            "first": first,
+            "second": min(later),
+            "× JAX alone": min(later) / bare,
+        }
 
 
 def streaming():
     """Peak megabytes on a 240×320 clip, and on one ten times longer."""
     frames = motion_texture.render_scene(frames=30, shape=(240, 320))[0]
-    videos = [clip(f"{n}.mp4", np.tile(np.concatenate([frames, frames[::-1]]), (n, 1, 1))) for n in (1, 10)]
+    videos = [
+        clip(f"{n}.mp4", np.tile(np.concatenate([frames, frames[::-1]]), (n, 1, 1)))
+        for n in (1, 10)
+    ]
     out = ["--overwrite", "-o", HERE / "out"]
     for name, *options in (
         ["fit"],
@@ -82,9 +109,13 @@ def streaming():
         ["segment", "-n", 2, *out],
         ["layers", "-n", 2, *out],
     ):
-        _, short, long = (command(name, video, *options)[1] for video in (videos[0], *videos))
+        _, short, long = (
+            command(name, video, *options)[1] for video in (videos[0], *videos)
+        )
         yield {
-            "command": " ".join([name, *map(str, options[:1] if name == "fit" else [])]),
+            "command": " ".join(
+                [name, *map(str, options[:1] if name == "fit" else [])]
+            ),
             "60 frames": short,
             "600 frames": long,
         }

@@ -19,13 +19,18 @@ from mixedstate.models import motion_texture as mt
 
 def segmentation(data):
     """Percent of wrong pixels, and the overlap with the pond's water."""
-    cases = {name: np.load(data / "cases" / f"textures_{name}.npz") for name in ("2", "3", "moving")}
+    cases = {
+        name: np.load(data / "cases" / f"textures_{name}.npz")
+        for name in ("2", "3", "moving")
+    }
     pond, water = (
         np.asarray(io.read_frames(data / "video/pond/pond_016_grayscale.avi")),
         io.read_mask(data / "video/pond/pond_016_mask.png")[2::4, 2::4],
     )
     methods = {
-        preset: lambda frames, n, preset=preset: mt.segment(frames, n, preset=preset).labels
+        preset: lambda frames, n, preset=preset: (
+            mt.segment(frames, n, preset=preset).labels
+        )
         for preset in ("default", "published")
     }
     methods["flow + k-means"] = lambda frames, n: np.array(
@@ -41,7 +46,13 @@ def segmentation(data):
             )
             for key, case in cases.items()
         }
-        yield {"method": name, **errors, "pond": np.mean([best_overlap(labels, water) for labels in method(pond, 2)])}
+        yield {
+            "method": name,
+            **errors,
+            "pond": np.mean(
+                [best_overlap(labels, water) for labels in method(pond, 2)]
+            ),
+        }
 
 
 def simulated():
@@ -50,9 +61,15 @@ def simulated():
     The last column is the paper's ablation: the default with a plain Gaussian field.
     """
     disc, mixed = np.hypot(*(np.indices((128, 128)) - 64)) < 40, models.MotionTexture()
-    plain = ms.AutoModel(ms.Gaussian(), mixed.graph, [term for term in mixed.terms if term.name[0] in "bch"])
+    plain = ms.AutoModel(
+        ms.Gaussian(),
+        mixed.graph,
+        [term for term in mixed.terms if term.name[0] in "bch"],
+    )
     fields = {
-        name: inference.sample(jax.random.key(n), models.MotionTexture(*row), disc.shape)
+        name: inference.sample(
+            jax.random.key(n), models.MotionTexture(*row), disc.shape
+        )
         for n, (name, row) in enumerate(ROWS.items())
     }
     variants = {
@@ -63,20 +80,37 @@ def simulated():
     }
 
     def errors(pairs):
-        maps = [np.where(disc, fields[a], fields[b]) for pair in pairs for a, b in (pair, pair[::-1])]
+        maps = [
+            np.where(disc, fields[a], fields[b])
+            for pair in pairs
+            for a, b in (pair, pair[::-1])
+        ]
         return {
-            name: np.mean([percent_wrong(mt.segment_fields(x, 2, **options).labels[0], disc) for x in maps])
+            name: np.mean(
+                [
+                    percent_wrong(mt.segment_fields(x, 2, **options).labels[0], disc)
+                    for x in maps
+                ]
+            )
             for name, options in variants.items()
         }
 
-    for pair in (("Grass", "Leaves"), ("Ocean", "Steam"), ("Front tree", "Back tree"), ("Steam", "Back tree")):
+    for pair in (
+        ("Grass", "Leaves"),
+        ("Ocean", "Steam"),
+        ("Front tree", "Back tree"),
+        ("Steam", "Back tree"),
+    ):
         yield {"pair": " / ".join(pair), **errors([pair])}
     yield {"pair": "all 15 pairs", **errors(itertools.combinations(ROWS, 2))}
 
 
 def recognition(data):
     """Percent right. The dimmed clips have half the contrast and are 40 levels brighter."""
-    identification, classes = (np.load(data / "cases" / f"{name}.npz") for name in ("identification", "classes"))
+    identification, classes = (
+        np.load(data / "cases" / f"{name}.npz")
+        for name in ("identification", "classes")
+    )
     test = identification["test"].reshape(-1, *identification["train"].shape[1:])
     groups = [
         identification["train"],
@@ -86,33 +120,54 @@ def recognition(data):
     ]
 
     def ours(preset):
-        return mt.MotionDescriptor(
-            preset
-        ).describe, lambda train, names, clips: mt.Recognizer(preset).fit(train, names).predict(clips)
+        return (
+            mt.MotionDescriptor(preset).describe,
+            lambda train, names, clips: (
+                mt.Recognizer(preset).fit(train, names).predict(clips)
+            ),
+        )
 
     def nearest(train, names, clips):
-        return np.asarray(names)[np.abs(np.array(clips)[:, None] - train).sum(-1).argmin(1)]
+        return np.asarray(names)[
+            np.abs(np.array(clips)[:, None] - train).sum(-1).argmin(1)
+        ]
 
     for name, (describe, classify) in {
         "default": ours("default"),
         "published": ours("published"),
         "LBP-TOP": (lbp_top, nearest),
     }.items():
-        train, plain, dimmed, clips = ([describe(clip) for clip in group] for group in groups)
+        train, plain, dimmed, clips = (
+            [describe(clip) for clip in group] for group in groups
+        )
         sources, right = np.arange(len(train)), []
         for scene in np.unique(classes["scene"]):
             out = classes["scene"] == scene
-            kept, held = (list(itertools.compress(clips, flags)) for flags in (~out, out))
-            right += list(classify(kept, classes["label"][~out], held) == classes["label"][out])
-        scores = [100 * np.mean(classify(train, sources, group) == np.repeat(sources, 4)) for group in (plain, dimmed)]
-        yield {"method": name, "identification": scores[0], "dimmed": scores[1], "classes": 100 * np.mean(right)}
+            kept, held = (
+                list(itertools.compress(clips, flags)) for flags in (~out, out)
+            )
+            right += list(
+                classify(kept, classes["label"][~out], held) == classes["label"][out]
+            )
+        scores = [
+            100 * np.mean(classify(train, sources, group) == np.repeat(sources, 4))
+            for group in (plain, dimmed)
+        ]
+        yield {
+            "method": name,
+            "identification": scores[0],
+            "dimmed": scores[1],
+            "classes": 100 * np.mean(right),
+        }
 
 
 def changes(data):
     """Percent of clips with exactly the right answer, to within two frames."""
     case = np.load(data / "cases" / "changes.npz")
     for preset in ("default", "published"):
-        found = [mt.detect_changes(frames, preset=preset).frames for frames in case["frames"]]
+        found = [
+            mt.detect_changes(frames, preset=preset).frames for frames in case["frames"]
+        ]
         right = np.array(
             [
                 not f if kind == "none" else len(f) == 1 and abs(f[0] - at) <= 2
@@ -121,7 +176,10 @@ def changes(data):
         )
         yield {
             "method": preset,
-            **{kind: 100 * right[case["kind"] == kind].mean() for kind in ("none", "cut", "speed")},
+            **{
+                kind: 100 * right[case["kind"] == kind].mean()
+                for kind in ("none", "cut", "speed")
+            },
         }
 
 
@@ -132,7 +190,12 @@ def stability(data):
     """
     names, figure = ("seawave", "straw"), Figure((9, 3.2), layout="constrained")
     clips = [
-        [pair.fit.model for pair in mt.fit_pairs(io.read_frames(data / f"video/dyntex/{name}.avi", stop=41))]
+        [
+            pair.fit.model
+            for pair in mt.fit_pairs(
+                io.read_frames(data / f"video/dyntex/{name}.avi", stop=41)
+            )
+        ]
         for name in names
     ]
     matrix = inference.divergence_matrix(
@@ -167,4 +230,8 @@ def speed(data):
     ours()
     pairs, spent = ours()
     theirs = warm(lambda: [flow_kmeans(frames[t : t + 2], 2) for t in range(10)]) / 10
-    yield {"ours": 1e3 * spent / pairs, "flow + k-means": 1e3 * theirs, "pairs a second": pairs / spent}
+    yield {
+        "ours": 1e3 * spent / pairs,
+        "flow + k-means": 1e3 * theirs,
+        "pairs a second": pairs / spent,
+    }

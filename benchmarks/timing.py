@@ -40,7 +40,13 @@ print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).
 def process(*command, env=None):
     """The seconds, the peak megabytes and the output of a fresh Python process."""
     launch = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, *map(str, command)]
-    done = subprocess.run(launch, capture_output=True, text=True, check=True, env={**os.environ, **(env or {})})
+    done = subprocess.run(
+        launch,
+        capture_output=True,
+        text=True,
+        check=True,
+        env={**os.environ, **(env or {})},
+    )
     *output, last = done.stdout.splitlines()
     return *map(float, last.split()), "\n".join(output)
 

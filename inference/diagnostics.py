@@ -25,14 +25,22 @@ def diagnose(chains: Trace | Mapping[str, Numeric]) -> Table:
     from arviz_stats.base import array_stats  # type: ignore[attr-defined]
 
     rows = []
-    for name, values in (chains.values if isinstance(chains, Trace) else chains).items():
+    for name, values in (
+        chains.values if isinstance(chains, Trace) else chains
+    ).items():
         draws = np.asarray(values, float)
         if draws.ndim < 2 or draws.shape[1] < 4:
-            raise DataError(f"{name!r} has shape {draws.shape}, but needs axes (chain, draw) with 4 draws or more")
+            raise DataError(
+                f"{name!r} has shape {draws.shape}, but needs axes (chain, draw) with 4 draws or more"
+            )
         draws = draws.reshape(*draws.shape[:2], -1)
         varying = np.moveaxis(draws[..., np.ptp(draws, axis=(0, 1)) > 0], -1, 0)
         with np.errstate(divide="ignore", invalid="ignore"):
-            r_hat = float(np.max(array_stats.rhat(varying))) if varying.size and len(draws) > 1 else None
+            r_hat = (
+                float(np.max(array_stats.rhat(varying)))
+                if varying.size and len(draws) > 1
+                else None
+            )
             ess = float(np.min(array_stats.ess(varying))) if varying.size else None
         rows.append((name, float(draws.mean()), r_hat, ess))
     return Table(dict(zip(("quantity", "mean", "r_hat", "ess"), zip(*rows))))
@@ -48,12 +56,31 @@ class PhaseTest(Tabular):
 
     def to_table(self) -> Table:
         """One row for each statistic."""
-        columns = {"from atoms": self.from_atoms, "from continuous": self.from_continuous}
-        title = "Two phases: the result depends on the start" if self.two_phases else "The starts agree"
-        return Table({"statistic": list(self.from_atoms), **{k: list(v.values()) for k, v in columns.items()}}, title)
+        columns = {
+            "from atoms": self.from_atoms,
+            "from continuous": self.from_continuous,
+        }
+        title = (
+            "Two phases: the result depends on the start"
+            if self.two_phases
+            else "The starts agree"
+        )
+        return Table(
+            {
+                "statistic": list(self.from_atoms),
+                **{k: list(v.values()) for k, v in columns.items()},
+            },
+            title,
+        )
 
 
-def phase_test(key: Array, model: AutoModel, shape: Sequence[int] | None = None, *, sweeps: int = 2000) -> PhaseTest:
+def phase_test(
+    key: Array,
+    model: AutoModel,
+    shape: Sequence[int] | None = None,
+    *,
+    sweeps: int = 2000,
+) -> PhaseTest:
     """Run Gibbs from all atoms and from all continuous values, and see whether they meet.
 
     A finite family starts from its first and its last label. The starts disagree when, after `sweeps`,
@@ -72,7 +99,16 @@ def phase_test(key: Array, model: AutoModel, shape: Sequence[int] | None = None,
             init=start,
             observe=summaries,
         )
-        ends.append(np.asarray(seen.values, float).reshape(4 * 32, -1) / math.prod(sites))
-    gap, spread = np.abs(ends[0].mean(0) - ends[1].mean(0)), np.hypot(ends[0].std(0), ends[1].std(0))
-    first, second = (dict(zip(model.family.names, end.mean(0).tolist())) for end in ends)
-    return PhaseTest(first, second, bool((gap > 5 * spread + 2 / math.prod(sites)).any()))
+        ends.append(
+            np.asarray(seen.values, float).reshape(4 * 32, -1) / math.prod(sites)
+        )
+    gap, spread = (
+        np.abs(ends[0].mean(0) - ends[1].mean(0)),
+        np.hypot(ends[0].std(0), ends[1].std(0)),
+    )
+    first, second = (
+        dict(zip(model.family.names, end.mean(0).tolist())) for end in ends
+    )
+    return PhaseTest(
+        first, second, bool((gap > 5 * spread + 2 / math.prod(sites)).any())
+    )

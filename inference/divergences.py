@@ -28,7 +28,9 @@ _DEFAULT_SITES = 128**2
 class Averager(Protocol):
     """An engine for `divergence`."""
 
-    def mean_statistics(self, model: AutoModel, shape: Shape, key: Array) -> dict[str, Host]:
+    def mean_statistics(
+        self, model: AutoModel, shape: Shape, key: Array
+    ) -> dict[str, Host]:
         """Independent estimates of each term's expected statistic, along the first axis."""
 
 
@@ -49,7 +51,9 @@ class Simulation:
     sampler: Sampler | None = None
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
-    def mean_statistics(self, model: AutoModel, shape: Shape, key: Array) -> dict[str, Host]:
+    def mean_statistics(
+        self, model: AutoModel, shape: Shape, key: Array
+    ) -> dict[str, Host]:
         """The average of each chain."""
         chains = self.chains or int(np.clip(2**16 // math.prod(shape), 8, 1024))
         seen = trace(
@@ -90,17 +94,28 @@ def divergence(
 
 
 def divergence_matrix(
-    key: Array, models: Sequence[AutoModel], shape: Sequence[int] | None = None, *, engine: Averager | None = None
+    key: Array,
+    models: Sequence[AutoModel],
+    shape: Sequence[int] | None = None,
+    *,
+    engine: Averager | None = None,
 ) -> Estimate:
     """The `divergence` between every two of n models, from n simulations."""
     models = _with_common_terms(models)
     if shape is None and models[0].shape is None:
-        shape = (round(_DEFAULT_SITES ** (1 / models[0].graph.ndim)),) * models[0].graph.ndim
+        shape = (round(_DEFAULT_SITES ** (1 / models[0].graph.ndim)),) * models[
+            0
+        ].graph.ndim
     sites, engine = models[0].resolve_shape(shape), engine or Simulation()
     values = np.array(
         [
             np.concatenate(
-                [np.broadcast_to(t.value, () if t.shared else m.term_shape(t, sites)).ravel() for t in m.terms]
+                [
+                    np.broadcast_to(
+                        t.value, () if t.shared else m.term_shape(t, sites)
+                    ).ravel()
+                    for t in m.terms
+                ]
             )
             for m in models
         ]
@@ -110,16 +125,22 @@ def divergence_matrix(
     gaps, variances = np.zeros((2, len(models), len(models)))
     for i, model in enumerate(models):
         means = engine.mean_statistics(model, sites, jax.random.fold_in(key, i))
-        flat = np.concatenate([means[t.name].reshape(len(means[t.name]), -1) for t in model.terms], axis=1)
+        flat = np.concatenate(
+            [means[t.name].reshape(len(means[t.name]), -1) for t in model.terms], axis=1
+        )
         ratios = flat @ (values[i] - values).T / (2 * existing(model, sites).sum())
         gaps[i], variances[i] = ratios.mean(0), ratios.var(0) / max(len(ratios) - 1, 1)
     return Estimate(np.maximum(gaps + gaps.T, 0), np.sqrt(variances + variances.T))
 
 
-def site_divergence(family: AbstractFamily, first: Components, second: Components) -> Array:
+def site_divergence(
+    family: AbstractFamily, first: Components, second: Components
+) -> Array:
     """The symmetrised divergence between two laws of one site, in closed form."""
     parts = zip(first, second, family.mean(first), family.mean(second))
-    return jax.numpy.asarray(sum((a - b) * (mean_a - mean_b) for a, b, mean_a, mean_b in parts) / 2)
+    return jax.numpy.asarray(
+        sum((a - b) * (mean_a - mean_b) for a, b, mean_a, mean_b in parts) / 2
+    )
 
 
 def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
@@ -130,13 +151,24 @@ def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
     for model in models:
         model.require_values()
         if not eqx.tree_equal((model.family, model.graph), (first.family, first.graph)):
-            raise ModelError(f"models must share a family and a graph, unlike {first.name} and {model.name}")
+            raise ModelError(
+                f"models must share a family and a graph, unlike {first.name} and {model.name}"
+            )
         values.append({})
         for term in model.terms:
             weight = None if term.weight is None else np.asarray(term.weight).tobytes()
-            offsets = getattr(term, "offsets", None) if isinstance(model.graph, Lattice) else None
+            offsets = (
+                getattr(term, "offsets", None)
+                if isinstance(model.graph, Lattice)
+                else None
+            )
             kind = (term.statistics, offsets, term.shared, term.bounds, weight)
             common.setdefault(kind, term.replace(name=f"term {len(common)}"))
             values[-1][kind] = values[-1].get(kind, 0.0) + term.value
     template = AutoModel(first.family, first.graph, common.values())
-    return [template.holding({t.name: np.asarray(own.get(kind, 0.0)) for kind, t in common.items()}) for own in values]
+    return [
+        template.with_unchecked(
+            {t.name: np.asarray(own.get(kind, 0.0)) for kind, t in common.items()}
+        )
+        for own in values
+    ]

@@ -36,12 +36,18 @@ class Normaliser(Protocol):
     def guarantee(self) -> Guarantee:
         """What the engine promises."""
 
-    def log_partition(self, model: AutoModel, shape: Shape, key: Array | None) -> Estimate:
+    def log_partition(
+        self, model: AutoModel, shape: Shape, key: Array | None
+    ) -> Estimate:
         """log Z of a checked model."""
 
 
 def log_partition(
-    model: AutoModel, shape: Sequence[int] | None = None, *, engine: Normaliser | None = None, key: Array | None = None
+    model: AutoModel,
+    shape: Sequence[int] | None = None,
+    *,
+    engine: Normaliser | None = None,
+    key: Array | None = None,
 ) -> Estimate:
     """log Z of the whole field, with its standard error.
 
@@ -54,7 +60,11 @@ def log_partition(
     sites = model.resolve_shape(shape)
     model.require_integrable(sites)
     if engine is None:
-        engine = ClampedSite() if ClampedSite.suits(model, sites) else ThermodynamicIntegration()
+        engine = (
+            ClampedSite()
+            if ClampedSite.suits(model, sites)
+            else ThermodynamicIntegration()
+        )
     return engine.log_partition(model, sites, key)
 
 
@@ -79,12 +89,21 @@ class ClampedSite:
     def suits(model: AutoModel, shape: Shape) -> bool:
         """Whether the estimator applies."""
         graph = model.graph
-        if not isinstance(model.family, MixedState) or math.prod(shape) <= _WINDOW_SITES:
+        if (
+            not isinstance(model.family, MixedState)
+            or math.prod(shape) <= _WINDOW_SITES
+        ):
             return isinstance(model.family, MixedState)
-        regular = isinstance(graph, Lattice) and max(graph.reach) <= 2 and (not graph.periodic or min(shape) >= 28)
+        regular = (
+            isinstance(graph, Lattice)
+            and max(graph.reach) <= 2
+            and (not graph.periodic or min(shape) >= 28)
+        )
         return regular and model.homogeneous and graph.mask is None and len(shape) <= 2
 
-    def log_partition(self, model: AutoModel, shape: Shape, key: Array | None = None) -> Estimate:
+    def log_partition(
+        self, model: AutoModel, shape: Shape, key: Array | None = None
+    ) -> Estimate:
         """The estimate."""
         if not self.suits(model, shape):
             raise ModelError(
@@ -94,18 +113,30 @@ class ClampedSite:
         model, counts = _window(model, shape)
         sites = np.flatnonzero(counts)
         weights = counts.ravel()[sites]
-        repeats = np.maximum(2, np.round(self.chains * weights / weights.sum())).astype(int)
+        repeats = np.maximum(2, np.round(self.chains * weights / weights.sum())).astype(
+            int
+        )
         targets = np.repeat(sites, repeats)
         free = (np.arange(counts.size) >= targets[:, None]).reshape(-1, *counts.shape)
         seed = key_words(default_key(key))
         fields = initial_fields(fold(seed, 0), model, free.shape, "half", "float32")
         fields = jnp.where(model.family.per_event(free), fields, model.family.vacant)
-        chains, _ = converge(Gibbs().start(model, fields, jnp.asarray(free)), fold(seed, 1))
-        rho = np.asarray(_mean_atom_probability(chains, fold(seed, 2), self.sweeps // 2, targets), float)
+        chains, _ = converge(
+            Gibbs().start(model, fields, jnp.asarray(free)), fold(seed, 1)
+        )
+        rho = np.asarray(
+            _mean_atom_probability(chains, fold(seed, 2), self.sweeps // 2, targets),
+            float,
+        )
         groups = np.split(rho, np.cumsum(repeats)[:-1])
-        means, variances = np.array([(g.mean(), g.var(ddof=1) / len(g)) for g in groups]).T
+        means, variances = np.array(
+            [(g.mean(), g.var(ddof=1) / len(g)) for g in groups]
+        ).T
         relative = variances / means**2
-        return Estimate(float(-weights @ (np.log(means) + relative / 2)), float(np.sqrt(weights**2 @ relative)))
+        return Estimate(
+            float(-weights @ (np.log(means) + relative / 2)),
+            float(np.sqrt(weights**2 @ relative)),
+        )
 
 
 def _window(model: AutoModel, shape: Shape) -> tuple[AutoModel, Host]:
@@ -126,16 +157,27 @@ def _window(model: AutoModel, shape: Shape) -> tuple[AutoModel, Host]:
 
 
 @jax.jit
-def _mean_atom_probability(chains: AbstractChains, seed: Words, draws: Array, targets: Array) -> Array:
-    def step(i: Array, carry: tuple[AbstractChains, Array]) -> tuple[AbstractChains, Array]:
+def _mean_atom_probability(
+    chains: AbstractChains, seed: Words, draws: Array, targets: Array
+) -> Array:
+    def step(
+        i: Array, carry: tuple[AbstractChains, Array]
+    ) -> tuple[AbstractChains, Array]:
         chains, total = carry[0].advance(fold(seed, i), 2), carry[1]
         theta = [
             t.reshape(len(targets), -1)[jnp.arange(len(targets)), targets]
             for t in chains.model.conditionals(chains.fields())
         ]
-        return chains, total + jnp.exp(-chains.model.family.log_normalizer(tuple(theta)))
+        return chains, total + jnp.exp(
+            -chains.model.family.log_normalizer(tuple(theta))
+        )
 
-    return jax.lax.fori_loop(0, draws, step, (chains, jnp.zeros(len(targets), jnp.float32)))[1] / draws  # type: ignore[no-any-return]
+    return (
+        jax.lax.fori_loop(
+            0, draws, step, (chains, jnp.zeros(len(targets), jnp.float32))
+        )[1]
+        / draws
+    )  # type: ignore[no-any-return]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,17 +196,25 @@ class ThermodynamicIntegration:
     sweeps: int | None = None
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
-    def log_partition(self, model: AutoModel, shape: Shape, key: Array | None = None) -> Estimate:
+    def log_partition(
+        self, model: AutoModel, shape: Shape, key: Array | None = None
+    ) -> Estimate:
         """The estimate."""
         size, seed = math.prod(shape), key_words(default_key(key))
         repeats = int(np.clip(2**14 // size, 2, 32))
         limits.require(size * repeats * self.nodes, limits.SITES, "sites in all chains")
         heat, weights = _rule(self.nodes | 1)
-        fields = initial_fields(fold(seed, 0), model, (len(heat) * repeats, *shape), "half", "float32")
-        chains: AbstractChains = _Heated(Gibbs().start(model, fields, None), jnp.repeat(jnp.float32(heat), repeats))
+        fields = initial_fields(
+            fold(seed, 0), model, (len(heat) * repeats, *shape), "half", "float32"
+        )
+        chains: AbstractChains = _Heated(
+            Gibbs().start(model, fields, None), jnp.repeat(jnp.float32(heat), repeats)
+        )
         chains, burned = converge(chains, fold(seed, 1))
         sweeps = self.sweeps or max(int(np.clip(2**22 // size, 64, 2048)), burned // 2)
-        _, gains = chains.record(fold(seed, 2), 2, max(sweeps // 64, 1), draws=64, observe=pair_log_density)
+        _, gains = chains.record(
+            fold(seed, 2), 2, max(sweeps // 64, 1), draws=64, observe=pair_log_density
+        )
         gains = np.asarray(gains, float).mean(1).reshape(len(heat), repeats)
         means, variances = gains.mean(1), gains.var(1, ddof=1) / repeats
         change = weights.copy()
@@ -178,14 +228,26 @@ def independent_log_partition(model: AutoModel, shape: Shape) -> float:
     """log Z with the couplings switched off."""
     with jax.enable_x64(True):
         alpha = detached(model).natural_parameters().alpha
-        theta = tuple(jnp.asarray(alpha.get(u, 0.0), float) for u in range(len(model.family.names)))
-        return float(np.broadcast_to(model.family.log_normalizer(theta), shape)[existing(model, shape)].sum())
+        theta = tuple(
+            jnp.asarray(alpha.get(u, 0.0), float)
+            for u in range(len(model.family.names))
+        )
+        return float(
+            np.broadcast_to(model.family.log_normalizer(theta), shape)[
+                existing(model, shape)
+            ].sum()
+        )
 
 
 def _rule(count: int) -> tuple[Host, Host]:
     """Fejér's nested rule on (0, 1), crowded toward 1, where a nearly critical model changes fastest."""
-    angles, odd = np.pi * np.arange(1, count + 1) / (count + 1), np.arange(1, count + 1, 2)
-    weights = 2 * np.sin(angles) / (count + 1) * (np.sin(np.outer(angles, odd)) / odd).sum(1)
+    angles, odd = (
+        np.pi * np.arange(1, count + 1) / (count + 1),
+        np.arange(1, count + 1, 2),
+    )
+    weights = (
+        2 * np.sin(angles) / (count + 1) * (np.sin(np.outer(angles, odd)) / odd).sum(1)
+    )
     rest = (1 + np.cos(angles)) / 2
     return 1 - rest**2, weights * 2 * rest
 

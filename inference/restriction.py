@@ -31,13 +31,19 @@ class Restriction(NamedTuple):
     def of(cls, model: AutoModel, values: Host | None, free: Host) -> "Restriction":
         """Restrict to where `free`, of shape (replicates, *sites), is true. Replicates become components."""
         family, shape, count = model.family, free.shape[1:], len(free)
-        natural = jax.tree.map(lambda a: np.asarray(a, float), model.natural_parameters())
+        natural = jax.tree.map(
+            lambda a: np.asarray(a, float), model.natural_parameters()
+        )
         free = free.reshape(count, -1)
         numbers = np.cumsum(free).reshape(free.shape) - 1
         alpha = np.zeros((int(free.sum()), len(family.names)))
         for u, value in natural.alpha.items():
             alpha[:, u] = np.broadcast_to(np.ravel(value), free.shape)[free]
-        flat = None if values is None else values.reshape(count, math.prod(shape), *family.event_shape)
+        flat = (
+            None
+            if values is None
+            else values.reshape(count, math.prod(shape), *family.event_shape)
+        )
         pairs, inner = [], []
         for k, matrix in enumerate(natural.beta):
             *ends, slots = model.graph.edges(k, shape)
@@ -50,9 +56,16 @@ class Restriction(NamedTuple):
                 statistics = host_statistics(family, flat[rows, ends[1 - side][edges]])  # type: ignore[index]
                 for uv, value in matrix.items():
                     pull = _on(value, slots[edges]) * statistics[:, uv[1 - side]]
-                    alpha[:, uv[side]] += np.bincount(numbers[rows, ends[side][edges]], pull, len(alpha))
+                    alpha[:, uv[side]] += np.bincount(
+                        numbers[rows, ends[side][edges]], pull, len(alpha)
+                    )
         used = sorted({uv for matrix in inner for uv in matrix})
-        beta = {uv: np.concatenate([m.get(uv, np.zeros(len(p))) for m, p in zip(inner, pairs)]) for uv in used}
+        beta = {
+            uv: np.concatenate(
+                [m.get(uv, np.zeros(len(p))) for m, p in zip(inner, pairs)]
+            )
+            for uv in used
+        }
         return cls(family, alpha, np.concatenate(pairs), beta)
 
     @classmethod
@@ -70,20 +83,32 @@ class Restriction(NamedTuple):
     def model(self) -> AutoModel:
         """The same law as a model on a graph."""
         names = self.family.names
-        terms: list[Term] = [SiteTerm(u, u, value, shared=False) for u, value in zip(names, self.alpha.T)]
+        terms: list[Term] = [
+            SiteTerm(u, u, value, shared=False) for u, value in zip(names, self.alpha.T)
+        ]
         for (u, v), value in self.beta.items():
-            terms.append(EdgeTerm(f"{u},{v}", (names[u], names[v]), value, shared=False))
-        return AutoModel(self.family, Graph.from_edges(self.pairs, len(self.alpha)), terms)
+            terms.append(
+                EdgeTerm(f"{u},{v}", (names[u], names[v]), value, shared=False)
+            )
+        return AutoModel(
+            self.family, Graph.from_edges(self.pairs, len(self.alpha)), terms
+        )
 
 
 def existing(model: AutoModel, shape: Shape) -> Host:
     """Which sites exist."""
-    return np.ones(shape, bool) if model.graph.mask is None else np.asarray(model.graph.mask)
+    return (
+        np.ones(shape, bool)
+        if model.graph.mask is None
+        else np.asarray(model.graph.mask)
+    )
 
 
 def host_statistics(family: AbstractFamily, values: Host) -> Host:
     """S(x) in float64 along a new last axis, for a flat list of values."""
-    size = max(2 ** math.ceil(math.log2(len(values) + 1)), 4096)  # few sizes, so few compilations
+    size = max(
+        2 ** math.ceil(math.log2(len(values) + 1)), 4096
+    )  # few sizes, so few compilations
     padded = np.full((size, *values.shape[1:]), family.vacant)
     padded[: len(values)] = values
     with jax.enable_x64(True):

@@ -1,21 +1,14 @@
 """What the verbs return."""
 
 import dataclasses
-import enum
 from typing import Any
 
 import jax
 import numpy as np
 
 from mixedstate.arrays import Numeric
+from mixedstate.inference.status import Status
 from mixedstate.table import Table, Tabular
-
-
-class Status(enum.StrEnum):
-    """How an iteration ended."""
-
-    CONVERGED = "converged"
-    STOPPED = "stopped before converging"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,9 +23,19 @@ class Estimate(Tabular):
 
     def to_table(self) -> Table:
         """One row for each entry."""
-        index = {"entry": list(np.ndindex(np.shape(self.value)))} if np.ndim(self.value) else {}
+        index = (
+            {"entry": list(np.ndindex(np.shape(self.value)))}
+            if np.ndim(self.value)
+            else {}
+        )
         errors = np.broadcast_to(self.stderr, np.shape(self.value))
-        return Table({**index, "value": np.ravel(self.value).tolist(), "std. error": errors.ravel().tolist()})
+        return Table(
+            {
+                **index,
+                "value": np.ravel(self.value).tolist(),
+                "std. error": errors.ravel().tolist(),
+            }
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,9 +70,19 @@ class Marginals(_Iterated):
 
     def to_table(self) -> Table:
         """The mean probability of each state."""
-        shares = np.asarray(self.probabilities).reshape(-1, self.probabilities.shape[-1]).sum(0)
+        shares = (
+            np.asarray(self.probabilities)
+            .reshape(-1, self.probabilities.shape[-1])
+            .sum(0)
+        )
         title = f"Marginals of {self.probabilities.shape[:-1]} sites, {self.status} in {self.steps} steps"
-        return Table({"state": list(range(len(shares))), "share": (shares / shares.sum()).tolist()}, title)
+        return Table(
+            {
+                "state": list(range(len(shares))),
+                "share": (shares / shares.sum()).tolist(),
+            },
+            title,
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -7,15 +7,19 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-Host: TypeAlias = NDArray[Any]
+Host: TypeAlias = np.ndarray
 """A NumPy array."""
-Numeric: TypeAlias = Any
-"""A Python number, a NumPy array or a JAX array, traced or not."""
+AnyArray: TypeAlias = jax.Array | np.ndarray
+"""A NumPy array or a JAX array, traced or not."""
+Numeric: TypeAlias = jax.Array | np.ndarray | np.generic | float | int
+"""An array or a single number."""
+Data: TypeAlias = jax.Array | ArrayLike
+"""What a user may pass as an array: also nested lists, or a labelled array."""
 Shape: TypeAlias = tuple[int, ...]
 Components: TypeAlias = tuple[Numeric, ...]
-"""One array per sufficient statistic. The arrays broadcast together, so a constant stays a scalar."""
+"""One array per sufficient statistic. They broadcast, so a constant stays a scalar."""
 
 Tree = TypeVar("Tree")
 
@@ -27,7 +31,11 @@ def is_traced(tree: object) -> bool:
 
 def namespace(*arrays: object) -> ModuleType:
     """`jax.numpy` if any argument holds a JAX array, otherwise NumPy, which keeps float64."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
+    return (
+        jnp
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays))
+        else np
+    )
 
 
 def as_parameter(value: Numeric) -> Numeric:
@@ -41,7 +49,11 @@ def cast(tree: Tree, dtype: Any) -> Tree:
     """Give every floating-point leaf the same precision."""
 
     def convert(leaf: Numeric) -> Numeric:
-        return jnp.asarray(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
+        return (
+            jnp.asarray(leaf, dtype)
+            if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+            else leaf
+        )
 
     converted: Tree = jax.tree.map(convert, tree)
     return converted
@@ -53,14 +65,20 @@ def detached(tree: Tree) -> Tree:
     JAX 0.12 remembers the precision in which it last saw a NumPy array, and later fails on that array
     in the other precision.
     """
-    copy: Tree = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+    copy: Tree = jax.tree.map(
+        lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree
+    )
     return copy
 
 
 def as_float(x: Numeric) -> jax.Array:
     """A JAX array of floats, in the precision of `x` if it has one."""
     array = jnp.asarray(x)
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(jnp.float32)
+    return (
+        array
+        if jnp.issubdtype(array.dtype, jnp.floating)
+        else array.astype(jnp.float32)
+    )
 
 
 def to_host(array: Numeric) -> Host:
@@ -93,5 +111,7 @@ def materialised(compute: Callable[[], Tree], witness: jax.Array) -> Tree:
     compute = jax.jit(compute)
     nothing = jax.eval_shape(compute)
     always = ~(witness.astype(jnp.float32) > jnp.inf)
-    result: Tree = jax.lax.cond(always, compute, lambda: jax.tree.map(jnp.zeros_like, nothing))
+    result: Tree = jax.lax.cond(
+        always, compute, lambda: jax.tree.map(jnp.zeros_like, nothing)
+    )
     return result

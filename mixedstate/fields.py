@@ -31,7 +31,11 @@ class Fields(NamedTuple):
     @property
     def observed(self) -> Host:
         """Which sites exist and have a value."""
-        present = np.broadcast_to(True, (len(self.values), *self.shape)) if self.present is None else self.present
+        present = (
+            np.broadcast_to(True, (len(self.values), *self.shape))
+            if self.present is None
+            else self.present
+        )
         unseen = self.imputed if self.missing is None else self.missing
         return present if unseen is None else present & ~unseen
 
@@ -39,14 +43,22 @@ class Fields(NamedTuple):
 def as_numbers(x: Numeric, what: str = "the data") -> Host:
     """An array of floats in which masked entries are NaN."""
     try:
-        array = np.ma.getdata(x, subok=False) if np.ma.isMaskedArray(x) else np.asarray(x)
+        array = (
+            np.ma.getdata(x, subok=False) if np.ma.isMaskedArray(x) else np.asarray(x)
+        )
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its type is {array.dtype}")
         if array.dtype not in (np.float32, np.float64):
-            array = array.astype(np.float32 if array.dtype.itemsize <= 2 else np.float64)
+            array = array.astype(
+                np.float32 if array.dtype.itemsize <= 2 else np.float64
+            )
     except (TypeError, ValueError) as error:
         raise DataError(f"{what} must be an array of real numbers: {error}") from error
-    return np.where(np.ma.getmaskarray(x), np.nan, array) if np.ma.isMaskedArray(x) else array
+    return (
+        np.where(np.ma.getmaskarray(x), np.nan, array)
+        if np.ma.isMaskedArray(x)
+        else array
+    )
 
 
 def check_fields(model: AutoModel, x: Numeric, mask: Numeric = None) -> Fields:
@@ -54,7 +66,11 @@ def check_fields(model: AutoModel, x: Numeric, mask: Numeric = None) -> Fields:
     family, values = model.family, as_numbers(x)
     site_axes = values.ndim - len(family.event_shape)
     if site_axes < model.graph.ndim or values.shape[site_axes:] != family.event_shape:
-        event = f", followed by {family.event_shape} for each value" if family.event_shape else ""
+        event = (
+            f", followed by {family.event_shape} for each value"
+            if family.event_shape
+            else ""
+        )
         raise DataError(
             f"the data has shape {values.shape}, but the model's sites take {model.graph.ndim} "
             f"{'axis' if model.graph.ndim == 1 else 'axes'}{event}"
@@ -77,20 +93,30 @@ def check_fields(model: AutoModel, x: Numeric, mask: Numeric = None) -> Fields:
             raise DataError(_outside_support(model, values, first_index(wrong)))
     if missing is not None or present is not None:
         keep = usable if present is None else usable & present
-        values = np.where(family.per_event(keep), values, values.dtype.type(family.vacant))
+        values = np.where(
+            family.per_event(keep), values, values.dtype.type(family.vacant)
+        )
 
     def flat(flags: Host | None) -> Host | None:
         return None if flags is None else flags.reshape(-1, *shape)
 
     missing = missing if missing is not None and missing.any() else None
-    return Fields(values.reshape(-1, *shape, *family.event_shape), flat(present), flat(missing), batch, shape)
+    return Fields(
+        values.reshape(-1, *shape, *family.event_shape),
+        flat(present),
+        flat(missing),
+        batch,
+        shape,
+    )
 
 
 def as_mask(mask: Numeric, shape: Shape, what: str = "the mask") -> Host:
     """A boolean array of the given shape, from one whose shape is its trailing part."""
     flags = np.asarray(mask, bool)
     if flags.shape != shape[len(shape) - flags.ndim :]:
-        raise DataError(f"{what} has shape {flags.shape}, but the sites have shape {shape}")
+        raise DataError(
+            f"{what} has shape {flags.shape}, but the sites have shape {shape}"
+        )
     return np.broadcast_to(flags, shape)
 
 

@@ -5,25 +5,33 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from mixedstate import limits
-from mixedstate.arrays import Components, Numeric, Shape, as_float, cast, first_index, is_traced
+from mixedstate.arrays import (
+    Components,
+    Numeric,
+    Shape,
+    as_float,
+    cast,
+    first_index,
+    is_traced,
+)
 from mixedstate.declare import default_terms, terms_from_conditionals
 from mixedstate.errors import DataError, ModelError, NotIntegrableError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph, Offset
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.integrability import Integrability, check_integrability
-from mixedstate.module import Module
 from mixedstate.table import Table, Tabular, describe
 from mixedstate.terms import EdgeTerm, NaturalParameters, SiteTerm, Term, apply
+from mixedstate.verdict import Integrability, check_integrability
 
 
-class AutoModel(Tabular, Module):
+class AutoModel(Tabular, eqx.Module):
     """A Markov random field with log density Σᵢ αᵢ·S(xᵢ) + Σᵢⱼ S(xᵢ)ᵀ βᵢⱼ S(xⱼ) − log Z.
 
     A model is an immutable pytree whose leaves are its values, covariates and mask. Methods that
@@ -59,8 +67,12 @@ class AutoModel(Tabular, Module):
         *,
         name: str = "AutoModel",
     ) -> None:
-        if not isinstance(family, AbstractFamily) or not isinstance(graph, AbstractGraph):
-            raise ModelError("AutoModel takes a family, such as MixedState(Gaussian()), then a Lattice or Graph")
+        if not isinstance(family, AbstractFamily) or not isinstance(
+            graph, AbstractGraph
+        ):
+            raise ModelError(
+                "AutoModel takes a family, such as MixedState(Gaussian()), then a Lattice or Graph"
+            )
         self.family, self.graph, self.name = family, graph, name
         self.terms = tuple(default_terms(family, graph) if terms is None else terms)
 
@@ -75,16 +87,27 @@ class AutoModel(Tabular, Module):
             if isinstance(term, EdgeTerm):
                 self.graph.select(term.offsets)
             concrete = isinstance(term.value, np.ndarray)
-            labels = isinstance(term, SiteTerm) and isinstance(self.family, AbstractFinite)
-            if concrete and not labels and not (finite := np.isfinite(term.value)).all():
+            labels = isinstance(term, SiteTerm) and isinstance(
+                self.family, AbstractFinite
+            )
+            if (
+                concrete
+                and not labels
+                and not (finite := np.isfinite(term.value)).all()
+            ):
                 where = f" at {first_index(~finite)}" if finite.ndim else ""
-                raise ModelError(f"the value of term {term.name!r} must be finite, but it is -inf{where}")
+                raise ModelError(
+                    f"the value of term {term.name!r} must be finite, but it is -inf{where}"
+                )
         if (shape := self.shape) is not None:
             self._check_arrays(shape)
 
     @classmethod
     def from_conditionals(
-        cls, family: AbstractFamily, graph: Lattice, conditional: Callable[[Mapping[Offset, Array]], Sequence[Numeric]]
+        cls,
+        family: AbstractFamily,
+        graph: Lattice,
+        conditional: Callable[[Mapping[Offset, Array]], Sequence[Numeric]],
     ) -> "AutoModel":
         """Build the joint model that has the given conditionals (Hammersley–Clifford).
 
@@ -105,28 +128,47 @@ class AutoModel(Tabular, Module):
     def params(self) -> dict[str, Any]:
         """The value of each term by name: a float, an array, or None if unset."""
         return {
-            term.name: float(v) if isinstance(v := term.value, np.ndarray) and v.ndim == 0 else v for term in self.terms
+            term.name: float(v)
+            if isinstance(v := term.value, np.ndarray) and v.ndim == 0
+            else v
+            for term in self.terms
         }
 
-    def with_params(self, params: Mapping[str, Numeric] | None = None, /, **more: Numeric) -> "AutoModel":
+    def with_params(
+        self, params: Mapping[str, Numeric] | None = None, /, **more: Numeric
+    ) -> "AutoModel":
         """A copy with new values for the named terms."""
         return self._changed({**(params or {}), **more})
 
-    def fix(self, params: Mapping[str, Numeric] | None = None, /, **more: Numeric) -> "AutoModel":
+    def fix(
+        self, params: Mapping[str, Numeric] | None = None, /, **more: Numeric
+    ) -> "AutoModel":
         """A copy in which the named terms have these values, which fits leave alone."""
         return self._changed({**(params or {}), **more}, fixed=True)
 
     def _changed(self, params: Mapping[str, Numeric], **flags: bool) -> "AutoModel":
         if unknown := sorted(params.keys() - self.params.keys()):
-            raise ModelError(f"the model has no parameter {unknown[0]!r}; it has {list(self.params)}")
-        terms = [t.replace(value=params[t.name], **flags) if t.name in params else t for t in self.terms]
+            raise ModelError(
+                f"the model has no parameter {unknown[0]!r}; it has {list(self.params)}"
+            )
+        terms = [
+            t.replace(value=params[t.name], **flags) if t.name in params else t
+            for t in self.terms
+        ]
         return AutoModel(self.family, self.graph, terms, name=self.name)
 
-    def holding(self, params: Mapping[str, Numeric]) -> "AutoModel":
-        """`with_params` without its checks, for engines that keep values valid themselves."""
-        copy = object.__new__(AutoModel)
-        terms = tuple(t.holding(params[t.name]) if t.name in params else t for t in self.terms)
-        vars(copy).update(vars(self), terms=terms)
+    def with_unchecked(self, params: Mapping[str, Numeric | None]) -> "AutoModel":
+        """`with_params` without its checks, for engines that keep values valid."""
+
+        def is_part(node: object) -> bool:
+            return isinstance(node, AbstractFamily | AbstractGraph | Term)
+
+        def updated(part: AbstractFamily | AbstractGraph | Term) -> object:
+            if isinstance(part, Term) and part.name in params:
+                return part.with_unchecked(params[part.name])
+            return part
+
+        copy: AutoModel = jax.tree.map(updated, self, is_leaf=is_part)
         return copy
 
     def on(self, graph: AbstractGraph) -> "AutoModel":
@@ -143,14 +185,18 @@ class AutoModel(Tabular, Module):
         """The shape of the sites if the graph, a covariate or a value fixes it."""
         if self.graph.shape is not None:
             return self.graph.shape
-        arrays = (a for term in self.terms for a in (term.value, term.weight) if np.ndim(a))
+        arrays = (
+            a for term in self.terms for a in (term.value, term.weight) if np.ndim(a)
+        )
         return next((tuple(np.shape(a)[-self.graph.ndim :]) for a in arrays), None)
 
     def resolve_shape(self, shape: Sequence[int] | int | None) -> Shape:
         """Check a requested shape of the sites, or supply the model's own."""
         own = self.shape
         if shape is None and own is None:
-            raise DataError("this model fits a lattice of any size, so it needs a shape")
+            raise DataError(
+                "this model fits a lattice of any size, so it needs a shape"
+            )
         sites = own if shape is None else tuple(int(n) for n in np.atleast_1d(shape))
         assert sites is not None
         self.graph.check_shape(sites)
@@ -169,7 +215,9 @@ class AutoModel(Tabular, Module):
         for term in self.terms:
             expected = self.term_shape(term, sites)
             for what, array in (("weight", term.weight), ("value", term.value)):
-                if (np.ndim(array) or (what == "weight" and array is not None)) and np.shape(array) != expected:
+                if (
+                    np.ndim(array) or (what == "weight" and array is not None)
+                ) and np.shape(array) != expected:
                     kind = "site" if isinstance(term, SiteTerm) else "edge"
                     raise ModelError(
                         f"the {what} of term {term.name!r} has shape {np.shape(array)}, "
@@ -179,7 +227,9 @@ class AutoModel(Tabular, Module):
     def require_values(self) -> None:
         """Raise if any term is unset."""
         if unset := [term.name for term in self.terms if term.value is None]:
-            raise ModelError(f"the model has no value for {', '.join(unset)}: fit it, or use with_params")
+            raise ModelError(
+                f"the model has no value for {', '.join(unset)}: fit it, or use with_params"
+            )
 
     def integrability(self, shape: Sequence[int] | None = None) -> Integrability:
         """Whether the joint density can be normalised: on a lattice of any size, or of this shape."""
@@ -206,18 +256,29 @@ class AutoModel(Tabular, Module):
         if self.graph.mask is not None:
             x = jnp.where(self.family.per_event(self.graph.mask), x, self.family.vacant)
             missing &= self.graph.mask
-        return tuple(jnp.where(missing, jnp.nan, s) for s in self.family.site_statistics(x))
+        return tuple(
+            jnp.where(missing, jnp.nan, s) for s in self.family.site_statistics(x)
+        )
 
     def conditionals(self, x: Numeric) -> Components:
         """θᵢ, the natural parameters of every site's law given its neighbours."""
         statistics = self.site_statistics(x)
-        theta = cast(self.natural_parameters(), statistics[0].dtype).conditional(self.graph, statistics)
-        return tuple(jnp.broadcast_to(theta.get(u, 0.0), s.shape) for u, s in enumerate(statistics))
+        theta = cast(self.natural_parameters(), statistics[0].dtype).conditional(
+            self.graph, statistics
+        )
+        return tuple(
+            jnp.broadcast_to(theta.get(u, 0.0), s.shape)
+            for u, s in enumerate(statistics)
+        )
 
     def conditional_log_prob(self, x: Numeric) -> Array:
         """log p(xᵢ | the rest) at every site; zero at absent sites."""
         log_prob = self.family.log_prob(x, self.conditionals(x))
-        return self._existing(jnp.where(jnp.isnan(as_float(x)).any(self.family.event_axes), jnp.nan, log_prob))
+        return self._existing(
+            jnp.where(
+                jnp.isnan(as_float(x)).any(self.family.event_axes), jnp.nan, log_prob
+            )
+        )
 
     def site_potentials(self, x: Numeric) -> Array:
         """Vᵢ = −αᵢ·S(xᵢ) − log k(xᵢ) at every site."""
@@ -225,15 +286,24 @@ class AutoModel(Tabular, Module):
         total = 0 * statistics[0] + self.family.log_base_measure(x)
         for u, alpha in cast(self.natural_parameters().alpha, x.dtype).items():
             total += self._times(alpha, statistics[u])
-        return self._existing(jnp.where(self.family.contains(x) | jnp.isnan(total), -total, jnp.inf))
+        return self._existing(
+            jnp.where(self.family.contains(x) | jnp.isnan(total), -total, jnp.inf)
+        )
 
     def edge_potentials(self, x: Numeric) -> Array:
         """Vᵢⱼ = −S(xᵢ)ᵀ βᵢⱼ S(xⱼ) on every edge, laid out like an edge term's weight."""
         statistics = self.site_statistics(x)
         parts = []
-        for k, matrix in enumerate(cast(self.natural_parameters().beta, statistics[0].dtype)):
+        for k, matrix in enumerate(
+            cast(self.natural_parameters().beta, statistics[0].dtype)
+        ):
             heads, tails = zip(*(self.graph.ends(k, s) for s in statistics))
-            parts.append(-sum((heads[u] * pull for u, pull in apply(matrix, tails).items()), 0 * heads[0]))
+            parts.append(
+                -sum(
+                    (heads[u] * pull for u, pull in apply(matrix, tails).items()),
+                    0 * heads[0],
+                )
+            )
         return jnp.asarray(self.graph.join(parts))
 
     def energy(self, x: Numeric) -> Array:
@@ -259,15 +329,29 @@ class AutoModel(Tabular, Module):
             if isinstance(term, SiteTerm):
                 local = sum(c * statistics[u] for u, c in term.statistics)
             else:
-                local = self.graph.join([self._products(term, k, statistics) for k in self.graph.select(term.offsets)])
+                local = self.graph.join(
+                    [
+                        self._products(term, k, statistics)
+                        for k in self.graph.select(term.offsets)
+                    ]
+                )
             if term.weight is not None:
                 local = local * jnp.asarray(term.weight, first.dtype)
-            totals[term.name] = jnp.reshape(local, (*batch, -1)).sum(-1) if term.shared else jnp.asarray(local)
+            totals[term.name] = (
+                jnp.reshape(local, (*batch, -1)).sum(-1)
+                if term.shared
+                else jnp.asarray(local)
+            )
         return totals
 
-    def _products(self, term: EdgeTerm, k: int, statistics: Mapping[str, Array]) -> Numeric:
+    def _products(
+        self, term: EdgeTerm, k: int, statistics: Mapping[str, Array]
+    ) -> Numeric:
         ends = self.graph.ends
-        return sum(c * ends(k, statistics[u])[0] * ends(k, statistics[v])[1] for (u, v), c in term.statistics)
+        return sum(
+            c * ends(k, statistics[u])[0] * ends(k, statistics[v])[1]
+            for (u, v), c in term.statistics
+        )
 
     def _times(self, alpha: Array, statistic: Array) -> Array:
         if isinstance(self.family, AbstractFinite):  # a forbidden label has α = −∞
@@ -275,7 +359,11 @@ class AutoModel(Tabular, Module):
         return alpha * statistic
 
     def _existing(self, per_site: Array) -> Array:
-        return per_site if self.graph.mask is None else jnp.where(self.graph.mask, per_site, 0)
+        return (
+            per_site
+            if self.graph.mask is None
+            else jnp.where(self.graph.mask, per_site, 0)
+        )
 
     def to_table(self) -> Table:
         """One row for each term."""
@@ -299,4 +387,8 @@ def _formula(term: Term) -> str:
     text = " + ".join(parts if len(parts) <= 3 else [*parts[:2], "…"])
     if isinstance(term, EdgeTerm) and term.offsets is not None:
         text += " along " + " ".join(map(str, term.offsets))
-    return text + (", weighted" if term.weight is not None else "") + (", fixed" if term.fixed else "")
+    return (
+        text
+        + (", weighted" if term.weight is not None else "")
+        + (", fixed" if term.fixed else "")
+    )

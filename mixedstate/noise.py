@@ -28,7 +28,9 @@ def threefry(key: Words, counter: tuple[Numeric, Numeric]) -> Words:
         for bits in _ROTATIONS[(group - 1) % 2]:
             left = lax.add(left, right)
             high, low = np.uint32(bits), np.uint32(32 - bits)
-            rotated = lax.bitwise_or(lax.shift_left(right, high), lax.shift_right_logical(right, low))
+            rotated = lax.bitwise_or(
+                lax.shift_left(right, high), lax.shift_right_logical(right, low)
+            )
             right = lax.bitwise_xor(left, rotated)
         left = lax.add(left, schedule[group % 3])
         right = lax.add(right, lax.add(schedule[(group + 1) % 3], np.uint32(group)))
@@ -48,7 +50,9 @@ def key_words(key: Array) -> Words:
 
 def fold(words: Words, number: Numeric) -> Words:
     """An independent seed for each number. Its counter is one that no `Noise` reaches."""
-    folded: Words = _threefry(words, (jnp.asarray(number).astype(jnp.uint32), np.uint32(0xFFFFFFFF)))
+    folded: Words = _threefry(
+        words, (jnp.asarray(number).astype(jnp.uint32), np.uint32(0xFFFFFFFF))
+    )
     return folded
 
 
@@ -59,21 +63,31 @@ class Noise:
     site's number and how many calls came before, so it is the same however the sites are laid out.
     """
 
-    def __init__(self, words: Words, sites: Array, dtype: DTypeLike, block: Numeric = 0) -> None:
+    def __init__(
+        self, words: Words, sites: Array, dtype: DTypeLike, block: Numeric = 0
+    ) -> None:
         self._words, self._sites, self._block = words, sites, block
         self._spare: list[Array] = []
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.shape: Shape = sites.shape
 
     @classmethod
-    def from_key(cls, key: Array, shape: Shape, dtype: DTypeLike = np.float32) -> "Noise":
+    def from_key(
+        cls, key: Array, shape: Shape, dtype: DTypeLike = np.float32
+    ) -> "Noise":
         """Noise for an array of sites of the given shape."""
-        return cls(key_words(key), jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape), dtype)
+        return cls(
+            key_words(key),
+            jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape),
+            dtype,
+        )
 
     def bits(self) -> Array:
         """32 random bits."""
         if not self._spare:
-            block = jnp.broadcast_to(jnp.asarray(self._block).astype(jnp.uint32), self.shape)
+            block = jnp.broadcast_to(
+                jnp.asarray(self._block).astype(jnp.uint32), self.shape
+            )
             self._spare = list(_threefry(self._words, (self._sites, block)))
             self._block = self._block + 1
         return self._spare.pop()
@@ -81,7 +95,9 @@ class Noise:
     def uniform(self) -> Array:
         """Uniform on the open interval (0, 1), resolved to 2⁻³¹ near zero."""
         steps = (self.bits() >> 1).astype(jnp.int32).astype(self.dtype)
-        return jnp.minimum((steps + 0.5) * 2.0**-31, 1 - float(np.finfo(self.dtype).epsneg))
+        return jnp.minimum(
+            (steps + 0.5) * 2.0**-31, 1 - float(np.finfo(self.dtype).epsneg)
+        )
 
     def normal(self) -> Array:
         """Standard normal."""
@@ -90,12 +106,16 @@ class Noise:
 
     def attempt(self, number: Numeric) -> "Noise":
         """A separate stream for each round of a rejection loop; `number` may be traced."""
-        return Noise(self._words, self._sites, self.dtype, (number + 1) * _BLOCKS_PER_ATTEMPT)
+        return Noise(
+            self._words, self._sites, self.dtype, (number + 1) * _BLOCKS_PER_ATTEMPT
+        )
 
     def split(self) -> "Noise":
         """An independent stream, for a sampler that runs more than one rejection loop."""
         self._block = self._block + 1
-        return Noise(fold(self._words, self._block + (1 << 30)), self._sites, self.dtype)
+        return Noise(
+            fold(self._words, self._block + (1 << 30)), self._sites, self.dtype
+        )
 
     def key(self) -> Array:
         """A JAX key, for samplers written with `jax.random`. Draw arrays of shape `self.shape`."""

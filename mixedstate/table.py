@@ -40,21 +40,35 @@ class Table:
     def __repr__(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells)]
-        numeric = [any(isinstance(v, int | float | np.number) for v in c) for c in self.columns.values()]
+        numeric = [
+            any(isinstance(v, int | float | np.number) for v in c)
+            for c in self.columns.values()
+        ]
         lines = [
-            "  ".join(c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, numeric)).rstrip()
+            "  ".join(
+                c.rjust(w) if right else c.ljust(w)
+                for c, w, right in zip(row, widths, numeric)
+            ).rstrip()
             for row in cells
         ]
-        return "\n".join(filter(None, [_text(self.title), *lines, *map(_text, self.notes)]))
+        return "\n".join(
+            filter(None, [_text(self.title), *lines, *map(_text, self.notes)])
+        )
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: list[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+            return (
+                "<tr>"
+                + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+                + "</tr>"
+            )
 
         header, *body = self._cells()
         rows = row("th", header) + "".join(row("td", cells) for cells in body)
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
-        return f"<table><caption>{html.escape(self.title)}</caption>{rows}</table>{notes}"
+        return (
+            f"<table><caption>{html.escape(self.title)}</caption>{rows}</table>{notes}"
+        )
 
 
 class Tabular:
@@ -79,16 +93,28 @@ def describe(value: Any) -> float | str:
         return f"array{np.shape(value)}"
     if np.ndim(value) == 0:
         return float(value)
-    return f"{np.size(value):,} in [{np.min(value):.3g}, {np.max(value):.3g}]" if np.size(value) else "none"
+    return (
+        f"{np.size(value):,} in [{np.min(value):.3g}, {np.max(value):.3g}]"
+        if np.size(value)
+        else "none"
+    )
 
 
 def _text(cell: Any) -> str:
     if isinstance(cell, float | np.floating):
         return f"{cell:.5g}"
     # Escape control characters, so that a name can neither break a row nor command the terminal.
-    return "" if cell is None else "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(cell))
+    return (
+        ""
+        if cell is None
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(cell))
+    )
 
 
 def inert(cell: Any) -> Any:
     """A cell that a spreadsheet will not run as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    return (
+        f"'{cell}"
+        if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        else cell
+    )

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from mixedstate.arrays import Components, Numeric, as_parameter, first_index, is_traced
 from mixedstate.errors import ModelError
-from mixedstate.families.base import AbstractFamily, Pair
+from mixedstate.families.base import AbstractFamily, StatisticPair
 from mixedstate.graphs.base import AbstractGraph, Offset
 from mixedstate.graphs.lattice import as_offset
-from mixedstate.module import Module
 
 Matrix = dict[tuple[int, int], Numeric]
 """The entries of a β that are not structurally zero."""
 
 
-class AbstractTerm(Module):
+class AbstractTerm(eqx.Module):
     """A parameter, and the statistics that it multiplies in the log density."""
 
     name: eqx.AbstractVar[str]
@@ -33,10 +33,11 @@ class AbstractTerm(Module):
         """A copy with some of the constructor's arguments changed."""
         return dataclasses.replace(self, **changes)
 
-    def holding(self, value: Numeric) -> Self:
-        """A copy with another value, which is not checked."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self), value=value)
+    def with_unchecked(self, value: Numeric | None) -> Self:
+        """A copy with another value, rebuilt as a pytree so that no check runs."""
+        leaves, structure = jax.tree.flatten(self, is_leaf=lambda leaf: leaf is None)
+        # The value is the first leaf of every term.
+        copy: Self = jax.tree.unflatten(structure, [value, *leaves[1:]])
         return copy
 
     @property
@@ -56,18 +57,24 @@ class AbstractTerm(Module):
                 "pass shared=False for a value per site or edge"
             )
         if self.weight is not None and not is_traced(self.weight):
-            self._require(np.isfinite(self.weight), self.weight, "weight", "must be finite")
+            self._require(
+                np.isfinite(self.weight), self.weight, "weight", "must be finite"
+            )
         if self.value is not None and not is_traced(self.value):
             # −∞ is allowed here, because it forbids a label; the model checks that the family has labels.
             self._require(self.value < math.inf, self.value, "value", "must be finite")
             inside = (self.value >= lower) & (self.value <= upper)
-            self._require(inside, self.value, "value", f"must lie in [{lower:g}, {upper:g}]")
+            self._require(
+                inside, self.value, "value", f"must lie in [{lower:g}, {upper:g}]"
+            )
 
     def _require(self, good: Numeric, values: Numeric, what: str, rule: str) -> None:
         if not good.all():
             at = first_index(~good)
             where = f" at {at}" if at else ""
-            raise ModelError(f"the {what} of term {self.name!r} {rule}, but it is {values[at]:g}{where}")
+            raise ModelError(
+                f"the {what} of term {self.name!r} {rule}, but it is {values[at]:g}{where}"
+            )
 
 
 class SiteTerm(AbstractTerm):
@@ -102,10 +109,17 @@ class SiteTerm(AbstractTerm):
         shared: bool = True,
         fixed: bool = False,
     ) -> None:
-        combination = {statistics: 1.0} if isinstance(statistics, str) else dict(statistics)
+        combination = (
+            {statistics: 1.0} if isinstance(statistics, str) else dict(statistics)
+        )
         self.statistics = tuple((u, float(c)) for u, c in combination.items())
         self.value, self.weight = as_parameter(value), as_parameter(weight)
-        self.name, self.bounds, self.shared, self.fixed = name, (bounds[0], bounds[1]), shared, fixed
+        self.name, self.bounds, self.shared, self.fixed = (
+            name,
+            (bounds[0], bounds[1]),
+            shared,
+            fixed,
+        )
 
 
 class EdgeTerm(AbstractTerm):
@@ -126,7 +140,7 @@ class EdgeTerm(AbstractTerm):
     """
 
     name: str = eqx.field(static=True)
-    statistics: tuple[tuple[Pair, float], ...] = eqx.field(static=True)
+    statistics: tuple[tuple[StatisticPair, float], ...] = eqx.field(static=True)
     value: Numeric
     offsets: tuple[Offset, ...] | None = eqx.field(static=True)
     weight: Numeric
@@ -137,7 +151,9 @@ class EdgeTerm(AbstractTerm):
     def __init__(
         self,
         name: str,
-        statistics: Pair | Mapping[Pair, float] | Iterable[tuple[Pair, float]],
+        statistics: StatisticPair
+        | Mapping[StatisticPair, float]
+        | Iterable[tuple[StatisticPair, float]],
         value: Numeric = None,
         *,
         offsets: Sequence[Sequence[int] | int] | None = None,
@@ -146,15 +162,28 @@ class EdgeTerm(AbstractTerm):
         shared: bool = True,
         fixed: bool = False,
     ) -> None:
-        items: list[Any] = list(statistics.items() if isinstance(statistics, Mapping) else statistics)
+        items: list[Any] = list(
+            statistics.items() if isinstance(statistics, Mapping) else statistics
+        )
         if items and isinstance(items[0], str):
             items = [(items, 1.0)]
-        if isinstance(statistics, str) or not items or any(len(pair) != 2 for pair, _ in items):
-            raise ModelError(f"edge term {name!r} needs a pair of statistics, such as ('x', 'x')")
+        if (
+            isinstance(statistics, str)
+            or not items
+            or any(len(pair) != 2 for pair, _ in items)
+        ):
+            raise ModelError(
+                f"edge term {name!r} needs a pair of statistics, such as ('x', 'x')"
+            )
         self.statistics = tuple(((u, v), float(c)) for (u, v), c in items)
         self.offsets = None if offsets is None else tuple(map(as_offset, offsets))
         self.value, self.weight = as_parameter(value), as_parameter(weight)
-        self.name, self.bounds, self.shared, self.fixed = name, (bounds[0], bounds[1]), shared, fixed
+        self.name, self.bounds, self.shared, self.fixed = (
+            name,
+            (bounds[0], bounds[1]),
+            shared,
+            fixed,
+        )
 
     @property
     def symmetric(self) -> bool:
@@ -165,7 +194,7 @@ class EdgeTerm(AbstractTerm):
 Term = SiteTerm | EdgeTerm
 
 
-class NaturalParameters(Module):
+class NaturalParameters(eqx.Module):
     """α and β, with only the entries that some term touches.
 
     Attributes:
@@ -178,7 +207,9 @@ class NaturalParameters(Module):
     beta: tuple[Matrix, ...]
 
     @classmethod
-    def of(cls, terms: Iterable[Term], family: AbstractFamily, graph: AbstractGraph) -> "NaturalParameters":
+    def of(
+        cls, terms: Iterable[Term], family: AbstractFamily, graph: AbstractGraph
+    ) -> "NaturalParameters":
         """Add up the terms."""
         alpha: dict[int, Numeric] = {}
         beta: tuple[Matrix, ...] = tuple({} for _ in graph.classes)
@@ -186,16 +217,28 @@ class NaturalParameters(Module):
             strength = term.strength
             if isinstance(term, SiteTerm):
                 for u, c in term.statistics:
-                    accumulate(alpha, family.index(u), strength if c == 1 else c * strength)
+                    accumulate(
+                        alpha, family.index(u), strength if c == 1 else c * strength
+                    )
                 continue
             classes = graph.select(term.offsets)
-            parts = graph.split(strength) if np.ndim(strength) else [strength] * len(classes)
+            parts = (
+                graph.split(strength)
+                if np.ndim(strength)
+                else [strength] * len(classes)
+            )
             for k, part in zip(classes, parts):
                 for (u, v), c in term.statistics:
-                    accumulate(beta[k], (family.index(u), family.index(v)), part if c == 1 else c * part)
+                    accumulate(
+                        beta[k],
+                        (family.index(u), family.index(v)),
+                        part if c == 1 else c * part,
+                    )
         return cls(alpha, beta)
 
-    def conditional(self, graph: AbstractGraph, statistics: Components) -> dict[int, Numeric]:
+    def conditional(
+        self, graph: AbstractGraph, statistics: Components
+    ) -> dict[int, Numeric]:
         """θᵢ = αᵢ + Σⱼ βᵢⱼ S(xⱼ) at every site, for the components that are not structurally zero."""
         theta = dict(self.alpha)
         for k, matrix in enumerate(self.beta):
@@ -203,7 +246,11 @@ class NaturalParameters(Module):
             forward, backward = apply(matrix, tails), apply(transposed(matrix), heads)
             for u in sorted(forward.keys() | backward.keys()):
                 nothing = 0 * heads[0]
-                accumulate(theta, u, graph.collect(k, forward.get(u, nothing), backward.get(u, nothing)))
+                accumulate(
+                    theta,
+                    u,
+                    graph.collect(k, forward.get(u, nothing), backward.get(u, nothing)),
+                )
         return theta
 
 
@@ -212,7 +259,9 @@ def transposed(matrix: Matrix) -> Matrix:
     return {(v, u): value for (u, v), value in matrix.items()}
 
 
-def apply(matrix: Matrix, statistics: Components, onto: Mapping[int, Numeric] | None = None) -> dict[int, Numeric]:
+def apply(
+    matrix: Matrix, statistics: Components, onto: Mapping[int, Numeric] | None = None
+) -> dict[int, Numeric]:
     """The product β·S, added to `onto`."""
     total = dict(onto or {})
     for (u, v), value in matrix.items():

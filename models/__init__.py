@@ -1,15 +1,6 @@
 """Ready-made models, and the tasks built on them."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from mixedstate import _lazy
-
-if TYPE_CHECKING:
-    from mixedstate.models import motion_clusters, motion_texture
-    from mixedstate.models.motion_texture.model import MotionTexture
-    from mixedstate.models.potts import Potts
-    from mixedstate.models.rainfall import Rainfall
-
-__all__ = ["MotionTexture", "Potts", "Rainfall", "motion_clusters", "motion_texture"]
-
-__getattr__, __dir__ = _lazy.attach(__name__)
+# The public names are listed in __init__.pyi, and each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -26,7 +26,9 @@ def check_count(count: int | str, name: str) -> int | None:
     if count == "auto":
         return None
     if not isinstance(count, int | np.integer) or count < 1:
-        raise DataError(f"{name} must be a whole number from 1 up, or 'auto', not {count!r}")
+        raise DataError(
+            f"{name} must be a whole number from 1 up, or 'auto', not {count!r}"
+        )
     limits.require(int(count), limits.REGIONS, name)
     return int(count)
 
@@ -49,7 +51,9 @@ class Labeller:
             beliefs = inference.marginals(field, engine=self.engine, init=self.state)
             self.state = beliefs.state
             return np.moveaxis(np.asarray(beliefs.probabilities, np.float32), -1, 0)
-        self.state = np.asarray(inference.mode(field, engine=self.engine, init=self.state).state)
+        self.state = np.asarray(
+            inference.mode(field, engine=self.engine, init=self.state).state
+        )
         return one_hot(self.state, len(field.family.names))
 
 
@@ -76,5 +80,9 @@ def matching_order(previous: Host, labels: Host, count: int) -> Host:
     from scipy.optimize import linear_sum_assignment
 
     both = (previous >= 0) & (labels >= 0)
-    overlap = np.bincount(previous[both] * count + labels[both], minlength=count**2).reshape(count, count)
-    return np.asarray(linear_sum_assignment(overlap + 0.5 * np.eye(count), maximize=True)[1])
+    overlap = np.bincount(
+        previous[both] * count + labels[both], minlength=count**2
+    ).reshape(count, count)
+    return np.asarray(
+        linear_sum_assignment(overlap + 0.5 * np.eye(count), maximize=True)[1]
+    )

@@ -36,21 +36,36 @@ def Potts(
     """
     unary = log_unary if is_traced(log_unary) else np.asarray(log_unary)
     if unary.ndim < 2 or not unary.size:
-        raise ModelError(f"log_unary needs axes (*sites, label), not shape {unary.shape}")
+        raise ModelError(
+            f"log_unary needs axes (*sites, label), not shape {unary.shape}"
+        )
     *sites, count = unary.shape
     limits.require(count, limits.LABELS, "labels")
-    family, graph = Categorical(count), graph or Lattice(np.eye(len(sites), dtype=int)[::-1].tolist())
+    family, graph = (
+        Categorical(count),
+        graph or Lattice(np.eye(len(sites), dtype=int)[::-1].tolist()),
+    )
     graph.check_shape(tuple(sites))
     planes = namespace(unary).moveaxis(unary, -1, 0)
-    planes = np.array(planes, float, order="C") if isinstance(planes, np.ndarray) else planes
+    planes = (
+        np.array(planes, float, order="C") if isinstance(planes, np.ndarray) else planes
+    )
     terms: list[Term] = [
-        SiteTerm(f"unary[{c}]", u, planes[c], shared=False, fixed=True) for c, u in enumerate(family.names)
+        SiteTerm(f"unary[{c}]", u, planes[c], shared=False, fixed=True)
+        for c, u in enumerate(family.names)
     ]
-    table = np.asarray(np.ones(count) if compatibility is None else compatibility, float)
+    table = np.asarray(
+        np.ones(count) if compatibility is None else compatibility, float
+    )
     if table.shape not in ((count,), (count, count)) or not np.isfinite(table).all():
-        raise ModelError(f"compatibility must be finite, of shape ({count},) or ({count}, {count})")
+        raise ModelError(
+            f"compatibility must be finite, of shape ({count},) or ({count}, {count})"
+        )
     table = np.diag(table) if table.ndim == 1 else table
-    pairs = {(family.names[a], family.names[b]): table[a, b] for a, b in zip(*np.nonzero(table))}
+    pairs = {
+        (family.names[a], family.names[b]): table[a, b]
+        for a, b in zip(*np.nonzero(table))
+    }
     edges = graph.edge_shape(len(graph.classes), tuple(sites))
     if np.shape(coupling) == (*edges, count) and compatibility is None:
         by_label = namespace(coupling).moveaxis(coupling, -1, 0)
@@ -59,7 +74,13 @@ def Potts(
             for c, u in enumerate(family.names)
         ]
     elif np.shape(coupling) not in ((), edges):
-        raise ModelError(f"coupling has shape {np.shape(coupling)}, but must be a number, {edges} or {(*edges, count)}")
+        raise ModelError(
+            f"coupling has shape {np.shape(coupling)}, but must be a number, {edges} or {(*edges, count)}"
+        )
     elif pairs:
-        terms.append(EdgeTerm("coupling", pairs, coupling, shared=not np.ndim(coupling), bounds=bounds))
+        terms.append(
+            EdgeTerm(
+                "coupling", pairs, coupling, shared=not np.ndim(coupling), bounds=bounds
+            )
+        )
     return AutoModel(family, graph, terms, name="Potts")

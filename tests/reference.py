@@ -21,7 +21,10 @@ PHI_B = (0.5, 0.8, -0.4, -0.3, -0.35, 0.6, 0.25, 0.1, 0.1, -0.2, -0.15)
 def texture(phi, periodic=False):
     """The 11-parameter model, with h free in sign."""
     model = models.MotionTexture(periodic=periodic)
-    terms = [term.replace(bounds=(-float("inf"), float("inf")), value=v) for term, v in zip(model.terms, phi)]
+    terms = [
+        term.replace(bounds=(-float("inf"), float("inf")), value=v)
+        for term, v in zip(model.terms, phi)
+    ]
     return ms.AutoModel(model.family, model.graph, terms)
 
 
@@ -73,7 +76,12 @@ ROWS = {
 def within(draws, expected, z=4.5):
     """Whether the mean of independent draws, along the first axis, is within z standard errors."""
     draws = np.asarray(draws, float)
-    return bool(np.all(np.abs(draws.mean(0) - expected) <= z * draws.std(0, ddof=1) / np.sqrt(len(draws)) + 1e-9))
+    return bool(
+        np.all(
+            np.abs(draws.mean(0) - expected)
+            <= z * draws.std(0, ddof=1) / np.sqrt(len(draws)) + 1e-9
+        )
+    )
 
 
 def vector(mapping, axis=-1):

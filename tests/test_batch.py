@@ -35,8 +35,12 @@ def test_a_rerun_skips_what_is_done_and_unchanged(tmp_path):
     paths[3].write_text("new")
     with results.open("a") as journal:
         journal.write('{"file": "cut off by a cra')
-    assert [record["length"] for record in io.process(Length(), paths, results=results)] == [1, 6, 1, 3]
-    assert [record["length"] for record in io.process(Length(2), paths[:1], results=results)] == [2]
+    assert [
+        record["length"] for record in io.process(Length(), paths, results=results)
+    ] == [1, 6, 1, 3]
+    assert [
+        record["length"] for record in io.process(Length(2), paths[:1], results=results)
+    ] == [2]
     assert (tmp_path / "calls").read_text() == "abcd" + "bd" + "a"
     assert len([json.loads(line) for line in results.read_text().splitlines()]) == 7
 
@@ -49,7 +53,12 @@ def test_a_rerun_sees_a_changed_mask_and_more_frames(tmp_path):
             Image.fromarray(clip[t]).save(tmp_path / f"f{t}.png")
         if rows:
             np.save(mask, np.indices((32, 32))[0] < rows)
-        sites += [record["sites"] for record in io.process(job, [tmp_path / "f*.png"], results=tmp_path / "r.jsonl")]
+        sites += [
+            record["sites"]
+            for record in io.process(
+                job, [tmp_path / "f*.png"], results=tmp_path / "r.jsonl"
+            )
+        ]
     assert sites == [16 * 32, 24 * 32, 48 * 32]
 
 
@@ -61,7 +70,10 @@ def test_another_kind_of_file_is_not_appended_to(tmp_path):
 
 
 def test_a_cluster_gives_the_local_results_though_a_worker_dies(tmp_path):
-    paths = [write_video(tmp_path / f"{n}.mp4", mt.render("waves", 3, (48, 64), seed=n)) for n in range(6)]
+    paths = [
+        write_video(tmp_path / f"{n}.mp4", mt.render("waves", 3, (48, 64), seed=n))
+        for n in range(6)
+    ]
     (broken := tmp_path / "broken.mp4").write_text("no video")
     paths.insert(2, broken)
     job, marker = mt.FitJob(), tmp_path / "died"
@@ -72,12 +84,22 @@ def test_a_cluster_gives_the_local_results_though_a_worker_dies(tmp_path):
             os._exit(1)
         return job(path)
 
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
-        remote = list(io.process(dying, paths, results=tmp_path / "r.jsonl", executor=client))
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "scheduler_kwargs": {"dashboard": False},
+    }
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        remote = list(
+            io.process(dying, paths, results=tmp_path / "r.jsonl", executor=client)
+        )
     assert marker.exists()
     for theirs, ours in zip(remote, io.process(job, paths), strict=True):
         assert {**theirs, "key": 0} == {**ours, "key": 0}
-    assert [json.loads(line)["file"] for line in (tmp_path / "r.jsonl").read_text().splitlines()] == list(
-        map(str, paths)
-    )
+    assert [
+        json.loads(line)["file"]
+        for line in (tmp_path / "r.jsonl").read_text().splitlines()
+    ] == list(map(str, paths))

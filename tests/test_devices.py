@@ -26,18 +26,28 @@ def mesh():
         (MODEL, (27, 9), None, "rows"),
         (published(PHI_A), (16, 6), 2, "rows"),
         (
-            models.Potts(np.random.default_rng(0).normal(size=(18, 5, 2)), np.random.default_rng(0).random((2, 18, 5))),
+            models.Potts(
+                np.random.default_rng(0).normal(size=(18, 5, 2)),
+                np.random.default_rng(0).random((2, 18, 5)),
+            ),
             None,
             None,
             None,
         ),
-        (ms.AutoModel(MODEL.family, ms.Graph.complete(5), MODEL.terms[:3]), None, 8, None),
+        (
+            ms.AutoModel(MODEL.family, ms.Graph.complete(5), MODEL.terms[:3]),
+            None,
+            8,
+            None,
+        ),
     ],
     ids=["chains", "rows", "torus", "arrays", "graph"],
 )
 def test_sharded_draws_equal_one_devices(model, shape, chains, over, mesh):
     one, many = (
-        inference.sample(jax.random.key(0), model, shape, sweeps=6, chains=chains, engine=e)
+        inference.sample(
+            jax.random.key(0), model, shape, sweeps=6, chains=chains, engine=e
+        )
         for e in (None, inference.Sharded(mesh, over))
     )
     np.testing.assert_allclose(many, one, atol=1e-5)
@@ -46,10 +56,15 @@ def test_sharded_draws_equal_one_devices(model, shape, chains, over, mesh):
 def test_a_sharded_fit_equals_one_devices(mesh):
     x = inference.sample(jax.random.key(0), MODEL, (300, 300), sweeps=10, chains=2)
     one, many = (
-        inference.fit(models.MotionTexture(), x, engine=inference.PseudoLikelihood(mesh=m)) for m in (None, mesh)
+        inference.fit(
+            models.MotionTexture(), x, engine=inference.PseudoLikelihood(mesh=m)
+        )
+        for m in (None, mesh)
     )
     np.testing.assert_allclose(
-        [vector(many.params), vector(many.stderr)], [vector(one.params), vector(one.stderr)], rtol=1e-6
+        [vector(many.params), vector(many.stderr)],
+        [vector(one.params), vector(one.stderr)],
+        rtol=1e-6,
     )
 
 
@@ -84,7 +99,11 @@ def test_two_processes_on_loopback():
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     workers = [
-        subprocess.Popen([sys.executable, "-c", WORKER, address, rank], stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            [sys.executable, "-c", WORKER, address, rank],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
         for rank in "01"
     ]
     try:

@@ -40,7 +40,14 @@ def test_the_examples_on_a_page(page, tmp_path, monkeypatch):
 
 def test_the_examples_in_docstrings():
     roots = (mixedstate, mixedstate.inference, mixedstate.models)
-    names = {module.name for root in roots for module in pkgutil.walk_packages(root.__path__, f"{root.__name__}.")}
-    results = [doctest.testmod(importlib.import_module(name)) for name in sorted(names - {"mixedstate.__main__"})]
+    names = {
+        module.name
+        for root in roots
+        for module in pkgutil.walk_packages(root.__path__, f"{root.__name__}.")
+    }
+    results = [
+        doctest.testmod(importlib.import_module(name))
+        for name in sorted(names - {"mixedstate.__main__"})
+    ]
     assert sum(result.attempted for result in results) > 30
     assert not any(result.failed for result in results)

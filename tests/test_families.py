@@ -15,27 +15,72 @@ ROOT = ms.Transformed(ms.PositiveGaussian(), ms.Sqrt())
 # Each family at one θ, with its SciPy twin.
 TWINS = {
     "Gaussian": (ms.Gaussian(), (2.0, 1.0), stats.norm(0.25, 0.5)),
-    "positive Gaussian": (ms.PositiveGaussian(), (0.5, -1.0), stats.truncnorm(1, np.inf, loc=-1)),
-    "far tail": (ms.PositiveGaussian(), (0.5, -40.0), stats.truncnorm(40, np.inf, loc=-40)),
+    "positive Gaussian": (
+        ms.PositiveGaussian(),
+        (0.5, -1.0),
+        stats.truncnorm(1, np.inf, loc=-1),
+    ),
+    "far tail": (
+        ms.PositiveGaussian(),
+        (0.5, -40.0),
+        stats.truncnorm(40, np.inf, loc=-40),
+    ),
     "exponential": (ms.Exponential(), (3.0,), stats.expon(scale=1 / 3)),
-    "truncated": (ms.TruncatedExponential(2.0), (1.5,), stats.truncexpon(3, scale=1 / 1.5)),
+    "truncated": (
+        ms.TruncatedExponential(2.0),
+        (1.5,),
+        stats.truncexpon(3, scale=1 / 1.5),
+    ),
     "flat": (ms.TruncatedExponential(2.0), (0.0,), stats.uniform(0, 2)),
     "gamma": (ms.Gamma(), (2.0, 0.7), stats.gamma(0.7, scale=0.5)),
     "narrow gamma": (ms.Gamma(), (1e4, 1e4), stats.gamma(1e4, scale=1e-4)),
-    "log-normal": (ms.LogNormal(), (2.0, 1.0), stats.lognorm(0.5, scale=math.exp(0.25))),
+    "log-normal": (
+        ms.LogNormal(),
+        (2.0, 1.0),
+        stats.lognorm(0.5, scale=math.exp(0.25)),
+    ),
     "beta": (ms.Beta(), (0.8, 3.0), stats.beta(0.8, 3)),
     "root": (ROOT, (0.5, 0.0), stats.chi2(1)),
-    "power": (ms.Transformed(ms.Exponential(), ms.Power(1.5)), (1.0,), stats.weibull_min(1.5)),
-    "inverse": (ms.Transformed(ms.Gamma(), ms.Power(-1)), (2.0, 3.0), stats.invgamma(3, scale=2)),
+    "power": (
+        ms.Transformed(ms.Exponential(), ms.Power(1.5)),
+        (1.0,),
+        stats.weibull_min(1.5),
+    ),
+    "inverse": (
+        ms.Transformed(ms.Gamma(), ms.Power(-1)),
+        (2.0, 3.0),
+        stats.invgamma(3, scale=2),
+    ),
     "log": (ms.Transformed(ms.Gaussian(), ms.Log()), (0.5, 0.0), stats.lognorm(1)),
-    "asinh": (ms.Transformed(ms.Gaussian(), ms.Asinh(2.0)), (0.5, 0.0), stats.johnsonsu(0, 1, scale=2)),
-    "own": (ms.Transformed(ms.Exponential(), ms.Transform(jnp.log1p, jnp.expm1)), (3.0,), stats.lomax(3)),
+    "asinh": (
+        ms.Transformed(ms.Gaussian(), ms.Asinh(2.0)),
+        (0.5, 0.0),
+        stats.johnsonsu(0, 1, scale=2),
+    ),
+    "own": (
+        ms.Transformed(ms.Exponential(), ms.Transform(jnp.log1p, jnp.expm1)),
+        (3.0,),
+        stats.lomax(3),
+    ),
 }
 CHECKED = [
-    *(ms.MixedState(law) for law in (ms.Gaussian(), ms.PositiveGaussian(), ms.Exponential(), ms.Gamma())),
-    *(ms.MixedState(law) for law in (ms.TruncatedExponential(2.0), ms.LogNormal(), ms.VectorGaussian(), ROOT)),
+    *(
+        ms.MixedState(law)
+        for law in (ms.Gaussian(), ms.PositiveGaussian(), ms.Exponential(), ms.Gamma())
+    ),
+    *(
+        ms.MixedState(law)
+        for law in (
+            ms.TruncatedExponential(2.0),
+            ms.LogNormal(),
+            ms.VectorGaussian(),
+            ROOT,
+        )
+    ),
     ms.MixedState(ms.Beta(), atoms=(0.0, 1.0)),
-    ms.MixedState(ms.Transformed(ms.Gaussian(), ms.Asinh(0.1)), atoms=(0.0, "hidden", 0.1)),
+    ms.MixedState(
+        ms.Transformed(ms.Gaussian(), ms.Asinh(0.1)), atoms=(0.0, "hidden", 0.1)
+    ),
     ms.Gaussian(),
     ms.Categorical(4),
     ms.Bernoulli(),
@@ -46,17 +91,31 @@ CHECKED = [
 def test_density_and_draws_match_scipy(family, theta, twin, key):
     x = twin.ppf([0.001, 0.2, 0.5, 0.9, 0.999])
     with jax.enable_x64(True):
-        np.testing.assert_allclose(jax.jit(family.log_prob)(x, theta), twin.logpdf(x), rtol=1e-7, atol=1e-7)
-    draws = jax.jit(lambda theta: family.sample(ms.Noise.from_key(key, (40_000,)), theta))(theta)
+        np.testing.assert_allclose(
+            jax.jit(family.log_prob)(x, theta), twin.logpdf(x), rtol=1e-7, atol=1e-7
+        )
+    draws = jax.jit(
+        lambda theta: family.sample(ms.Noise.from_key(key, (40_000,)), theta)
+    )(theta)
     assert stats.kstest(np.asarray(draws, float), twin.cdf).pvalue > 1e-4
 
 
 def test_vector_gaussian_matches_scipy():
-    precision, linear = (np.array([[2.0, 0.6, 0.1], [0.6, 1.0, -0.3], [0.1, -0.3, 3.0]]), np.array([1.0, -2, 0.5]))
-    theta = (*(precision - np.diag(precision.diagonal() / 2))[np.triu_indices(3)], *linear)
-    twin = stats.multivariate_normal(np.linalg.solve(precision, linear), np.linalg.inv(precision))
+    precision, linear = (
+        np.array([[2.0, 0.6, 0.1], [0.6, 1.0, -0.3], [0.1, -0.3, 3.0]]),
+        np.array([1.0, -2, 0.5]),
+    )
+    theta = (
+        *(precision - np.diag(precision.diagonal() / 2))[np.triu_indices(3)],
+        *linear,
+    )
+    twin = stats.multivariate_normal(
+        np.linalg.solve(precision, linear), np.linalg.inv(precision)
+    )
     x = twin.rvs(5, random_state=0)
-    np.testing.assert_allclose(ms.VectorGaussian(3).log_prob(x, theta), twin.logpdf(x), rtol=1e-5)
+    np.testing.assert_allclose(
+        ms.VectorGaussian(3).log_prob(x, theta), twin.logpdf(x), rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("z", [-300.0, -20.0, -5.1, -4.9, 0.0, 8.0])
@@ -65,20 +124,30 @@ def test_positive_gaussian_moments_hold_in_float32(z):
     grid = np.linspace(0, 14 + z if z > -10 else -40 / z, 400_001)
     weights = np.exp(z * grid - grid**2 / 2) * np.r_[0.5, np.ones(400_000)]
     mean = np.average(grid, weights=weights)
-    found = jax.jit(lambda theta: (family.mean(theta)[1], family.fisher(theta)[1][1]))(theta)
-    np.testing.assert_allclose(found, [mean, np.average((grid - mean) ** 2, weights=weights)], rtol=3e-3)
+    found = jax.jit(lambda theta: (family.mean(theta)[1], family.fisher(theta)[1][1]))(
+        theta
+    )
+    np.testing.assert_allclose(
+        found, [mean, np.average((grid - mean) ** 2, weights=weights)], rtol=3e-3
+    )
 
 
 @pytest.mark.parametrize("family", CHECKED, ids=lambda family: ",".join(family.names))
 def test_every_family_obeys_the_laws(family, depth):
     for seed in range(20 if depth > 1 else 1):
-        report = testing.check_family(family, examples=15 if depth > 1 else 4, seed=seed)
-        assert sum(result.startswith("held") for result in report.columns["result"]) >= 5
+        report = testing.check_family(
+            family, examples=15 if depth > 1 else 4, seed=seed
+        )
+        assert (
+            sum(result.startswith("held") for result in report.columns["result"]) >= 5
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_correct_family_passes_on_every_seed(seed):
-    assert testing.check_family(CHECKED[0], examples=2, seed=seed, only=["moments", "tails"]).rows()
+    assert testing.check_family(
+        CHECKED[0], examples=2, seed=seed, only=["moments", "tails"]
+    ).rows()
 
 
 def test_threefry_equals_jax_bit_for_bit():
@@ -86,13 +155,21 @@ def test_threefry_equals_jax_bit_for_bit():
         np.uint32([0x13198A2E, 0x03707344]),
         np.random.default_rng(0).integers(2**32, size=64, dtype=np.uint32),
     )
-    ours = threefry(tuple(jnp.asarray(words)), tuple(jnp.asarray(counters).reshape(2, -1)))
+    ours = threefry(
+        tuple(jnp.asarray(words)), tuple(jnp.asarray(counters).reshape(2, -1))
+    )
     np.testing.assert_array_equal(np.concatenate(ours), threefry_2x32(words, counters))
 
 
 def test_noise_streams_are_uncorrelated(key):
     noise = ms.Noise.from_key(key, (50_000,))
-    streams = [noise.uniform(), noise.uniform(), noise.normal(), noise.attempt(0).uniform(), noise.split().uniform()]
+    streams = [
+        noise.uniform(),
+        noise.uniform(),
+        noise.normal(),
+        noise.attempt(0).uniform(),
+        noise.split().uniform(),
+    ]
     streams += [noise.split().uniform(), jax.random.uniform(noise.key(), noise.shape)]
     assert np.abs(np.corrcoef(streams) - np.eye(7)).max() < 4.5 / math.sqrt(50_000)
 
@@ -101,7 +178,9 @@ def test_symbolic_atoms_round_trip():
     family = ms.MixedState(ms.Gaussian(), atoms=(0.0, "occluded"))
     x = family.encode([1.5, "occluded", 0])
     assert family.decode(np.float32(x)).tolist() == [1.5, "occluded", 0.0]
-    np.testing.assert_array_equal(family.statistics(jnp.asarray(x))[:2], [[0, 1, 0], [1, 0, 0]])
+    np.testing.assert_array_equal(
+        family.statistics(jnp.asarray(x))[:2], [[0, 1, 0], [1, 0, 0]]
+    )
 
 
 @pytest.mark.parametrize(

@@ -67,19 +67,30 @@ def test_fields_round_trip(suffix, tmp_path):
 def test_csv_labels_are_kept_and_stay_text(tmp_path):
     (tmp_path / "in.csv").write_text("day;=A;é\nMon;1,5;\n", encoding="utf-8")
     io.write_field(tmp_path / "out.csv", [[1.5, 2.0]], like=tmp_path / "in.csv")
-    assert (tmp_path / "out.csv").read_text(encoding="utf-8") == "day;'=A;é\nMon;1,5;2,0\n"
+    assert (tmp_path / "out.csv").read_text(
+        encoding="utf-8"
+    ) == "day;'=A;é\nMon;1,5;2,0\n"
 
 
 def test_numeric_labels_are_kept_as_numbers(tmp_path):
     (tmp_path / "in.csv").write_text(",-10.5,-10\n-33,1,\n")
-    np.testing.assert_array_equal(io.read_field(tmp_path / "in.csv", header=True), [[1, np.nan]])
-    io.write_field(tmp_path / "out.tsv", [[1.0, 2.0]], like=tmp_path / "in.csv", header=True)
+    np.testing.assert_array_equal(
+        io.read_field(tmp_path / "in.csv", header=True), [[1, np.nan]]
+    )
+    io.write_field(
+        tmp_path / "out.tsv", [[1.0, 2.0]], like=tmp_path / "in.csv", header=True
+    )
     assert (tmp_path / "out.tsv").read_text() == "\t-10.5\t-10\n-33\t1.0\t2.0\n"
 
 
 def test_netcdf_fill_values_are_missing(tmp_path):
-    data = xarray.Dataset(dict.fromkeys(("rain", "snow"), (("y", "x"), FIELD)), {"x": [3, 4, 5]})
-    data.to_netcdf(tmp_path / "a.nc", encoding={"rain": {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}})
+    data = xarray.Dataset(
+        dict.fromkeys(("rain", "snow"), (("y", "x"), FIELD)), {"x": [3, 4, 5]}
+    )
+    data.to_netcdf(
+        tmp_path / "a.nc",
+        encoding={"rain": {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}},
+    )
     xarray.testing.assert_equal(io.read_field(tmp_path / "a.nc", "rain"), data.rain)
     with pytest.raises(ms.DataError, match="name one with --variable"):
         io.read_field(tmp_path / "a.nc")
@@ -96,9 +107,14 @@ def test_pickled_arrays_are_refused(tmp_path):
     [
         published(PHI_A),
         models.Rainfall(ms.Graph.complete(3)),
-        models.Potts([[[0, -np.inf], [1, 2]]], graph=ms.Lattice([(0, 1)], mask=[[True, False]])),
+        models.Potts(
+            [[[0, -np.inf], [1, 2]]], graph=ms.Lattice([(0, 1)], mask=[[True, False]])
+        ),
         ms.AutoModel(
-            ms.MixedState(ms.Transformed(ms.TruncatedExponential(2), ms.Power(3)), (0, "dry")), ms.Lattice([1])
+            ms.MixedState(
+                ms.Transformed(ms.TruncatedExponential(2), ms.Power(3)), (0, "dry")
+            ),
+            ms.Lattice([1]),
         ),
     ],
     ids=lambda model: model.name,
@@ -117,7 +133,9 @@ def test_a_users_family_needs_like(tmp_path):
         pass
 
     model = ms.AutoModel(ms.MixedState(Mine()), ms.Lattice([1]))
-    io.save(path := tmp_path / "m.json", model.with_params(dict.fromkeys(model.params, 0.5)))
+    io.save(
+        path := tmp_path / "m.json", model.with_params(dict.fromkeys(model.params, 0.5))
+    )
     assert set(io.load(path, like=model).params.values()) == {0.5}
     for like, message in ((None, "like=model"), (published(PHI_A), "its family is")):
         with pytest.raises(ms.DataError, match=message):
@@ -127,7 +145,9 @@ def test_a_users_family_needs_like(tmp_path):
 def test_version_1_files_open():
     model = io.load(DATA / "model-v1.json")
     assert tuple(vector(model.params)) == PHI_A
-    assert model.energy(np.eye(3)) == pytest.approx(published(PHI_A, periodic=False).energy(np.eye(3)))
+    assert model.energy(np.eye(3)) == pytest.approx(
+        published(PHI_A, periodic=False).energy(np.eye(3))
+    )
     for name in ("recognizer-v1.json", "recognizer-published-v1.json"):
         recognizer = motion_texture.Recognizer.load(DATA / name)
         assert recognizer.predict(

@@ -29,7 +29,10 @@ def read(source, **options):
 
 
 def alike(frames, expected, least=0.995):
-    return frames.shape == expected.shape and np.corrcoef(frames.ravel(), expected.ravel())[0, 1] > least
+    return (
+        frames.shape == expected.shape
+        and np.corrcoef(frames.ravel(), expected.ravel())[0, 1] > least
+    )
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -38,39 +41,67 @@ def test_the_same_footage_stored_another_way(name, tmp_path):
     assert alike(read(path), CLIP)
     stored, plain = (motion_texture.fit_clip(source).params for source in (path, CLIP))
     assert stored["b"] == pytest.approx(plain["b"], rel=0.25)
-    assert stored["h_H"] / stored["b"] == pytest.approx(plain["h_H"] / plain["b"], abs=0.06)
+    assert stored["h_H"] / stored["b"] == pytest.approx(
+        plain["h_H"] / plain["b"], abs=0.06
+    )
 
 
 @pytest.mark.parametrize("turns", [1, 2, 3])
 def test_rotated_video_comes_upright(turns, tmp_path):
-    assert alike(read(write_video(tmp_path / "a.mp4", np.rot90(CLIP, -turns, (1, 2)), rotation=90 * turns)), CLIP)
+    assert alike(
+        read(
+            write_video(
+                tmp_path / "a.mp4", np.rot90(CLIP, -turns, (1, 2)), rotation=90 * turns
+            )
+        ),
+        CLIP,
+    )
 
 
 def test_wide_pixels_are_made_square(tmp_path):
     squeezed = np.uint8(CLIP.reshape(12, 64, 48, 2).mean(-1))
-    assert alike(read(write_video(tmp_path / "a.mp4", squeezed, sample_aspect_ratio=Fraction(2))), CLIP, 0.98)
+    assert alike(
+        read(
+            write_video(tmp_path / "a.mp4", squeezed, sample_aspect_ratio=Fraction(2))
+        ),
+        CLIP,
+        0.98,
+    )
 
 
 def test_interlaced_video_loses_its_combing(tmp_path):
     moments = np.array([np.roll(CLIP[0], 3 * t, axis=1) for t in range(12)])
     woven = np.where(np.arange(64)[:, None] % 2, moments[1::2], moments[::2])
-    frames = read(write_video(tmp_path / "a.mp4", woven, options={"crf": "1", "x264-params": "tff=1"}))
+    frames = read(
+        write_video(
+            tmp_path / "a.mp4", woven, options={"crf": "1", "x264-params": "tff=1"}
+        )
+    )
     assert alike(frames, moments[::2], 0.96) or alike(frames, moments[1::2], 0.96)
     assert not alike(woven, moments[::2], 0.9)
 
 
 def test_repeats_and_gaps_in_time_leave_the_fit_alone(tmp_path):
     plain = motion_texture.fit_clip(write_video(tmp_path / "plain.mp4", CLIP))
-    repeated = motion_texture.fit_clip(write_video(tmp_path / "twice.mp4", np.repeat(CLIP, 2, axis=0)))
+    repeated = motion_texture.fit_clip(
+        write_video(tmp_path / "twice.mp4", np.repeat(CLIP, 2, axis=0))
+    )
     assert repeated.n_sites == plain.n_sites
     assert repeated.params["b"] == pytest.approx(plain.params["b"], rel=0.05)
     kept = [0, 1, 2, 3, 4, 8, 9, 10, 11]
-    assert motion_texture.fit_clip(write_video(tmp_path / "gap.mp4", CLIP[kept], times=kept)).n_sites == 7 * 64 * 96
+    assert (
+        motion_texture.fit_clip(
+            write_video(tmp_path / "gap.mp4", CLIP[kept], times=kept)
+        ).n_sites
+        == 7 * 64 * 96
+    )
 
 
 def test_a_gif_and_its_truncation(tmp_path):
     first, *rest = map(Image.fromarray, CLIP)
-    first.save(path := tmp_path / "a.gif", save_all=True, append_images=rest, duration=40)
+    first.save(
+        path := tmp_path / "a.gif", save_all=True, append_images=rest, duration=40
+    )
     assert alike(read(path), CLIP)
     with pytest.raises(ms.DataError, match="truncated"):
         read(cut_short(path))
@@ -87,8 +118,12 @@ def test_folders_of_stills_in_natural_order(mode, tmp_path):
     (folder / "._f3.png").write_text("x")
     np.testing.assert_array_equal(read(folder), CLIP)
     np.testing.assert_array_equal(read(str(tmp_path / "*" / "f*.png")), CLIP)
-    np.testing.assert_array_equal(read(as_clips(sorted(folder.glob("[fm]*.png")))[0]), CLIP)
-    np.testing.assert_array_equal(read([folder / "f3.png", folder / "f2.png"]), CLIP[[3, 2]])
+    np.testing.assert_array_equal(
+        read(as_clips(sorted(folder.glob("[fm]*.png")))[0]), CLIP
+    )
+    np.testing.assert_array_equal(
+        read([folder / "f3.png", folder / "f2.png"]), CLIP[[3, 2]]
+    )
 
 
 def test_a_still_follows_its_exif_orientation(tmp_path):
@@ -103,19 +138,35 @@ def test_tiff_stacks(tmp_path):
     tifffile.imwrite(path := tmp_path / "a.tif", narrow)
     np.testing.assert_array_equal(read(path), narrow)
     first, *rest = map(Image.fromarray, narrow)
-    first.save(tmp_path / "lzw.tif", save_all=True, append_images=rest, compression="tiff_lzw")
+    first.save(
+        tmp_path / "lzw.tif", save_all=True, append_images=rest, compression="tiff_lzw"
+    )
     np.testing.assert_array_equal(read(tmp_path / "lzw.tif"), narrow)
-    tifffile.imwrite(tmp_path / "channels.tif", narrow.reshape(6, 2, 64, 96), imagej=True, metadata={"axes": "TCYX"})
-    for bad, message in ((tmp_path / "channels.tif", "one channel"), (cut_short(path), "a.tif")):
+    tifffile.imwrite(
+        tmp_path / "channels.tif",
+        narrow.reshape(6, 2, 64, 96),
+        imagej=True,
+        metadata={"axes": "TCYX"},
+    )
+    for bad, message in (
+        (tmp_path / "channels.tif", "one channel"),
+        (cut_short(path), "a.tif"),
+    ):
         with pytest.raises(ms.DataError, match=message):
             read(bad)
 
 
 def test_ranges_regions_and_reduction(tmp_path):
     chosen = read(CLIP, start=2, stop=9, stride=3, roi=(10, 4, 41, 20), downscale=2)
-    np.testing.assert_array_equal(chosen, CLIP[2:9:3, 4:24, 10:50].reshape(3, 10, 2, 20, 2).mean((2, 4)))
-    Image.fromarray(np.kron(CLIP[0] > 128, np.ones((4, 4), bool))).save(tmp_path / "mask.png")
-    np.testing.assert_array_equal(io.Selection(mask=str(tmp_path / "mask.png")).region(CLIP), CLIP[0] > 128)
+    np.testing.assert_array_equal(
+        chosen, CLIP[2:9:3, 4:24, 10:50].reshape(3, 10, 2, 20, 2).mean((2, 4))
+    )
+    Image.fromarray(np.kron(CLIP[0] > 128, np.ones((4, 4), bool))).save(
+        tmp_path / "mask.png"
+    )
+    np.testing.assert_array_equal(
+        io.Selection(mask=str(tmp_path / "mask.png")).region(CLIP), CLIP[0] > 128
+    )
 
 
 def test_frames_are_read_lazily():
@@ -125,15 +176,22 @@ def test_frames_are_read_lazily():
 
 @pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.avi", "a.mkv", "a.webm"])
 def test_a_truncated_video_is_never_taken_for_the_whole(name, tmp_path):
-    options = {"muxer": {"movflags": "faststart"}} if name == "fast.mp4" else STORED[name]
+    options = (
+        {"muxer": {"movflags": "faststart"}} if name == "fast.mp4" else STORED[name]
+    )
     with pytest.raises(ms.DataError, match=f"{name}: .*truncated"):
         read(cut_short(write_video(tmp_path / name, CLIP, **options)))
 
 
 def test_unusable_files_are_named_with_the_cause(tmp_path):
     (tmp_path / "empty.mp4").touch()
-    (tmp_path / "list.m3u8").write_text("#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n")
-    parts = [write_video(tmp_path / f"{n}.ts", clip).read_bytes() for n, clip in (("a", CLIP), ("b", CLIP[:, :32]))]
+    (tmp_path / "list.m3u8").write_text(
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n"
+    )
+    parts = [
+        write_video(tmp_path / f"{n}.ts", clip).read_bytes()
+        for n, clip in (("a", CLIP), ("b", CLIP[:, :32]))
+    ]
     (tmp_path / "joined.ts").write_bytes(b"".join(parts))
     write_audio(tmp_path / "sound.m4a")
     causes = {
@@ -160,7 +218,9 @@ def test_class_folders(tmp_path):
     for name in ("sea/a.mp4", "sea/take/1.png", "sea/Thumbs.db", ".git/x.mp4"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert labelled_clips(tmp_path) == {str(tmp_path / "sea" / name): "sea" for name in ("a.mp4", "take")}
+    assert labelled_clips(tmp_path) == {
+        str(tmp_path / "sea" / name): "sea" for name in ("a.mp4", "take")
+    }
     (tmp_path / "fire").mkdir()
     with pytest.raises(ms.DataError, match="fire: the class folder holds no clip"):
         labelled_clips(tmp_path)

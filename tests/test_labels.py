@@ -7,7 +7,11 @@ from reference import PHI_A, texture
 import mixedstate as ms
 from mixedstate import inference, models, testing
 
-BP, EXACT, RNG = inference.BeliefPropagation, inference.Exact(), np.random.default_rng(0)
+BP, EXACT, RNG = (
+    inference.BeliefPropagation,
+    inference.Exact(),
+    np.random.default_rng(0),
+)
 UNARY = RNG.normal(size=(3, 4, 3))
 LOOPS = ms.Graph.from_edges([[0, 1], [2, 1], [2, 3], [3, 0], [4, 2], [0, 2]], 6)
 FIELDS = {
@@ -33,7 +37,11 @@ ENGINES = [
 
 @pytest.mark.parametrize(
     ("engine", "name"),
-    [(e, name) for e in ENGINES for name in (FIELDS if isinstance(e, BP | inference.GraphCut) else ["table"])],
+    [
+        (e, name)
+        for e in ENGINES
+        for name in (FIELDS if isinstance(e, BP | inference.GraphCut) else ["table"])
+    ],
     ids=str,
 )
 def test_engines_keep_their_guarantee(engine, name, depth):
@@ -42,28 +50,51 @@ def test_engines_keep_their_guarantee(engine, name, depth):
 
 
 def test_mean_field_and_gibbs_serve_mixed_states():
-    assert testing.check_engine(inference.MeanField(), texture(PHI_A), examples=1).rows()
-    truth, found = (inference.marginals(texture(PHI_A), (3, 3), engine=engine) for engine in (EXACT, None))
-    assert (np.abs(found.probabilities - truth.probabilities) < 4.5 * found.stderr).all()
+    assert testing.check_engine(
+        inference.MeanField(), texture(PHI_A), examples=1
+    ).rows()
+    truth, found = (
+        inference.marginals(texture(PHI_A), (3, 3), engine=engine)
+        for engine in (EXACT, None)
+    )
     assert (
-        np.abs(inference.marginals(texture(PHI_A), (3, 3), engine=inference.MeanField()).means - truth.means).max()
+        np.abs(found.probabilities - truth.probabilities) < 4.5 * found.stderr
+    ).all()
+    assert (
+        np.abs(
+            inference.marginals(
+                texture(PHI_A), (3, 3), engine=inference.MeanField()
+            ).means
+            - truth.means
+        ).max()
         < 0.05
     )
 
 
 def test_loopy_beliefs_match_a_plain_implementation():
     lattice, table = ms.Lattice([(0, 1), (1, 0)]), np.exp(0.5 * np.eye(3))
-    edges = [(i, j) for k in (0, 1) for pair in zip(*lattice.edges(k, (3, 4))[:2]) for i, j in (pair, pair[::-1])]
+    edges = [
+        (i, j)
+        for k in (0, 1)
+        for pair in zip(*lattice.edges(k, (3, 4))[:2])
+        for i, j in (pair, pair[::-1])
+    ]
     unary, messages = np.exp(UNARY.reshape(12, 3)), dict.fromkeys(edges, np.ones(3))
 
     def belief(i):
-        product = unary[i] * np.prod([m for (_, to), m in messages.items() if to == i], axis=0)
+        product = unary[i] * np.prod(
+            [m for (_, to), m in messages.items() if to == i], axis=0
+        )
         return product / product.sum()
 
     for _ in range(4):
         messages = {(i, j): belief(i) / messages[j, i] @ table for i, j in edges}
-    found = inference.marginals(models.Potts(UNARY, 0.5), engine=BP(iterations=4, tolerance=0)).probabilities
-    np.testing.assert_allclose(found.reshape(12, 3), [belief(i) for i in range(12)], atol=1e-6)
+    found = inference.marginals(
+        models.Potts(UNARY, 0.5), engine=BP(iterations=4, tolerance=0)
+    ).probabilities
+    np.testing.assert_allclose(
+        found.reshape(12, 3), [belief(i) for i in range(12)], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("coupling", [1000.0, -1000.0, 14.0, -3.9])
@@ -72,8 +103,12 @@ def test_forbidden_labels_and_strong_couplings_are_exact_on_a_chain(coupling):
     unary[0, 0, 1:] = unary[0, 4, 0] = -np.inf
     field = models.Potts(unary, coupling)
     truth = inference.marginals(field, engine=EXACT)
-    np.testing.assert_allclose(inference.marginals(field).probabilities, truth.probabilities, atol=1e-3)
-    assert inference.log_partition(field, engine=BP()).value == pytest.approx(truth.log_partition, rel=1e-5)
+    np.testing.assert_allclose(
+        inference.marginals(field).probabilities, truth.probabilities, atol=1e-3
+    )
+    assert inference.log_partition(field, engine=BP()).value == pytest.approx(
+        truth.log_partition, rel=1e-5
+    )
     for engine in ENGINES[:3]:
         assert np.isfinite(inference.mode(field, engine=engine).energy)
 
@@ -81,7 +116,11 @@ def test_forbidden_labels_and_strong_couplings_are_exact_on_a_chain(coupling):
 def test_one_sequential_sweep_solves_a_chain_and_a_warm_start_resumes():
     field = models.Potts(RNG.normal(size=(1, 12, 2)), 2.0)
     once = inference.marginals(field, engine=BP(iterations=1, schedule="sequential"))
-    np.testing.assert_allclose(once.probabilities, inference.marginals(field, engine=EXACT).probabilities, atol=1e-5)
+    np.testing.assert_allclose(
+        once.probabilities,
+        inference.marginals(field, engine=EXACT).probabilities,
+        atol=1e-5,
+    )
     cold, warm = inference.marginals(field), inference.marginals(field, init=once.state)
     assert cold.converged
     assert warm.steps <= 2 < 6 < cold.steps
@@ -91,29 +130,46 @@ def test_beliefs_can_be_differentiated():
     unary = np.where(RNG.random((1, 4, 3)) < 0.15, -np.inf, RNG.normal(size=(1, 4, 3)))
 
     def first(coupling, engine):
-        return inference.marginals(models.Potts(unary, coupling), engine=engine).probabilities[0, 1, 0]
+        return inference.marginals(
+            models.Potts(unary, coupling), engine=engine
+        ).probabilities[0, 1, 0]
 
     slope = jax.grad(first)(0.7, BP(iterations=5, tolerance=0))
-    assert slope == pytest.approx((first(0.7 + 1e-5, EXACT) - first(0.7 - 1e-5, EXACT)) / 2e-5, abs=1e-4)
+    assert slope == pytest.approx(
+        (first(0.7 + 1e-5, EXACT) - first(0.7 - 1e-5, EXACT)) / 2e-5, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_cut_is_optimal_for_two_labels(seed):
     rng = np.random.default_rng(seed)
-    field = models.Potts(rng.normal(size=(4, 4, 2)), rng.random((4, 4, 4, 2)), graph=ms.Lattice.within(1.5))
-    assert inference.mode(field).energy == pytest.approx(inference.mode(field, engine=EXACT).energy, abs=1e-4)
+    field = models.Potts(
+        rng.normal(size=(4, 4, 2)),
+        rng.random((4, 4, 4, 2)),
+        graph=ms.Lattice.within(1.5),
+    )
+    assert inference.mode(field).energy == pytest.approx(
+        inference.mode(field, engine=EXACT).energy, abs=1e-4
+    )
 
 
 def test_expansion_is_as_good_as_pymaxflows_own():
     unary = RNG.normal(size=(30, 40, 4))
     field = models.Potts(unary, 0.8)
     theirs = field.energy(fastmin.aexpansion_grid(-unary, 0.8 * (1 - np.eye(4))))
-    assert inference.mode(field).energy <= theirs + 1e-2 < inference.mode(field, engine=inference.ICM()).energy
+    assert (
+        inference.mode(field).energy
+        <= theirs + 1e-2
+        < inference.mode(field, engine=inference.ICM()).energy
+    )
 
 
 def test_a_potts_coupling_can_be_fitted(key):
     unary = RNG.normal(size=(50, 50, 3))
-    fitted = inference.fit(models.Potts(unary, None), inference.sample(key, models.Potts(unary, 0.6), sweeps=50))
+    fitted = inference.fit(
+        models.Potts(unary, None),
+        inference.sample(key, models.Potts(unary, 0.6), sweeps=50),
+    )
     assert abs(fitted.params["coupling"] - 0.6) < 4 * fitted.stderr["coupling"] < 0.2
 
 
@@ -121,15 +177,26 @@ def test_a_potts_coupling_can_be_fitted(key):
     ("call", "message"),
     [
         (lambda: inference.mode(texture(PHI_A), (3, 3)), "only a finite family"),
-        (lambda: inference.marginals(texture(PHI_A), (3, 3), engine=BP()), "needs a finite family"),
+        (
+            lambda: inference.marginals(texture(PHI_A), (3, 3), engine=BP()),
+            "needs a finite family",
+        ),
         (
             lambda: inference.marginals(models.Potts([[[0, 0], [-np.inf, -np.inf]]])),
             r"every label is forbidden at site \(0, 1\)",
         ),
         (lambda: models.Potts([[[0, np.nan]]]), "must be finite"),
         (lambda: models.Potts(UNARY, np.ones(5)), "coupling has shape"),
-        (lambda: inference.mode(models.Potts(UNARY), init=np.full((3, 4), 7)), "labels from 0 to 2"),
-        (lambda: inference.marginals(models.Potts(UNARY), engine=inference.GraphCut()), "does not compute marginals"),
+        (
+            lambda: inference.mode(models.Potts(UNARY), init=np.full((3, 4), 7)),
+            "labels from 0 to 2",
+        ),
+        (
+            lambda: inference.marginals(
+                models.Potts(UNARY), engine=inference.GraphCut()
+            ),
+            "does not compute marginals",
+        ),
     ],
 )
 def test_bad_requests_name_the_cause(call, message):

@@ -19,7 +19,9 @@ def scored(layers, truth=TRUTH):
 
 
 @pytest.mark.parametrize(
-    "engine", [None, inference.GraphCut(), inference.MeanField(30)], ids=["beliefs", "cut", "mean field"]
+    "engine",
+    [None, inference.GraphCut(), inference.MeanField(30)],
+    ids=["beliefs", "cut", "mean field"],
 )
 def test_layers_are_found_with_no_hints(engine):
     layers = mc.segment(FRAMES[:2], 3, engine=engine)
@@ -34,11 +36,16 @@ def test_a_clip_keeps_its_identities_through_a_repeat():
     layers = mc.segment(FRAMES[[0, 1, 1, 2, 3]], 3)
     error, velocities = scored(layers, TRUTH[[0, 1, 1, 2]])
     assert error < 0.03
-    assert np.abs(velocities - VELOCITIES * np.array([1, 0, 1, 1])[:, None, None]).max() < 0.05
+    assert (
+        np.abs(velocities - VELOCITIES * np.array([1, 0, 1, 1])[:, None, None]).max()
+        < 0.05
+    )
 
 
 @pytest.mark.parametrize(
-    "change", [lambda f: f / 255, lambda f: np.array([f[0], 0.7 * f[1] + 30])], ids=["0 to 1", "exposure"]
+    "change",
+    [lambda f: f / 255, lambda f: np.array([f[0], 0.7 * f[1] + 30])],
+    ids=["0 to 1", "exposure"],
 )
 def test_scale_and_exposure_do_not_matter(change):
     assert scored(mc.segment(change(FRAMES[:2]), 3))[0] < 0.02
@@ -46,11 +53,18 @@ def test_scale_and_exposure_do_not_matter(change):
 
 def test_a_large_affine_motion():
     rng, shape = np.random.default_rng(0), (120, 160)
-    scene = sum(s * ndimage.gaussian_filter(rng.normal(size=(200, 260)), s) for s in (1.5, 5))
+    scene = sum(
+        s * ndimage.gaussian_filter(rng.normal(size=(200, 260)), s) for s in (1.5, 5)
+    )
     motion = np.array([[30, 0.01, -0.02], [-12, 0.02, 0.01]])
     rows, cols = np.indices(shape)
     flow = np.einsum("ab,bij->aij", motion, [np.ones(shape), cols, rows])
-    frames = [ndimage.map_coordinates(scene, [rows + 40 + k * flow[1], cols + 40 + k * flow[0]]) for k in (1, 0)]
+    frames = [
+        ndimage.map_coordinates(
+            scene, [rows + 40 + k * flow[1], cols + 40 + k * flow[0]]
+        )
+        for k in (1, 0)
+    ]
     layers = mc.segment(np.array(frames))
     assert layers.n_clusters == 1
     np.testing.assert_allclose(layers.motions[0, 0], motion, atol=0.05, rtol=0)
@@ -63,7 +77,9 @@ def test_the_count_is_chosen_and_spare_clusters_stay_empty():
 
 
 @pytest.mark.parametrize("preset", ["default", "published"])
-@pytest.mark.parametrize("frames", [FRAMES[[0, 0]], np.full_like(FRAMES[:2], 7)], ids=["identical", "flat"])
+@pytest.mark.parametrize(
+    "frames", [FRAMES[[0, 0]], np.full_like(FRAMES[:2], 7)], ids=["identical", "flat"]
+)
 def test_nothing_moving_gives_no_flow(frames, preset):
     layers = mc.segment(frames, 3, preset=preset)
     assert np.abs(layers.flow).max() < 0.01
@@ -74,7 +90,10 @@ def test_nothing_moving_gives_no_flow(frames, preset):
 def test_each_kind_of_message_helps_the_published_method():
     start = ((0, 0), (2, 0), (-2, 0))
     variants = [{"coherence": False, "smoothness": False}, {"smoothness": False}, {}]
-    errors = [scored(mc.segment(FRAMES[:2], preset=mc.Published(velocities=start, **v)))[0] for v in variants]
+    errors = [
+        scored(mc.segment(FRAMES[:2], preset=mc.Published(velocities=start, **v)))[0]
+        for v in variants
+    ]
     assert errors[0] > errors[1] > errors[2]
     assert errors[2] < 0.15
 

@@ -9,25 +9,47 @@ import pytest
 import mixedstate as ms
 
 ROOT = Path(__file__).parents[1]
-HOMES = {"mixedstate": "mixedstate", "inference": "mixedstate/inference", "models": "mixedstate/models"}
+HOMES = {
+    "mixedstate": "mixedstate",
+    "inference": "mixedstate/inference",
+    "models": "mixedstate/models",
+}
 
 
 def test_the_wheel_holds_every_module_under_one_name(tmp_path):
     for name in (*HOMES, "pyproject.toml", "README.md"):
-        (shutil.copytree if name in HOMES else shutil.copy)(ROOT / name, tmp_path / name)
+        (shutil.copytree if name in HOMES else shutil.copy)(
+            ROOT / name, tmp_path / name
+        )
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True
+    )
     held = zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist()
     sources = {
         f"{home}/{p.relative_to(ROOT / name).as_posix()}"
         for name, home in HOMES.items()
-        for p in (ROOT / name).rglob("*.py")
+        for p in (ROOT / name).rglob("*")
+        if p.suffix in (".py", ".pyi")
     }
-    assert {name for name in held if "dist-info" not in name} == {*sources, "mixedstate/py.typed"}
+    assert {name for name in held if "dist-info" not in name} == {
+        *sources,
+        "mixedstate/py.typed",
+    }
 
 
 @pytest.mark.parametrize(
-    "path", ["", "inference", "io", "plot", "testing", "models", "models.motion_texture", "models.motion_clusters"]
+    "path",
+    [
+        "",
+        "inference",
+        "io",
+        "plot",
+        "testing",
+        "models",
+        "models.motion_texture",
+        "models.motion_clusters",
+    ],
 )
 def test_every_public_name_imports_and_is_documented(path):
     package = ms
@@ -43,10 +65,17 @@ def test_the_core_needs_no_video_or_plotting_library():
         "inference.fit(models.MotionTexture(), numpy.eye(9)); inference.sample; inference.marginals;"
         "print({'av', 'matplotlib', 'sklearn', 'maxflow', 'PIL', 'hypothesis'} & set(sys.modules))"
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True
+        ).stdout
+        == "set()\n"
+    )
 
 
 def test_rainfall_is_short_and_uses_only_the_public_interface():
     lines = (ROOT / "models" / "rainfall.py").read_text().splitlines()
     assert len(lines) <= 60
-    assert [line for line in lines if line.startswith(("import", "from"))] == ["import mixedstate as ms"]
+    assert [line for line in lines if line.startswith(("import", "from"))] == [
+        "import mixedstate as ms"
+    ]

@@ -14,7 +14,11 @@ from mixedstate.inference.sampling import planes
 from mixedstate.testing import claims
 
 GAUSSIAN = ms.MixedState(ms.Gaussian())
-LOPSIDED = ms.AutoModel(GAUSSIAN, ms.Lattice([1]), [ms.SiteTerm("b", "-x^2", 1.0), ms.EdgeTerm("e", ("s", "x"))])
+LOPSIDED = ms.AutoModel(
+    GAUSSIAN,
+    ms.Lattice([1]),
+    [ms.SiteTerm("b", "-x^2", 1.0), ms.EdgeTerm("e", ("s", "x"))],
+)
 
 
 def caught_by(law, check, *arguments, **options):
@@ -26,12 +30,16 @@ def caught_by(law, check, *arguments, **options):
 
 class WideSampler(ms.Gaussian):
     def sample(self, noise, theta):
-        return theta[1] / (2 * theta[0]) + noise.normal() * jnp.sqrt(1.05 / (2 * theta[0]))
+        return theta[1] / (2 * theta[0]) + noise.normal() * jnp.sqrt(
+            1.05 / (2 * theta[0])
+        )
 
 
 class ClippedTails(ms.Gaussian):
     def sample(self, noise, theta):
-        return theta[1] / (2 * theta[0]) + jnp.clip(noise.normal(), -3.5, 3.5) / jnp.sqrt(2 * theta[0])
+        return theta[1] / (2 * theta[0]) + jnp.clip(
+            noise.normal(), -3.5, 3.5
+        ) / jnp.sqrt(2 * theta[0])
 
 
 class NoBaseMeasure(ms.Gamma):
@@ -76,7 +84,9 @@ def test_faulty_families(family, law):
 
 
 def test_the_counterexample_is_shrunk():
-    violation = caught_by("moments", testing.check_family, WideSampler(), only=["moments"])
+    violation = caught_by(
+        "moments", testing.check_family, WideSampler(), only=["moments"]
+    )
     assert violation.counterexample.theta == (0.5, 0.0)
 
 
@@ -92,8 +102,17 @@ class TwoColourSweep(ms.Lattice):
 
 def test_a_two_colour_sweep():
     steam = published(ROWS["Steam"].phi, periodic=False)
-    caught_by("share a colour", testing.check_model, steam.on(Checkerboard(steam.graph.offsets)))
-    caught_by("invariant", testing.check_model, steam.on(TwoColourSweep(steam.graph.offsets)), only=["Gibbs"])
+    caught_by(
+        "share a colour",
+        testing.check_model,
+        steam.on(Checkerboard(steam.graph.offsets)),
+    )
+    caught_by(
+        "invariant",
+        testing.check_model,
+        steam.on(TwoColourSweep(steam.graph.offsets)),
+        only=["Gibbs"],
+    )
 
 
 @pytest.fixture
@@ -103,7 +122,10 @@ def fresh_code():
     jax.clear_caches()
 
 
-@pytest.mark.parametrize(("module", "law"), [("mixedstate.terms", "transpose"), (planes.__name__, "invariant")])
+@pytest.mark.parametrize(
+    ("module", "law"),
+    [("mixedstate.terms", "transpose"), (planes.__name__, "invariant")],
+)
 def test_a_missing_transpose(module, law, monkeypatch, fresh_code):
     """Also section 7.2 of Crivelli et al., where stationarity is said to force β_ij = β_ji."""
     monkeypatch.setattr(f"{module}.transposed", lambda matrix: matrix)
@@ -138,7 +160,12 @@ class ReachesFurther(ms.AutoModel):
 def test_faulty_models(kind, law):
     """The first two are equations 7.5 and 7.9 of Crivelli et al., read with each pair counted twice."""
     model = texture(PHI_A)
-    caught_by(law, testing.check_model, kind(model.family, model.graph, model.terms), only=[law])
+    caught_by(
+        law,
+        testing.check_model,
+        kind(model.family, model.graph, model.terms),
+        only=[law],
+    )
 
 
 def test_equation_7_3_as_printed():
@@ -158,15 +185,25 @@ def test_equation_7_8_as_printed():
 
 def test_the_threshold_of_section_7_2_as_printed():
     def printed(model, shape):
-        return model.params["b"] > sum(value for name, value in model.params.items() if name[0] == "h")
+        return model.params["b"] > sum(
+            value for name, value in model.params.items() if name[0] == "h"
+        )
 
     caught_by("positive definite", claims.check_threshold, printed)
 
 
 def test_equation_8_4_as_printed():
     def printed(first, second, shape):
-        mine, theirs = (inference.Exact().moments(model, shape) for model in (first, second))
-        return sum((second.params[name] - first.params[name]) * (mine[name] - theirs[name]) for name in mine) / 2
+        mine, theirs = (
+            inference.Exact().moments(model, shape) for model in (first, second)
+        )
+        return (
+            sum(
+                (second.params[name] - first.params[name]) * (mine[name] - theirs[name])
+                for name in mine
+            )
+            / 2
+        )
 
     caught_by("non-negative", claims.check_divergence, printed)
 
@@ -174,7 +211,9 @@ def test_equation_8_4_as_printed():
 def test_the_partition_term_of_section_9_3_as_printed():
     def printed(model, removed):
         return np.log(
-            inference.marginals(model, removed.shape, engine=inference.Exact()).probabilities[removed, 0]
+            inference.marginals(
+                model, removed.shape, engine=inference.Exact()
+            ).probabilities[removed, 0]
         ).sum()
 
     caught_by("Z′/Z", claims.check_site_removal, printed)
@@ -201,6 +240,13 @@ class Contrary:
         return inference.Mode(state, float(model.energy(state)))
 
 
-@pytest.mark.parametrize(("engine", "law"), [(Boastful(), "marginals"), (Contrary(), "labelling")])
+@pytest.mark.parametrize(
+    ("engine", "law"), [(Boastful(), "marginals"), (Contrary(), "labelling")]
+)
 def test_engines_that_break_their_guarantee(engine, law):
-    caught_by(law, testing.check_engine, engine, models.Potts(np.random.default_rng(0).normal(size=(3, 3, 2)), 1.0))
+    caught_by(
+        law,
+        testing.check_engine,
+        engine,
+        models.Potts(np.random.default_rng(0).normal(size=(3, 3, 2)), 1.0),
+    )

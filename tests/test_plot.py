@@ -27,7 +27,9 @@ def test_the_histogram_draws_the_fitted_law(ax):
     model = texture((*ms.MixedGaussianLaw(0.3, 1.0, 2.0).natural(), *[0] * 8))
     plot.histogram(np.random.default_rng(0).normal(size=(20, 20)).round(), model, ax)
     x, density = ax.lines[0].get_data()
-    np.testing.assert_allclose(density[x != 0], 0.7 * stats.norm(1, 2).pdf(x[x != 0]), rtol=1e-4)
+    np.testing.assert_allclose(
+        density[x != 0], 0.7 * stats.norm(1, 2).pdf(x[x != 0]), rtol=1e-4
+    )
     assert ax.figure.axes[1].lines[0].get_ydata() == pytest.approx([0.3])
 
 

@@ -2,25 +2,43 @@ import jax
 import numpy as np
 import pytest
 import xarray
-from reference import EXACT, PHI_A, ROWS, compilations, published, texture, vector, within
+from reference import (
+    EXACT,
+    PHI_A,
+    ROWS,
+    compilations,
+    published,
+    texture,
+    vector,
+    within,
+)
 from scipy import ndimage
 
 import mixedstate as ms
 from mixedstate import inference, models, testing
 
-GAUSSIAN, STEAM, LEAVES = (ms.MixedState(ms.Gaussian()), published(ROWS["Steam"].phi), published(ROWS["Leaves"].phi))
+GAUSSIAN, STEAM, LEAVES = (
+    ms.MixedState(ms.Gaussian()),
+    published(ROWS["Steam"].phi),
+    published(ROWS["Leaves"].phi),
+)
 
 
 @pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
 def test_gibbs_reproduces_the_exact_moments(case, key):
-    means = inference.trace(key, case.model, case.shape, chains=512, sweeps=30, draws=200, average=True).values
+    means = inference.trace(
+        key, case.model, case.shape, chains=512, sweeps=30, draws=200, average=True
+    ).values
     assert within(vector(means), case.moments)
 
 
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_the_default_run_reproduces_the_six_textures(row, key):
     x = np.asarray(inference.sample(key, published(row.phi), (64, 64), chains=16))
-    zeros, variances = ((x == 0).mean((1, 2)), np.array([np.mean((f[f != 0] - x[x != 0].mean()) ** 2) for f in x]))
+    zeros, variances = (
+        (x == 0).mean((1, 2)),
+        np.array([np.mean((f[f != 0] - x[x != 0].mean()) ** 2) for f in x]),
+    )
     for found, expected in ((zeros, row.zeros), (variances, row.variance)):
         rounding = 5e-5 if expected < 0.02 else 5e-4
         assert abs(found.mean() - expected) < 4.5 * found.std(ddof=1) / 4 + rounding
@@ -39,18 +57,28 @@ def test_sweeps_are_counted_exactly_from_a_half_start(key):
     assert (inference.sample(key, STEAM, (64, 64), sweeps=0) == 0).mean() == 0.5
     # A chain that always keeps its left neighbour's label carries it two sites a sweep, one a colour.
     carry = ms.AutoModel(
-        ms.Bernoulli(), ms.Lattice([1]), [ms.SiteTerm("a", "x", -30.0), ms.EdgeTerm("b", ("x", "x"), 60.0)]
+        ms.Bernoulli(),
+        ms.Lattice([1]),
+        [ms.SiteTerm("a", "x", -30.0), ms.EdgeTerm("b", ("x", "x"), 60.0)],
     )
     start = np.arange(40) == 1
-    drawn = inference.sample(key, carry, init=start, clamp=start, sweeps=3, draws=3, thin=2)
+    drawn = inference.sample(
+        key, carry, init=start, clamp=start, sweeps=3, draws=3, thin=2
+    )
     assert [np.flatnonzero(field).max() for field in drawn] == [7, 11, 15]
 
 
 def test_clamped_and_absent_sites_stay(key):
     rng = np.random.default_rng(0)
-    mask, clamp, start = (rng.random((7, 9)) < 0.8, rng.random((7, 9)) < 0.3, np.float32(rng.normal(size=(7, 9))))
+    mask, clamp, start = (
+        rng.random((7, 9)) < 0.8,
+        rng.random((7, 9)) < 0.3,
+        np.float32(rng.normal(size=(7, 9))),
+    )
     model = texture(PHI_A).on(ms.Lattice(texture(PHI_A).graph.offsets, mask=mask))
-    x = np.asarray(inference.sample(key, model, init=start, clamp=clamp, sweeps=5, chains=2))
+    x = np.asarray(
+        inference.sample(key, model, init=start, clamp=clamp, sweeps=5, chains=2)
+    )
     assert (x[:, ~mask] == 0).all()
     assert (x[:, mask & clamp] == start[mask & clamp]).all()
     assert (x[:, mask & ~clamp] != start[mask & ~clamp]).all()
@@ -61,7 +89,11 @@ def test_new_values_never_recompile_and_jit_goes_through(key):
     with compilations() as seen:
         inference.sample(key, LEAVES, (6, 6), sweeps=7)
     assert not seen
-    np.testing.assert_allclose(jax.jit(lambda m: inference.sample(key, m, (6, 6), sweeps=3))(STEAM), eager, atol=1e-5)
+    np.testing.assert_allclose(
+        jax.jit(lambda m: inference.sample(key, m, (6, 6), sweeps=3))(STEAM),
+        eager,
+        atol=1e-5,
+    )
 
 
 def hub():
@@ -69,7 +101,11 @@ def hub():
 
 
 def varying(graph):
-    terms = [ms.SiteTerm("a", "s", shared=False), ms.SiteTerm("b", "-x^2"), ms.EdgeTerm("e", ("s", "x"), shared=False)]
+    terms = [
+        ms.SiteTerm("a", "s", shared=False),
+        ms.SiteTerm("b", "-x^2"),
+        ms.EdgeTerm("e", ("s", "x"), shared=False),
+    ]
     return ms.AutoModel(GAUSSIAN, graph, [*terms, ms.EdgeTerm("h", ("x", "x"))])
 
 
@@ -78,8 +114,16 @@ def varying(graph):
     [
         (inference.Gibbs(), varying(hub()), None),
         (inference.Gibbs(), varying(ms.Lattice([1, -2], periodic=True)), (8,)),
-        (inference.Gibbs(), ms.AutoModel(ms.Gaussian(), ms.Lattice.within(1, ndim=3)), (2, 2, 3)),
-        (inference.Gibbs(), ms.AutoModel(ms.MixedState(ms.Beta(), (0, 1)), ms.Lattice([1])), None),
+        (
+            inference.Gibbs(),
+            ms.AutoModel(ms.Gaussian(), ms.Lattice.within(1, ndim=3)),
+            (2, 2, 3),
+        ),
+        (
+            inference.Gibbs(),
+            ms.AutoModel(ms.MixedState(ms.Beta(), (0, 1)), ms.Lattice([1])),
+            None,
+        ),
         (inference.Gibbs(relaxation=0.9), models.Rainfall(ms.Lattice([1])), None),
         (inference.ParallelTempering(3), varying(ms.Lattice([1])), None),
         (inference.Exact(), varying(ms.Lattice([1])), None),
@@ -87,13 +131,25 @@ def varying(graph):
     ids=["hub", "odd ring", "3-D", "beta", "over-relaxed", "tempering", "exact"],
 )
 def test_samplers_keep_their_guarantee(engine, model, shape, depth):
-    assert testing.check_engine(engine, model, shape, examples=3 * depth).rows()[0]["result"].startswith("held")
+    assert (
+        testing.check_engine(engine, model, shape, examples=3 * depth)
+        .rows()[0]["result"]
+        .startswith("held")
+    )
 
 
 def test_tempering_crosses_between_phases_where_gibbs_cannot(key):
-    field, options = models.Potts(np.zeros((4, 4, 2)), 3.0), {"init": "atoms", "sweeps": 400, "chains": 64}
+    field, options = (
+        models.Potts(np.zeros((4, 4, 2)), 3.0),
+        {"init": "atoms", "sweeps": 400, "chains": 64},
+    )
     assert inference.sample(key, field, **options).mean() < 0.1
-    assert within(inference.sample(key, field, **options, engine=inference.ParallelTempering(8)).mean((1, 2)), 0.5)
+    assert within(
+        inference.sample(
+            key, field, **options, engine=inference.ParallelTempering(8)
+        ).mean((1, 2)),
+        0.5,
+    )
 
 
 def test_diagnostics_match_an_autoregression():
@@ -110,7 +166,10 @@ def test_diagnostics_match_an_autoregression():
 
 
 def test_a_held_share_of_atoms_gives_patches(key):
-    still = np.asarray(inference.sample(key, LEAVES, (96, 96), atom_share=0.6, sweeps=200)) == 0
+    still = (
+        np.asarray(inference.sample(key, LEAVES, (96, 96), atom_share=0.6, sweeps=200))
+        == 0
+    )
     assert still.mean() == pytest.approx(0.6, abs=0.01)
     assert (ndimage.uniform_filter(still * 1.0, 5) > 0.99).mean() > 0.3
 
@@ -119,8 +178,16 @@ def test_a_held_share_of_atoms_gives_patches(key):
 def test_imputation_follows_the_gaussian_conditional(engine, key):
     terms = [ms.SiteTerm("b", "-x^2", 1.0), ms.EdgeTerm("h", ("x", "x"), 0.98)]
     x = np.array([[3.0, *[np.nan] * 8, -1], [1, 2, np.nan, *range(7)]])
-    drawn = inference.impute(key, ms.AutoModel(ms.Gaussian(), ms.Lattice([1]), terms), x, draws=3000, engine=engine)
-    covariance = np.linalg.inv(2 * np.eye(8) - 0.98 * (np.eye(8, k=1) + np.eye(8, k=-1)))
+    drawn = inference.impute(
+        key,
+        ms.AutoModel(ms.Gaussian(), ms.Lattice([1]), terms),
+        x,
+        draws=3000,
+        engine=engine,
+    )
+    covariance = np.linalg.inv(
+        2 * np.eye(8) - 0.98 * (np.eye(8, k=1) + np.eye(8, k=-1))
+    )
     mean = covariance @ (0.98 * np.array([3, 0, 0, 0, 0, 0, 0, -1]))
     assert within(drawn[:, 0, 1:-1], mean)
     assert within((drawn[:, 0, 1:-1] - mean) ** 2, covariance.diagonal())
@@ -130,10 +197,18 @@ def test_imputation_follows_the_gaussian_conditional(engine, key):
 
 def test_imputation_keeps_coordinates_and_reads_masked_arrays(key):
     x = np.ma.masked_equal([[0.5, -9, 0], [0, 1, 2]], -9)
-    labelled = xarray.DataArray(x.filled(np.nan), {"y": [5, 6], "x": [1, 2, 3]}, attrs={"units": "mm"})
+    labelled = xarray.DataArray(
+        x.filled(np.nan), {"y": [5, 6], "x": [1, 2, 3]}, attrs={"units": "mm"}
+    )
     filled = inference.impute(key, texture(PHI_A), labelled, draws=2, sweeps=5)
-    assert (filled.dims, filled.attrs, filled.y.values.tolist()) == (("draw", "y", "x"), {"units": "mm"}, [5, 6])
-    np.testing.assert_array_equal(filled, inference.impute(key, texture(PHI_A), x, draws=2, sweeps=5))
+    assert (filled.dims, filled.attrs, filled.y.values.tolist()) == (
+        ("draw", "y", "x"),
+        {"units": "mm"},
+        [5, 6],
+    )
+    np.testing.assert_array_equal(
+        filled, inference.impute(key, texture(PHI_A), x, draws=2, sweeps=5)
+    )
 
 
 @pytest.mark.parametrize(

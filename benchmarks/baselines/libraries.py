@@ -21,13 +21,23 @@ def thrml_ising(side):
         if i + p < side and 0 <= j + q < side
     ]
     nodes = [node for row in grid for node in row]
-    blocks = [Block([node for row in grid[i::2] for node in row[j::2]]) for i, j in np.ndindex(2, 2)]
-    model = IsingEBM(nodes, edges, jnp.zeros(len(nodes)), jnp.full(len(edges), 0.1), jnp.array(1.0))
-    program, start = (IsingSamplingProgram(model, blocks, []), [jnp.zeros(len(block), bool) for block in blocks])
+    blocks = [
+        Block([node for row in grid[i::2] for node in row[j::2]])
+        for i, j in np.ndindex(2, 2)
+    ]
+    model = IsingEBM(
+        nodes, edges, jnp.zeros(len(nodes)), jnp.full(len(edges), 0.1), jnp.array(1.0)
+    )
+    program, start = (
+        IsingSamplingProgram(model, blocks, []),
+        [jnp.zeros(len(block), bool) for block in blocks],
+    )
 
     @jax.jit(static_argnums=1)
     def run(key, sweeps):
-        return sample_states(key, program, SamplingSchedule(sweeps, 1, 1), start, [], blocks)
+        return sample_states(
+            key, program, SamplingSchedule(sweeps, 1, 1), start, [], blocks
+        )
 
     return run
 
@@ -36,7 +46,9 @@ def pgmax_potts(log_unary, coupling):
     """A function that gives the marginals after some undamped iterations."""
     import jax.extend.backend
 
-    jax.lib.xla_bridge = types.SimpleNamespace(get_backend=jax.extend.backend.get_backend)  # PGMax needs this old name
+    jax.lib.xla_bridge = types.SimpleNamespace(
+        get_backend=jax.extend.backend.get_backend
+    )  # PGMax needs this old name
     from pgmax import fgraph, fgroup, infer, vgroup
 
     *shape, labels = log_unary.shape
@@ -49,15 +61,19 @@ def pgmax_potts(log_unary, coupling):
         if i + p < shape[0] and j + q < shape[1]
     ]
     graph.add_factors(
-        fgroup.PairwiseFactorGroup(variables_for_factors=pairs, log_potential_matrix=coupling * np.eye(labels))
+        fgroup.PairwiseFactorGroup(
+            variables_for_factors=pairs, log_potential_matrix=coupling * np.eye(labels)
+        )
     )
     bp = infer.build_inferer(graph.bp_state, backend="bp")
     start = bp.init(evidence_updates={variables: log_unary})
 
     @jax.jit(static_argnums=1)
     def run(arrays, iterations):
-        return infer.get_marginals(bp.get_beliefs(bp.run(arrays, num_iters=iterations, damping=0.0, temperature=1.0)))[
-            variables
-        ]
+        return infer.get_marginals(
+            bp.get_beliefs(
+                bp.run(arrays, num_iters=iterations, damping=0.0, temperature=1.0)
+            )
+        )[variables]
 
     return lambda iterations: run(start, iterations)

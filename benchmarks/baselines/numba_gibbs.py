@@ -27,7 +27,11 @@ def motion_texture(x, a, b, c, d, h, sweeps):
                     logit += d[k] * ((ahead[k] != 0) + (behind[k] != 0))
                     linear += h[k] * (ahead[k] + behind[k])
                 mean = linear * sd * sd
-                x[i, j] = mean + sd * np.random.standard_normal() if moves(logit + mean * linear / 2) else 0.0
+                x[i, j] = (
+                    mean + sd * np.random.standard_normal()
+                    if moves(logit + mean * linear / 2)
+                    else 0.0
+                )
     return x
 
 
@@ -42,7 +46,11 @@ def on_graph(x, starts, others, a, b, d, h, sweeps):
                 count += x[others[entry]] != 0
                 total += x[others[entry]]
             mean = h * total * sd * sd
-            x[i] = mean + sd * np.random.standard_normal() if moves(offset + d * count + mean * h * total / 2) else 0.0
+            x[i] = (
+                mean + sd * np.random.standard_normal()
+                if moves(offset + d * count + mean * h * total / 2)
+                else 0.0
+            )
     return x
 
 
@@ -56,8 +64,19 @@ def four_neighbours(statistic, draw):
         for _ in range(sweeps):
             for i in range(1, x.shape[0] - 1):
                 for j in range(1, x.shape[1] - 1):
-                    count = (x[i, j + 1] != 0) + (x[i, j - 1] != 0) + (x[i + 1, j] != 0) + (x[i - 1, j] != 0)
-                    x[i, j] = draw(0.2 * count, kept[i, j + 1] + kept[i, j - 1] + kept[i + 1, j] + kept[i - 1, j])
+                    count = (
+                        (x[i, j + 1] != 0)
+                        + (x[i, j - 1] != 0)
+                        + (x[i + 1, j] != 0)
+                        + (x[i - 1, j] != 0)
+                    )
+                    x[i, j] = draw(
+                        0.2 * count,
+                        kept[i, j + 1]
+                        + kept[i, j - 1]
+                        + kept[i + 1, j]
+                        + kept[i - 1, j],
+                    )
                     kept[i, j] = statistic(x[i, j]) if x[i, j] else 0.0
         return x
 
@@ -81,7 +100,9 @@ def log_normal(logit, total):
 
 def positive_gaussian(logit, total):
     c, value = 0.3 * total, 0.0
-    if moves(logit + c * c / 4 + math.log(0.5 * math.sqrt(math.pi) * math.erfc(-c / 2))):
+    if moves(
+        logit + c * c / 4 + math.log(0.5 * math.sqrt(math.pi) * math.erfc(-c / 2))
+    ):
         while value <= 0:
             value = c / 2 + math.sqrt(0.5) * np.random.standard_normal()
     return value
@@ -89,23 +110,39 @@ def positive_gaussian(logit, total):
 
 def exponential(logit, total):
     rate = 1 + 0.3 * total
-    return np.random.standard_exponential() / rate if moves(logit - math.log(rate)) else 0.0
+    return (
+        np.random.standard_exponential() / rate
+        if moves(logit - math.log(rate))
+        else 0.0
+    )
 
 
 def truncated_exponential(logit, total):
     rate = 1 + 0.3 * total
     mass = -math.expm1(-rate)
-    return -math.log1p(-np.random.random() * mass) / rate if moves(logit + math.log(mass / rate)) else 0.0
+    return (
+        -math.log1p(-np.random.random() * mass) / rate
+        if moves(logit + math.log(mass / rate))
+        else 0.0
+    )
 
 
 def gamma(logit, total):
     rate = 1 + 0.3 * total
-    return np.random.standard_gamma(2.0) / rate if moves(logit - 2 * math.log(rate)) else 0.0
+    return (
+        np.random.standard_gamma(2.0) / rate
+        if moves(logit - 2 * math.log(rate))
+        else 0.0
+    )
 
 
 def beta(logit, total):
     p = 1 - 0.3 * total
-    return np.random.beta(p, 2.0) if moves(logit + math.lgamma(p) - math.lgamma(p + 2)) else 0.0
+    return (
+        np.random.beta(p, 2.0)
+        if moves(logit + math.lgamma(p) - math.lgamma(p + 2))
+        else 0.0
+    )
 
 
 @compiled
@@ -115,10 +152,22 @@ def vector_gaussian(x, sweeps):
             for j in range(1, x.shape[1] - 1):
                 count, u, v = 0, 0.0, 0.0
                 for p, q in ((i, j + 1), (i, j - 1), (i + 1, j), (i - 1, j)):
-                    count, u, v = count + (x[p, q, 0] != 0), u + 0.3 * x[p, q, 0], v + 0.3 * x[p, q, 1]
+                    count, u, v = (
+                        count + (x[p, q, 0] != 0),
+                        u + 0.3 * x[p, q, 0],
+                        v + 0.3 * x[p, q, 1],
+                    )
                 moving = moves(0.2 * count + (u * u + v * v) / 4 + math.log(math.pi))
-                x[i, j, 0] = u / 2 + math.sqrt(0.5) * np.random.standard_normal() if moving else 0.0
-                x[i, j, 1] = v / 2 + math.sqrt(0.5) * np.random.standard_normal() if moving else 0.0
+                x[i, j, 0] = (
+                    u / 2 + math.sqrt(0.5) * np.random.standard_normal()
+                    if moving
+                    else 0.0
+                )
+                x[i, j, 1] = (
+                    v / 2 + math.sqrt(0.5) * np.random.standard_normal()
+                    if moving
+                    else 0.0
+                )
     return x
 
 

@@ -11,7 +11,9 @@ class Kriging:
     def __init__(self, tiles):
         side = tiles.shape[1]
         points = np.indices((side, side)).reshape(2, -1).T
-        self.lags, index = np.unique(spatial.distance.cdist(points, points), return_inverse=True)
+        self.lags, index = np.unique(
+            spatial.distance.cdist(points, points), return_inverse=True
+        )
         self.index = index.reshape(len(points), -1)
         roots = np.sqrt(tiles.reshape(len(tiles), -1)).T
         roots = roots - roots.mean()
@@ -22,23 +24,38 @@ class Kriging:
             return np.log(variance) + 2 * np.log(lower.diagonal()).mean(), variance
 
         bounds = np.log([(0.2, 4), (1, 200), (1e-6, 1)])
-        best = optimize.minimize(lambda p: profile(p)[0], np.log([1, 10, 0.01]), method="L-BFGS-B", bounds=bounds).x
+        best = optimize.minimize(
+            lambda p: profile(p)[0],
+            np.log([1, 10, 0.01]),
+            method="L-BFGS-B",
+            bounds=bounds,
+        ).x
         self.covariance = profile(best)[1] * self.correlation(np.exp(best))
 
     def correlation(self, parameters):
         smoothness, length, nugget = parameters
         r = np.maximum(np.sqrt(2 * smoothness) * self.lags / length, 1e-9)
-        values = 2 ** (1 - smoothness) / special.gamma(smoothness) * r**smoothness * special.kv(smoothness, r)
+        values = (
+            2 ** (1 - smoothness)
+            / special.gamma(smoothness)
+            * r**smoothness
+            * special.kv(smoothness, r)
+        )
         return values[self.index] + nugget * np.eye(len(self.index))
 
     def fill(self, tiles, hidden, draws, rng):
         """Draws with axes (draw, tile, hidden site)."""
         hidden = hidden.ravel()
         c = self.covariance + 100 * self.covariance[0, 0]  # a vague mean for each tile
-        weights = linalg.solve(c[~hidden][:, ~hidden], c[~hidden][:, hidden], assume_a="pos")
+        weights = linalg.solve(
+            c[~hidden][:, ~hidden], c[~hidden][:, hidden], assume_a="pos"
+        )
         spread = linalg.cholesky(c[hidden][:, hidden] - c[hidden][:, ~hidden] @ weights)
         mean = np.sqrt(tiles.reshape(len(tiles), -1)[:, ~hidden]) @ weights
-        return np.maximum(mean + rng.standard_normal((draws, *mean.shape)) @ spread, 0) ** 2
+        return (
+            np.maximum(mean + rng.standard_normal((draws, *mean.shape)) @ spread, 0)
+            ** 2
+        )
 
 
 def hurdle(train, test, station, predictors, draws, rng):
@@ -48,9 +65,18 @@ def hurdle(train, test, station, predictors, draws, rng):
     """
 
     def features(days):
-        parts = [np.where(np.isnan(days), np.nan, days > 0)[:, predictors], np.sqrt(days[:, predictors])]
-        means = [np.nansum(p, 1, keepdims=True) / np.maximum(np.isfinite(p).sum(1, keepdims=True), 1) for p in parts]
-        return np.hstack([np.where(np.isnan(p), mean, p) for p, mean in zip(parts, means)])
+        parts = [
+            np.where(np.isnan(days), np.nan, days > 0)[:, predictors],
+            np.sqrt(days[:, predictors]),
+        ]
+        means = [
+            np.nansum(p, 1, keepdims=True)
+            / np.maximum(np.isfinite(p).sum(1, keepdims=True), 1)
+            for p in parts
+        ]
+        return np.hstack(
+            [np.where(np.isnan(p), mean, p) for p, mean in zip(parts, means)]
+        )
 
     train = train[np.isfinite(train[:, station])]
     x, y, new = features(train), np.sqrt(train[:, station]), features(test)

@@ -10,7 +10,8 @@ def neighbour_sums(field):
     rows, cols = field.shape
     padded = np.pad(field, 1)
     sums = [
-        padded[1 + i : 1 + i + rows, 1 + j : 1 + j + cols] + padded[1 - i : 1 - i + rows, 1 - j : 1 - j + cols]
+        padded[1 + i : 1 + i + rows, 1 + j : 1 + j + cols]
+        + padded[1 - i : 1 - i + rows, 1 - j : 1 - j + cols]
         for i, j in STEPS
     ]
     return np.stack([np.ones(field.size), *(s.ravel() for s in sums)])
@@ -29,8 +30,12 @@ def fit(x):
         mean = linear / (2 * b)
         logit = p[:5] @ counts + 0.5 * linear * mean + 0.5 * np.log(np.pi / b)
         share = special.expit(logit)
-        expected = np.concatenate([counts @ share, sums @ (share * mean), [-share @ (mean * mean + 0.5 / b)]])
-        return (np.logaddexp(0, logit).sum() - p @ observed) / x.size, (expected - observed) / x.size
+        expected = np.concatenate(
+            [counts @ share, sums @ (share * mean), [-share @ (mean * mean + 0.5 / b)]]
+        )
+        return (np.logaddexp(0, logit).sum() - p @ observed) / x.size, (
+            expected - observed
+        ) / x.size
 
     start = np.zeros(11)
     start[10] = moving.sum() / (2 * squares)
@@ -42,8 +47,15 @@ def normal_flow(first, second):
     first, second = first.astype(float), second.astype(float)
     down, right = np.gradient((first + second) / 2)
     squared = down**2 + right**2
-    push = sum(ndimage.convolve((second - first) * g, np.ones((3, 3))) * g for g in (down, right))
-    flow = -push / np.maximum(ndimage.convolve(squared, np.ones((3, 3))), 9) / np.sqrt(squared + 1e-12)
+    push = sum(
+        ndimage.convolve((second - first) * g, np.ones((3, 3))) * g
+        for g in (down, right)
+    )
+    flow = (
+        -push
+        / np.maximum(ndimage.convolve(squared, np.ones((3, 3))), 9)
+        / np.sqrt(squared + 1e-12)
+    )
     return np.where(np.abs(flow) < 0.05, 0, flow)
 
 
@@ -53,6 +65,9 @@ if __name__ == "__main__":  # a file, and how many of its pairs to fit
 
     import av
 
-    frames = (frame.to_ndarray(format="gray") for frame in av.open(sys.argv[1]).decode(video=0))
+    frames = (
+        frame.to_ndarray(format="gray")
+        for frame in av.open(sys.argv[1]).decode(video=0)
+    )
     for pair in itertools.islice(itertools.pairwise(frames), int(sys.argv[2])):
         print(fit(normal_flow(*pair)).tolist())

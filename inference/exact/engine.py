@@ -13,15 +13,13 @@ from jax import Array
 
 from mixedstate import limits
 from mixedstate.arrays import Host, Numeric, Shape, detached
-from mixedstate.errors import DataError, ModelError
+from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
-from mixedstate.inference.exact import supports, table
+from mixedstate.inference.exact import likelihood, supports, table
 from mixedstate.inference.exact.solution import Solved
-from mixedstate.inference.fitting.estimate import Estimator, Settings
-from mixedstate.inference.fitting.optimise import Evaluation, minimise
-from mixedstate.inference.fitting.pseudo import design_of, solve
 from mixedstate.inference.fitting.result import Fit
+from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import Restriction, existing
 from mixedstate.inference.results import Estimate, Marginals, Mode
@@ -29,8 +27,6 @@ from mixedstate.inference.sampling.chains import AbstractChains, Observer
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words
 from mixedstate.terms import SiteTerm
-
-_FITTED_PARAMETERS = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,72 +56,84 @@ class Exact:
         return supports.solve(law) if supports.suits(law) else table.solve(law)
 
     def _whole(self, model: AutoModel, shape: Shape) -> Solved:
-        self._require_small(model, math.prod(shape) if model.graph.mask is None else int(model.graph.mask.sum()))
+        self._require_small(
+            model,
+            math.prod(shape)
+            if model.graph.mask is None
+            else int(model.graph.mask.sum()),
+        )
         return self.solve(Restriction.whole(model, shape))
 
     def _require_small(self, model: AutoModel, sites: int) -> None:
-        limits.require(sites, self.site_limit(model.family), "sites for the exact engine on this family")
+        limits.require(
+            sites,
+            self.site_limit(model.family),
+            "sites for the exact engine on this family",
+        )
 
-    def log_partition(self, model: AutoModel, shape: Shape, key: Array | None = None) -> Estimate:
+    def log_partition(
+        self, model: AutoModel, shape: Shape, key: Array | None = None
+    ) -> Estimate:
         """log Z."""
         return Estimate(self._whole(model, shape).log_partition)
 
-    def moments(self, model: AutoModel, shape: Sequence[int] | None = None) -> dict[str, Any]:
+    def moments(
+        self, model: AutoModel, shape: Sequence[int] | None = None
+    ) -> dict[str, Any]:
         """The expected statistic of each term."""
         sites = model.resolve_shape(shape)
         return _expected_statistics(model, sites, self._whole(model, sites))
 
-    def mean_statistics(self, model: AutoModel, shape: Shape, key: Array | None = None) -> dict[str, Host]:
+    def mean_statistics(
+        self, model: AutoModel, shape: Shape, key: Array | None = None
+    ) -> dict[str, Host]:
         """The moments, as the one replicate that `divergence` averages."""
-        return {name: np.asarray(value)[None] for name, value in self.moments(model, shape).items()}
+        return {
+            name: np.asarray(value)[None]
+            for name, value in self.moments(model, shape).items()
+        }
 
-    def marginals(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Marginals:
+    def marginals(
+        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+    ) -> Marginals:
         """The law of each site."""
         solved = self._whole(model, shape)
-        probabilities, means = (_on_sites(model, shape, part, 0.0) for part in (solved.probabilities, solved.means))
+        probabilities, means = (
+            _on_sites(model, shape, part, 0.0)
+            for part in (solved.probabilities, solved.means)
+        )
         return Marginals(probabilities, means, solved.log_partition)
 
-    def mode(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Mode:
+    def mode(
+        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+    ) -> Mode:
         """The most probable labelling."""
-        state = _on_sites(model, shape, self._whole(model, shape).best, -1).astype(np.int32)
+        state = _on_sites(model, shape, self._whole(model, shape).best, -1).astype(
+            np.int32
+        )
         with jax.enable_x64(True):
             return Mode(state, float(detached(model).energy(state.astype(float))))
 
-    def start(self, model: AutoModel, fields: Array, free: Array | None) -> "IndependentDraws":
+    def start(
+        self, model: AutoModel, fields: Array, free: Array | None
+    ) -> "IndependentDraws":
         """A sampler whose every sweep is an independent draw, given the sites that are not free."""
-        return IndependentDraws(model, np.asarray(fields, float), None if free is None else np.asarray(free), self)
+        return IndependentDraws(
+            model,
+            np.asarray(fields, float),
+            None if free is None else np.asarray(free),
+            self,
+        )
 
-    def fit(self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None = None) -> Fit:
+    def fit(
+        self,
+        model: AutoModel,
+        fields: Fields,
+        settings: Settings,
+        key: Array | None = None,
+    ) -> Fit:
         """Maximum likelihood, by Newton's method on the exact moments."""
-        if fields.missing is not None or (
-            fields.present is not None and (fields.present != existing(model, fields.shape)).any()
-        ):
-            raise DataError("the exact fit needs complete replicates; put a mask on the lattice itself")
-        self._require_small(model, int(existing(model, fields.shape).sum()))
-        model = detached(model)
-        with jax.enable_x64(True):
-            design = design_of(model, fields, "float64")
-            coordinates, count = design.coordinates, len(fields.values)
-            limits.require(len(coordinates.scale), _FITTED_PARAMETERS, "parameters for the exact fit")
-            start, values = (solve(design, Settings(ridge=settings.ridge))[1].point, fields.values.astype(float))
-            statistics = model.statistics(values)
-            observed = coordinates.flatten(statistics, (count,)).sum(0) / coordinates.scale
-            rest = float(coordinates.model_at(start).log_density(values).sum()) - observed @ start
-
-        def first_order(point: Host) -> tuple[float, Host]:
-            at = model.holding(coordinates.unflatten(point / coordinates.scale))
-            solved = self._whole(at, fields.shape)
-            expected = coordinates.flatten(_expected_statistics(at, fields.shape, solved)) / coordinates.scale
-            return count * solved.log_partition - observed @ point - rest, count * expected - observed
-
-        def objective(point: Host) -> Evaluation:
-            value, gradient = first_order(point)
-            hessian = np.array([first_order(point + 1e-6 * e)[1] - gradient for e in np.eye(len(point))]) / 1e-6
-            return Evaluation(value, gradient, (hessian + hessian.T) / 2)
-
-        estimator = Estimator(coordinates, settings.ridge)
-        solution = minimise(estimator.problem(objective, "float64"), start, settings.optimiser(), settings.steps, 1e-6)
-        return estimator.report(solution, "exact likelihood", None, -first_order(solution.point)[0])
+        return likelihood.maximise(self, model, fields, settings)
 
 
 class IndependentDraws(AbstractChains):
@@ -143,11 +151,20 @@ class IndependentDraws(AbstractChains):
         return dataclasses.replace(self, values=self._draw(seed, 1)[:, 0])
 
     def record(
-        self, seed: Words, burn: Numeric, thin: Numeric, *, draws: int, observe: Observer, average: bool = False
+        self,
+        seed: Words,
+        burn: Numeric,
+        thin: Numeric,
+        *,
+        draws: int,
+        observe: Observer,
+        average: bool = False,
     ) -> tuple[Self, Any]:
         drawn = self._draw(seed, draws)
         seen = observe(self.model, jnp.asarray(drawn.reshape(-1, *drawn.shape[2:])))
-        seen = jax.tree.map(lambda leaf: leaf.reshape(*drawn.shape[:2], *leaf.shape[1:]), seen)
+        seen = jax.tree.map(
+            lambda leaf: leaf.reshape(*drawn.shape[:2], *leaf.shape[1:]), seen
+        )
         return dataclasses.replace(self, values=drawn[:, -1]), jax.tree.map(
             lambda a: a.mean(1), seen
         ) if average else seen
@@ -157,19 +174,30 @@ class IndependentDraws(AbstractChains):
         model, rng = self.model, np.random.default_rng([int(word) for word in seed])
         shape = self.values.shape[1 : 1 + model.graph.ndim]
         exists = existing(model, shape)
-        free = np.broadcast_to(exists if self.free is None else self.free & exists, (len(self.values), *shape))
+        free = np.broadcast_to(
+            exists if self.free is None else self.free & exists,
+            (len(self.values), *shape),
+        )
         self.engine._require_small(model, int(free.reshape(len(free), -1).sum(1).max()))
-        given = np.where(model.family.per_event(free | ~exists), model.family.vacant, self.values)
+        given = np.where(
+            model.family.per_event(free | ~exists), model.family.vacant, self.values
+        )
         drawn = np.repeat(given[:, None], draws, axis=1)
         groups: dict[bytes, list[int]] = {}
         for chain in range(len(given)):
-            groups.setdefault(given[chain].tobytes() + free[chain].tobytes(), []).append(chain)
+            groups.setdefault(
+                given[chain].tobytes() + free[chain].tobytes(), []
+            ).append(chain)
         for chains in groups.values():
             if free[first := chains[0]].any():
-                solved = self.engine.solve(Restriction.of(model, given[first][None], free[first][None]))
+                solved = self.engine.solve(
+                    Restriction.of(model, given[first][None], free[first][None])
+                )
                 block = drawn[chains]
                 values = solved.draw(rng, len(chains) * draws)
-                block[:, :, free[first]] = values.reshape(len(chains), draws, *values.shape[1:])
+                block[:, :, free[first]] = values.reshape(
+                    len(chains), draws, *values.shape[1:]
+                )
                 drawn[chains] = block
         return drawn
 
@@ -182,8 +210,14 @@ def _on_sites(model: AutoModel, shape: Shape, values: Host | None, fill: float) 
     return full
 
 
-def _expected_statistics(model: AutoModel, shape: Shape, solved: Solved) -> dict[str, Any]:
-    graph, index, means = model.graph, model.family.index, _on_sites(model, shape, solved.means, 0.0)
+def _expected_statistics(
+    model: AutoModel, shape: Shape, solved: Solved
+) -> dict[str, Any]:
+    graph, index, means = (
+        model.graph,
+        model.family.index,
+        _on_sites(model, shape, solved.means, 0.0),
+    )
     slots = [graph.edges(k, shape).slots for k in range(len(graph.classes))]
     products = np.split(solved.products, np.cumsum(list(map(len, slots)))[:-1])
     expected = {}
@@ -194,7 +228,10 @@ def _expected_statistics(model: AutoModel, shape: Shape, solved: Solved) -> dict
             classes = graph.select(term.offsets)
             local = np.zeros(model.term_shape(term, shape))
             for row, k in zip(local.reshape(len(classes), -1), classes):
-                row[slots[k]] = sum(c * products[k][:, index(u), index(v)] for (u, v), c in term.statistics)
+                row[slots[k]] = sum(
+                    c * products[k][:, index(u), index(v)]
+                    for (u, v), c in term.statistics
+                )
         local = local if term.weight is None else local * term.weight
         expected[term.name] = float(np.sum(local)) if term.shared else local
     return expected

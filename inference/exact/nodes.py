@@ -57,7 +57,10 @@ class Window(NamedTuple):
 
     def near(self, other: "Window") -> bool:
         """Whether refitting has settled."""
-        moved, stretched = np.abs(self.centre - other.centre) / self.width, np.log(self.width / other.width)
+        moved, stretched = (
+            np.abs(self.centre - other.centre) / self.width,
+            np.log(self.width / other.width),
+        )
         return bool((moved < 0.2).all() and (np.abs(stretched) < 0.2).all())
 
 
@@ -72,33 +75,58 @@ def nodes_of(family: AbstractFamily, window: Window, count: int) -> Nodes:
     """A double-exponential rule, whose error falls exponentially with `count`."""
     if isinstance(family, AbstractFinite):
         labels = np.arange(family.n_labels, dtype=float)
-        return Nodes(labels, 0 * labels, host_statistics(family, labels), len(labels), np.zeros((0, 1)))
+        return Nodes(
+            labels,
+            0 * labels,
+            host_statistics(family, labels),
+            len(labels),
+            np.zeros((0, 1)),
+        )
     law = continuous_part(family)
-    steps = np.linspace(-_REACH, _REACH, count) + 1e-3  # off centre, so that no node lands on an atom
+    steps = (
+        np.linspace(-_REACH, _REACH, count) + 1e-3
+    )  # off centre, so that no node lands on an atom
     grid = np.array(list(itertools.product(steps, repeat=len(window.centre))))
     line = window.centre + window.width * np.sinh(grid)
     values, log_slope = to_support(law, line)
-    log_weights = (log_slope + np.log(window.width * np.cosh(grid) * (steps[1] - steps[0]))).sum(1)
+    log_weights = (
+        log_slope + np.log(window.width * np.cosh(grid) * (steps[1] - steps[0]))
+    ).sum(1)
     values = values.reshape(-1, *family.event_shape)
     with jax.enable_x64(True):
         log_weights = log_weights + np.asarray(_log_base_measure(law, values))
     atoms = np.array(family.codes if isinstance(family, MixedState) else ())
-    values = np.concatenate([np.multiply.outer(atoms, np.ones(family.event_shape)), values])
-    statistics, log_weights = host_statistics(family, values), np.concatenate([0 * atoms, log_weights])
+    values = np.concatenate(
+        [np.multiply.outer(atoms, np.ones(family.event_shape)), values]
+    )
+    statistics, log_weights = (
+        host_statistics(family, values),
+        np.concatenate([0 * atoms, log_weights]),
+    )
     good = np.isfinite(log_weights) & (np.abs(statistics) < 1e100).all(1)
     good[len(atoms) :] &= law.contains(values[len(atoms) :])
     good[: len(atoms)] = True
-    return Nodes(values[good], log_weights[good], statistics[good], len(atoms), line[good[len(atoms) :]])
+    return Nodes(
+        values[good],
+        log_weights[good],
+        statistics[good],
+        len(atoms),
+        line[good[len(atoms) :]],
+    )
 
 
 def to_support(law: AbstractContinuous, line: Host) -> tuple[Host, Host]:
     """A smooth map from the real line onto the support, and the log of its slope."""
     lower, upper = law.support
     if math.isfinite(lower) and math.isfinite(upper):
-        slope = math.log(upper - lower) + special.log_expit(line) + special.log_expit(-line)
+        slope = (
+            math.log(upper - lower) + special.log_expit(line) + special.log_expit(-line)
+        )
         return lower + (upper - lower) * special.expit(line), slope
     if math.isinf(lower) and math.isinf(upper):
-        return np.sinh(np.clip(line / 4, -200, 200)) * 4, np.logaddexp(line / 4, -line / 4) - math.log(2)
+        return np.sinh(np.clip(line / 4, -200, 200)) * 4, np.logaddexp(
+            line / 4, -line / 4
+        ) - math.log(2)
     distance = np.exp(np.minimum(line, 700))
     return lower + distance if math.isfinite(lower) else upper - distance, line
 

@@ -20,7 +20,11 @@ PLAIN_SITES = 2048
 def site_limit(family: AbstractFamily) -> int | None:
     """The most sites that this oracle takes, or None if it does not suit the family."""
     if isinstance(family, MixedState):
-        return MIXED_SITES if type(family.continuous) is Gaussian and len(family.atoms) == 1 else None
+        return (
+            MIXED_SITES
+            if type(family.continuous) is Gaussian and len(family.atoms) == 1
+            else None
+        )
     return PLAIN_SITES if type(family) is Gaussian else None
 
 
@@ -34,10 +38,19 @@ def suits(law: Restriction) -> bool:
 def solve(law: Restriction) -> Solved:
     """Sum, over the supports U, the Gaussian integral on U."""
     n, mixed = len(law.alpha), isinstance(law.family, MixedState)
-    limits.require(n, MIXED_SITES if mixed else PLAIN_SITES, "sites for exact Gaussian inference")
-    on = (np.arange(2**n)[:, None] >> np.arange(n) & 1).astype(float) if mixed else np.ones((1, n))
+    limits.require(
+        n, MIXED_SITES if mixed else PLAIN_SITES, "sites for exact Gaussian inference"
+    )
+    on = (
+        (np.arange(2**n)[:, None] >> np.arange(n) & 1).astype(float)
+        if mixed
+        else np.ones((1, n))
+    )
     extra = (1 - mixed, 0)  # a plain Gaussian has no indicator
-    alpha, beta = np.pad(law.alpha, ((0, 0), extra)), np.pad(law.matrices(), ((0, 0), extra, extra))
+    alpha, beta = (
+        np.pad(law.alpha, ((0, 0), extra)),
+        np.pad(law.matrices(), ((0, 0), extra, extra)),
+    )
     heads, tails = law.pairs.T
 
     def matrix(u: int, v: int) -> Host:
@@ -53,15 +66,25 @@ def solve(law: Restriction) -> Solved:
     try:
         root = np.linalg.cholesky(precision)
     except np.linalg.LinAlgError:
-        raise NotIntegrableError("the model is not integrable: a precision matrix is not positive definite") from None
+        raise NotIntegrableError(
+            "the model is not integrable: a precision matrix is not positive definite"
+        ) from None
     inverse_root = np.linalg.inv(root)
     covariance = inverse_root.swapaxes(1, 2) @ inverse_root * both
     mean = np.einsum("uij,uj->ui", covariance, c)
-    discrete = on @ (alpha[:, 0] + 0.5 * math.log(2 * math.pi)) + 0.5 * np.sum(on @ matrix(0, 0) * on, axis=1)
-    log_z, weights = normalised(discrete - np.log(root.diagonal(0, 1, 2)).sum(1) + 0.5 * np.sum(c * mean, axis=1))
+    discrete = on @ (alpha[:, 0] + 0.5 * math.log(2 * math.pi)) + 0.5 * np.sum(
+        on @ matrix(0, 0) * on, axis=1
+    )
+    log_z, weights = normalised(
+        discrete
+        - np.log(root.diagonal(0, 1, 2)).sum(1)
+        + 0.5 * np.sum(c * mean, axis=1)
+    )
 
     means = np.stack([on, -(covariance.diagonal(0, 1, 2) + mean**2), mean], axis=-1)
-    products = np.einsum("u,uea,ueb->eab", weights, means[:, heads], means[:, tails], optimize=True)
+    products = np.einsum(
+        "u,uea,ueb->eab", weights, means[:, heads], means[:, tails], optimize=True
+    )
     v, m_head, m_tail = covariance[:, heads, tails], mean[:, heads], mean[:, tails]
     products[:, 2, 2] += weights @ v  # Isserlis's theorem gives the rest
     products[:, 1, 2] -= weights @ (2 * m_head * v)
@@ -70,10 +93,23 @@ def solve(law: Restriction) -> Solved:
     share = weights @ on
 
     def draw(rng: np.random.Generator, count: int) -> Host:
-        chosen, noise = rng.choice(len(weights), count, p=weights), rng.standard_normal((count, n))
-        spread = np.einsum("di,dij->dj", noise, inverse_root[chosen]) if mixed else noise @ inverse_root[0]
+        chosen, noise = (
+            rng.choice(len(weights), count, p=weights),
+            rng.standard_normal((count, n)),
+        )
+        spread = (
+            np.einsum("di,dij->dj", noise, inverse_root[chosen])
+            if mixed
+            else noise @ inverse_root[0]
+        )
         return np.where(on[chosen], mean[chosen] + spread, law.family.vacant)
 
     keep = slice(1 - mixed, None)
     probabilities = np.column_stack([1 - share, share])[:, keep]
-    return Solved(log_z, np.tensordot(weights, means, 1)[:, keep], products[:, keep, keep], probabilities, draw)
+    return Solved(
+        log_z,
+        np.tensordot(weights, means, 1)[:, keep],
+        products[:, keep, keep],
+        probabilities,
+        draw,
+    )

@@ -17,7 +17,12 @@ from mixedstate.inference.restriction import Restriction, host_statistics
 from mixedstate.noise import Noise
 
 CONFIGURATIONS = 2**22
-_POINTS = {1: 4000, 2: 400, 3: 120, 4: 44}  # along each axis of an integral with this many dimensions
+_POINTS = {
+    1: 4000,
+    2: 400,
+    3: 120,
+    4: 44,
+}  # along each axis of an integral with this many dimensions
 _AGREEMENT = 2e-3
 
 
@@ -32,7 +37,9 @@ def site_limit(family: AbstractFamily) -> int:
 def solve(law: Restriction) -> Solved:
     """Enumerate a finite family, or integrate any other with rules fitted to where its mass lies."""
     family, n = law.family, len(law.alpha)
-    limits.require(n, site_limit(family), f"sites for exact inference on {type(family).__name__}")
+    limits.require(
+        n, site_limit(family), f"sites for exact inference on {type(family).__name__}"
+    )
     windows = [Window.standard(family)] * n
     if isinstance(family, AbstractFinite):
         return _Table(law, windows, 0).solved()
@@ -40,23 +47,32 @@ def solve(law: Restriction) -> Solved:
     rough = min(max(points // 2, 30), 200)
     for _ in range(30):
         coarse = _Table(law, windows, rough)
-        moved = [w.refitted(coarse.nodes[i], coarse.marginal(i), rough) for i, w in enumerate(windows)]
+        moved = [
+            w.refitted(coarse.nodes[i], coarse.marginal(i), rough)
+            for i, w in enumerate(windows)
+        ]
         if all(map(Window.near, windows, moved)):
             break
         windows = moved
     fine = _Table(law, moved, points)
     if not abs(fine.log_total - coarse.log_total) < _AGREEMENT:
-        raise ConvergenceError("quadrature did not converge: the model is not integrable, or is very nearly so")
+        raise ConvergenceError(
+            "quadrature did not converge: the model is not integrable, or is very nearly so"
+        )
     return fine.solved()
 
 
 class _Table:
     def __init__(self, law: Restriction, windows: list[Window], points: int) -> None:
         self.law, self.axes = law, range(len(windows))
-        self.nodes: list[Nodes] = [nodes_of(law.family, window, points) for window in windows]
+        self.nodes: list[Nodes] = [
+            nodes_of(law.family, window, points) for window in windows
+        ]
         table = np.zeros([len(nodes.values) for nodes in self.nodes])
         for i, (nodes, alpha) in enumerate(zip(self.nodes, law.alpha)):
-            linear = (nodes.statistics * np.where(nodes.statistics == 0, 0, alpha)).sum(1)
+            linear = (nodes.statistics * np.where(nodes.statistics == 0, 0, alpha)).sum(
+                1
+            )
             table += np.expand_dims(nodes.log_weights + linear, self._others(i))
         for (i, j), beta in zip(law.pairs, law.matrices()):
             pair = self.nodes[i].statistics @ beta @ self.nodes[j].statistics.T
@@ -69,20 +85,36 @@ class _Table:
         return tuple(axis for axis in self.axes if axis not in sites)
 
     def marginal(self, *sites: int) -> Host:
-        return np.asarray(np.einsum(self.shares, list(self.axes), [int(site) for site in sites]))
+        return np.asarray(
+            np.einsum(self.shares, list(self.axes), [int(site) for site in sites])
+        )
 
     def _values(self, flat: Host) -> Host:
         chosen = np.unravel_index(flat, self.shares.shape)
-        return np.stack([nodes.values[at] for nodes, at in zip(self.nodes, chosen)], axis=1)
+        return np.stack(
+            [nodes.values[at] for nodes, at in zip(self.nodes, chosen)], axis=1
+        )
 
     def solved(self) -> Solved:
-        law, nodes, finite = self.law, self.nodes, isinstance(self.law.family, AbstractFinite)
+        law, nodes, finite = (
+            self.law,
+            self.nodes,
+            isinstance(self.law.family, AbstractFinite),
+        )
         singles, size = [self.marginal(i) for i in self.axes], len(law.family.names)
-        products = [nodes[i].statistics.T @ self.marginal(i, j) @ nodes[j].statistics for i, j in law.pairs]
-        states = [p if finite else [*p[: n.n_atoms], p[n.n_atoms :].sum()] for p, n in zip(singles, nodes)]
+        products = [
+            nodes[i].statistics.T @ self.marginal(i, j) @ nodes[j].statistics
+            for i, j in law.pairs
+        ]
+        states = [
+            p if finite else [*p[: n.n_atoms], p[n.n_atoms :].sum()]
+            for p, n in zip(singles, nodes)
+        ]
 
         def draw(rng: np.random.Generator, count: int) -> Host:
-            values = self._values(rng.choice(self.shares.size, count, p=self.shares.ravel()))
+            values = self._values(
+                rng.choice(self.shares.size, count, p=self.shares.ravel())
+            )
             return values if finite else _off_the_grid(law, values, rng)
 
         return Solved(
@@ -101,13 +133,19 @@ def _off_the_grid(law: Restriction, values: Host, rng: np.random.Generator) -> H
         theta = np.tile(alpha, (len(values), 1))
         for (head, tail), beta in zip(law.pairs, law.matrices()):
             if i in (head, tail):
-                theta += host_statistics(law.family, values[:, head + tail - i]) @ (beta.T if i == head else beta)
+                theta += host_statistics(law.family, values[:, head + tail - i]) @ (
+                    beta.T if i == head else beta
+                )
         with jax.enable_x64(True):
-            values[:, i] = draw_sites(law.family, jax.random.key(rng.integers(2**31)), theta)
+            values[:, i] = draw_sites(
+                law.family, jax.random.key(rng.integers(2**31)), theta
+            )
     return values
 
 
 @jax.jit
 def draw_sites(family: AbstractFamily, key: Array, theta: Array) -> Array:
     """One value for each row of natural parameters."""
-    return family.sample(Noise.from_key(key, theta.shape[:1], theta.dtype), tuple(theta.T))
+    return family.sample(
+        Noise.from_key(key, theta.shape[:1], theta.dtype), tuple(theta.T)
+    )

@@ -17,7 +17,12 @@ from mixedstate.model import AutoModel
 from mixedstate.terms import SiteTerm, Term
 
 Item = TypeVar("Item")
-WORKERS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+WORKERS = min(
+    len(os.sched_getaffinity(0))
+    if hasattr(os, "sched_getaffinity")
+    else os.cpu_count() or 1,
+    16,
+)
 
 
 class AbstractDesign(abc.ABC):
@@ -50,14 +55,24 @@ class AbstractDesign(abc.ABC):
 
 def columns_of(model: AutoModel) -> list[tuple[int, Term]]:
     """Each component of θ that each term acts on, ordered by component."""
-    return [(u, term) for u, name in enumerate(model.family.names) for term in model.terms if _acts(term, name)]
+    return [
+        (u, term)
+        for u, name in enumerate(model.family.names)
+        for term in model.terms
+        if _acts(term, name)
+    ]
 
 
 def _acts(term: Term, name: str) -> bool:
-    return any(used == name if isinstance(term, SiteTerm) else name in used for used, _ in term.statistics)
+    return any(
+        used == name if isinstance(term, SiteTerm) else name in used
+        for used, _ in term.statistics
+    )
 
 
-def in_parallel(function: Callable[[Item], jax.Array], items: Iterable[Item]) -> list[Host]:
+def in_parallel(
+    function: Callable[[Item], jax.Array], items: Iterable[Item]
+) -> list[Host]:
     """Call a compiled function on each item. XLA runs small tiles on one core, so threads fill the rest."""
     items, wide = list(items), jax.config.read("jax_enable_x64")
     if jax.default_backend() != "cpu" or len(items) == 1:

@@ -1,48 +1,22 @@
 """From an objective to a `Fit`: the prior that keeps values finite, and the standard errors."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
-import optax
 
 from mixedstate.arrays import Host
-from mixedstate.errors import DataError
-from mixedstate.inference.fitting.adapter import constrained
 from mixedstate.inference.fitting.coordinates import Coordinates
-from mixedstate.inference.fitting.optimise import Objective, Problem, Solution, newton
+from mixedstate.inference.fitting.optimise import Objective, Problem, Solution
 from mixedstate.inference.fitting.quadratic import Curvature
 from mixedstate.inference.fitting.region import MARGIN, Region
 from mixedstate.inference.fitting.result import Fit
-from mixedstate.inference.results import Status
+from mixedstate.inference.status import Status
 
 # Standard deviations of the weak prior in standardised units: for terms in indicators alone, and the rest.
 _PRIOR_WIDTHS = (30.0, 300.0)
 _PRIOR_SHARE = 0.01
 _FULL_COVARIANCE = 512
 _PROBES = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """What `fit` passes to every engine."""
-
-    optimizer: optax.GradientTransformation | None = None
-    max_steps: int | None = None
-    ridge: float = 0.0
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.ridge < np.inf or (self.max_steps is not None and self.max_steps < 1):
-            raise DataError(f"need ridge ≥ 0 and max_steps ≥ 1, not {self.ridge} and {self.max_steps}")
-
-    def optimiser(self, rate: float = 1.0) -> optax.GradientTransformationExtraArgs:
-        """The step that the loop takes."""
-        return newton(rate) if self.optimizer is None else constrained(self.optimizer)
-
-    @property
-    def steps(self) -> int:
-        """The most steps that a deterministic fit takes."""
-        return self.max_steps or (100 if self.optimizer is None else 2000)
 
 
 class Estimator:
@@ -53,16 +27,29 @@ class Estimator:
         margin: How far inside its integrability condition the fit stays.
     """
 
-    def __init__(self, coordinates: Coordinates, ridge: float, relax: float = 1.0, margin: float = MARGIN) -> None:
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        ridge: float,
+        relax: float = 1.0,
+        margin: float = MARGIN,
+    ) -> None:
         self.coordinates, self.region = coordinates, Region(coordinates, margin)
         self.prior = relax / np.where(coordinates.discrete(), *_PRIOR_WIDTHS) ** 2
         self.precision = self.prior + ridge
 
-    def problem(self, objective: Objective, dtype: str, count: float | None = None) -> Problem:
+    def problem(
+        self, objective: Objective, dtype: str, count: float | None = None
+    ) -> Problem:
         """The objective with the penalty and the constraints."""
         count = self.coordinates.summary.sites if count is None else count
         return Problem(
-            objective, self.region, self.precision, self.coordinates.start, count, 4 * np.finfo(dtype).eps.item()
+            objective,
+            self.region,
+            self.precision,
+            self.coordinates.start,
+            count,
+            4 * np.finfo(dtype).eps.item(),
         )
 
     def feasible(self, point: Host) -> Host:
@@ -72,7 +59,9 @@ class Estimator:
             return point
         from scipy.sparse import eye_array
 
-        return point + self.region.step(Curvature(eye_array(len(point))), 0 * point, point)
+        return point + self.region.step(
+            Curvature(eye_array(len(point))), 0 * point, point
+        )
 
     def prior_cost(self, point: Host) -> float:
         """The weak prior's penalty, in nats."""
@@ -110,16 +99,26 @@ class Estimator:
         doubt = curvature.solve(ignorance * probes)
         undetermined = np.linalg.norm(ignorance * doubt, axis=1) > _PRIOR_SHARE
         errors = (
-            np.concatenate([errors, doubt, *([] if extra is None else [extra])], axis=1) / coordinates.scale[:, None]
+            np.concatenate([errors, doubt, *([] if extra is None else [extra])], axis=1)
+            / coordinates.scale[:, None]
         )
         stderr = coordinates.unflatten(np.linalg.norm(errors, axis=1))
 
         def named(flags: Host) -> tuple[str, ...]:
-            return tuple(name for name, at in coordinates.columns.items() if flags[at].any()) if flags.any() else ()
+            return (
+                tuple(
+                    name for name, at in coordinates.columns.items() if flags[at].any()
+                )
+                if flags.any()
+                else ()
+            )
 
         return Fit(
             model=coordinates.model_at(solution.point),
-            stderr={name: value if value.ndim else float(value) for name, value in stderr.items()},
+            stderr={
+                name: value if value.ndim else float(value)
+                for name, value in stderr.items()
+            },
             status=Status.CONVERGED if solution.converged else Status.STOPPED,
             steps=solution.steps,
             method=method,
@@ -142,5 +141,7 @@ def _root(curvature: Curvature, scores: tuple[Host, bool] | None) -> Any:
     except np.linalg.LinAlgError:
         # On a small field the estimate of J can be indefinite; H stands in along those directions.
         lower = np.linalg.cholesky(curvature.matrix + np.diag(10 * curvature.damping))
-        values, vectors = np.linalg.eigh(np.linalg.solve(lower, np.linalg.solve(lower, matrix).T))
+        values, vectors = np.linalg.eigh(
+            np.linalg.solve(lower, np.linalg.solve(lower, matrix).T)
+        )
         return lower @ vectors * np.sqrt(np.where(values > 0, values, 1.0))

@@ -11,9 +11,9 @@ from jax import Array
 from mixedstate.arrays import Numeric
 from mixedstate.errors import ModelError
 from mixedstate.fields import Fields, check_fields
-from mixedstate.inference.fitting.estimate import Settings
 from mixedstate.inference.fitting.pseudo import PseudoLikelihood
 from mixedstate.inference.fitting.result import Fit
+from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.model import AutoModel
 
@@ -25,7 +25,9 @@ class Fitter(Protocol):
     def guarantee(self) -> Guarantee:
         """What the engine promises."""
 
-    def fit(self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None) -> Fit:
+    def fit(
+        self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None
+    ) -> Fit:
         """Estimate the model's free terms from checked data."""
 
 
@@ -73,8 +75,13 @@ def fit(
         True
     """
     if not isinstance(model, AutoModel):
-        raise ModelError(f"fit takes an AutoModel, such as models.MotionTexture(), not {model!r}")
-    engine, settings = engine or PseudoLikelihood(), Settings(optimizer, max_steps, ridge)
+        raise ModelError(
+            f"fit takes an AutoModel, such as models.MotionTexture(), not {model!r}"
+        )
+    engine, settings = (
+        engine or PseudoLikelihood(),
+        Settings(optimizer, max_steps, ridge),
+    )
     if isinstance(x, Iterator):
         x = list(x)
     if (
@@ -86,6 +93,12 @@ def fit(
     if not isinstance(x, Stream):
         return engine.fit(model, check_fields(model, x, mask), settings, key)
     if not isinstance(engine, PseudoLikelihood):
-        raise ModelError("only PseudoLikelihood fits streams, and fields of differing sizes")
+        raise ModelError(
+            "only PseudoLikelihood fits streams, and fields of differing sizes"
+        )
     source = x.source
-    return engine.fit_stream(model, lambda: (check_fields(model, field, mask) for field in source()), settings)
+    return engine.fit_stream(
+        model,
+        lambda: (check_fields(model, field, mask) for field in source()),
+        settings,
+    )

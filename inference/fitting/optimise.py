@@ -66,7 +66,12 @@ class Problem:
             if value is not None:
                 finite = math.isfinite(value + gradient.sum() + hessian.sum())
                 value = value + self.penalty(point) if finite else math.inf
-            self._last = point, Evaluation(value, gradient + self.precision * (point - self.centre), hessian)
+            self._last = (
+                point,
+                Evaluation(
+                    value, gradient + self.precision * (point - self.centre), hessian
+                ),
+            )
         return self._last[1]
 
 
@@ -91,7 +96,13 @@ def newton(rate: float = 1.0) -> optax.GradientTransformationExtraArgs:
     """
 
     def update(
-        gradient: Host, state: optax.EmptyState, params: Host, *, newton_step: Host, problem: Problem, **_: Any
+        gradient: Host,
+        state: optax.EmptyState,
+        params: Host,
+        *,
+        newton_step: Host,
+        problem: Problem,
+        **_: Any,
     ) -> tuple[Host, optax.EmptyState]:
         move, value = rate * newton_step, problem(params).value
         if value is None:
@@ -129,16 +140,26 @@ def minimise(
     for steps in range(1, max_steps + 1):
         here = problem(point)
         if here.value == math.inf or not np.isfinite(here.gradient).all():
-            raise ConvergenceError("the likelihood is not finite: some conditional law is outside its domain")
+            raise ConvergenceError(
+                "the likelihood is not finite: some conditional law is outside its domain"
+            )
         curvature = Curvature(here.hessian, max(problem.rounding / 100, 1e-14))
         newton_step = problem.region.step(curvature, here.gradient, point)
         gain = -0.5 * float(here.gradient @ newton_step)
         small = (np.abs(newton_step) <= tolerance * (1 + np.abs(point))).all()
-        if average_from is None and small and gain <= max(tolerance, 2 * tolerance**2 * problem.count):
+        if (
+            average_from is None
+            and small
+            and gain <= max(tolerance, 2 * tolerance**2 * problem.count)
+        ):
             # Convergence is quadratic, so this last step needs no check.
-            here = here._replace(value=None if here.value is None else here.value - gain)
+            here = here._replace(
+                value=None if here.value is None else here.value - gain
+            )
             return Solution(point + newton_step, True, steps, here, curvature)
-        move, state = optimiser.update(here.gradient, state, point, newton_step=newton_step, problem=problem)
+        move, state = optimiser.update(
+            here.gradient, state, point, newton_step=newton_step, problem=problem
+        )
         if average_from is None and not move.any():
             break
         point = point + move

@@ -15,9 +15,10 @@ from mixedstate.errors import ConvergenceError, ModelError
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.fitting.design import AbstractDesign
-from mixedstate.inference.fitting.estimate import Estimator, Settings
+from mixedstate.inference.fitting.estimate import Estimator
 from mixedstate.inference.fitting.optimise import Problem, Solution, minimise, newton
 from mixedstate.inference.fitting.result import Fit
+from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.stencil import StencilDesign
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.model import AutoModel
@@ -46,24 +47,43 @@ class PseudoLikelihood:
     mesh: Mesh | None = None
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
-    def fit(self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None) -> Fit:
+    def fit(
+        self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None
+    ) -> Fit:
         """Fit checked data."""
         if fields.missing is not None and self.impute is not False:
             from mixedstate.inference.fitting import incomplete
 
             if self.impute or incomplete.scattered(model, fields):
                 return incomplete.fit(model, fields, settings, key, self.dtype)
-        return self._fit(lambda dtype: design_of(model, fields, dtype, self._devices(model)), settings)
+        return self._fit(
+            lambda dtype: design_of(model, fields, dtype, self._devices(model)),
+            settings,
+        )
 
-    def fit_stream(self, model: AutoModel, source: Callable[[], Iterable[Fields]], settings: Settings) -> Fit:
+    def fit_stream(
+        self,
+        model: AutoModel,
+        source: Callable[[], Iterable[Fields]],
+        settings: Settings,
+    ) -> Fit:
         """Fit fields that are read again for each pass."""
         if not _has_stencil(model):
-            raise ModelError("fields of differing sizes, and streams, need a lattice model with shared terms")
-        return self._fit(lambda dtype: StencilDesign(model, source, True, dtype, self._devices(model)), settings)
+            raise ModelError(
+                "fields of differing sizes, and streams, need a lattice model with shared terms"
+            )
+        return self._fit(
+            lambda dtype: StencilDesign(
+                model, source, True, dtype, self._devices(model)
+            ),
+            settings,
+        )
 
     def _devices(self, model: AutoModel) -> list[Any]:
         if self.mesh is not None and not _has_stencil(model):
-            raise ModelError("a fit is shared among devices only for a lattice model with shared terms")
+            raise ModelError(
+                "a fit is shared among devices only for a lattice model with shared terms"
+            )
         return [] if self.mesh is None else list(self.mesh.devices.ravel())
 
     def _fit(self, build: Callable[[str], AbstractDesign], settings: Settings) -> Fit:
@@ -71,8 +91,16 @@ class PseudoLikelihood:
             design = build(self.dtype)
             estimator, solution = solve(design, settings)
             fit = _report(design, estimator, solution)
-        stalled = not solution.converged and settings.max_steps is None and settings.optimizer is None
-        if not (stalled or _ill_conditioned(solution) or estimator.prior_cost(solution.point) > _PRIOR_COST):
+        stalled = (
+            not solution.converged
+            and settings.max_steps is None
+            and settings.optimizer is None
+        )
+        if not (
+            stalled
+            or _ill_conditioned(solution)
+            or estimator.prior_cost(solution.point) > _PRIOR_COST
+        ):
             return fit
         # Values far from zero with little spread need more digits, and extreme parameters that the
         # prior would hold back. Data that determines no finite estimate keeps the prior.
@@ -80,7 +108,10 @@ class PseudoLikelihood:
             design = build("float64")
             estimator, solution = solve(design, settings)
             if estimator.prior_cost(solution.point) > _PRIOR_COST:
-                fit, (relaxed, further) = _report(design, estimator, solution), solve(design, settings, 1e-12)
+                fit, (relaxed, further) = (
+                    _report(design, estimator, solution),
+                    solve(design, settings, 1e-12),
+                )
                 if not further.converged or np.abs(further.point).max() > _LARGEST:
                     return fit
                 estimator, solution = relaxed, further
@@ -91,7 +122,9 @@ def _has_stencil(model: AutoModel) -> bool:
     return isinstance(model.graph, Lattice) and model.homogeneous
 
 
-def design_of(model: AutoModel, fields: Fields, dtype: str, devices: Sequence[Any] = ()) -> AbstractDesign:
+def design_of(
+    model: AutoModel, fields: Fields, dtype: str, devices: Sequence[Any] = ()
+) -> AbstractDesign:
     """The fastest design that suits the model."""
     if _has_stencil(model):
         return StencilDesign(model, lambda: [fields], False, dtype, devices)
@@ -100,12 +133,17 @@ def design_of(model: AutoModel, fields: Fields, dtype: str, devices: Sequence[An
     return StoredDesign(model, fields, dtype)
 
 
-def solve(design: AbstractDesign, settings: Settings, relax: float = 1.0) -> tuple[Estimator, Solution]:
+def solve(
+    design: AbstractDesign, settings: Settings, relax: float = 1.0
+) -> tuple[Estimator, Solution]:
     """Minimise a design's loss, from the model's own values or else from fits to subsamples."""
     estimator = Estimator(design.coordinates, settings.ridge, relax)
     problem = estimator.problem(design.evaluate, design.dtype)
     start = estimator.feasible(design.coordinates.start)
-    pilots = [estimator.problem(objective, design.dtype, count) for objective, count in design.pilots()]
+    pilots = [
+        estimator.problem(objective, design.dtype, count)
+        for objective, count in design.pilots()
+    ]
     if (given := design.coordinates.given()) is not None and np.isfinite(given).all():
         given, judge = estimator.feasible(given), (pilots or [problem])[0]
         start = given if _value(judge, start) > _value(judge, given) else start
@@ -117,7 +155,9 @@ def solve(design: AbstractDesign, settings: Settings, relax: float = 1.0) -> tup
         start = rough.point if rough.converged else start
     if _value(problem, start) == math.inf:
         start = estimator.feasible(design.coordinates.start)
-    return estimator, minimise(problem, start, settings.optimiser(), settings.steps, TOLERANCE)
+    return estimator, minimise(
+        problem, start, settings.optimiser(), settings.steps, TOLERANCE
+    )
 
 
 def _value(problem: Problem, point: Host) -> float:
@@ -135,6 +175,12 @@ def _ill_conditioned(solution: Solution) -> bool:
 
 def _report(design: AbstractDesign, estimator: Estimator, solution: Solution) -> Fit:
     coordinates, summary = design.coordinates, design.coordinates.summary
-    loss = (solution.evaluation.value or 0.0) - 0.5 * estimator.precision @ (solution.point - coordinates.start) ** 2
-    log_likelihood = float(summary.log_base - loss - coordinates.shift @ summary.magnitudes)
-    return estimator.report(solution, METHOD, design.score_covariance(solution.point), log_likelihood)
+    loss = (solution.evaluation.value or 0.0) - 0.5 * estimator.precision @ (
+        solution.point - coordinates.start
+    ) ** 2
+    log_likelihood = float(
+        summary.log_base - loss - coordinates.shift @ summary.magnitudes
+    )
+    return estimator.report(
+        solution, METHOD, design.score_covariance(solution.point), log_likelihood
+    )

@@ -27,7 +27,9 @@ class Curvature:
                 return self._factorise(self._ridge)
             except np.linalg.LinAlgError:
                 self._ridge *= 100
-        raise ConvergenceError("the likelihood's curvature is not positive: check the family with check_family")
+        raise ConvergenceError(
+            "the likelihood's curvature is not positive: check the family with check_family"
+        )
 
     @property
     def damping(self) -> Host:
@@ -42,10 +44,15 @@ class Curvature:
             from scipy.sparse.linalg import splu
 
             scaled = sparse.diags_array(scale) @ self.matrix @ sparse.diags_array(scale)
-            return splu((scaled + max(ridge, 1e-7) * sparse.eye_array(size)).tocsc(), diag_pivot_thresh=0).solve
+            return splu(
+                (scaled + max(ridge, 1e-7) * sparse.eye_array(size)).tocsc(),
+                diag_pivot_thresh=0,
+            ).solve
         scaled = self.matrix * scale * scale[:, None]
         scaled.flat[:: size + 1] += ridge
-        if size <= _SMALL:  # NumPy alone, because importing SciPy takes longer than such a fit
+        if (
+            size <= _SMALL
+        ):  # NumPy alone, because importing SciPy takes longer than such a fit
             root = np.linalg.inv(np.linalg.cholesky(scaled))
             return (root.T @ root).dot
         from scipy import linalg
@@ -59,7 +66,9 @@ class Curvature:
         return np.asarray(scale * self._solve(scale * right))
 
 
-def constrained_minimum(curvature: Curvature, free: Host, rows: Host, floors: Host) -> tuple[Host, Host]:
+def constrained_minimum(
+    curvature: Curvature, free: Host, rows: Host, floors: Host
+) -> tuple[Host, Host]:
     """The point nearest to `free`, in the curvature's metric, with `rows @ point >= floors`.
 
     Returns:
@@ -68,7 +77,10 @@ def constrained_minimum(curvature: Curvature, free: Host, rows: Host, floors: Ho
     directions = curvature.solve(rows.T)
     gram = rows @ directions
     norms = np.sqrt(np.maximum(gram.diagonal(), 1e-300))
-    forces = _non_negative(gram / norms / norms[:, None], (floors - rows @ free) / norms) / norms
+    forces = (
+        _non_negative(gram / norms / norms[:, None], (floors - rows @ free) / norms)
+        / norms
+    )
     return free + directions @ forces, forces > 0
 
 
@@ -90,7 +102,9 @@ def _non_negative(gram: Host, target: Host) -> Host:
             break
         active[shortfall.argmax()] = True
         while (blocked := (trial := solve(active)) < 0).any():
-            shares = np.where(blocked, forces / np.where(blocked, forces - trial, 1), np.inf)
+            shares = np.where(
+                blocked, forces / np.where(blocked, forces - trial, 1), np.inf
+            )
             forces += shares.min() * (trial - forces)
             active[shares.argmin()] = False
         forces = trial

@@ -9,7 +9,8 @@ from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.quadratic import Curvature, constrained_minimum
-from mixedstate.integrability import Condition, Couplings, conditions_of
+from mixedstate.integrability import Condition, Couplings
+from mixedstate.verdict import conditions_of
 
 MARGIN = 1e-3
 """How far inside its integrability condition a fit stays, as a share of the bound."""
@@ -35,17 +36,27 @@ class Region:
         self._joint = None
         if not isinstance(model.family, AbstractFinite):
             # A model without per-site arrays is held integrable at every size, not only the data's.
-            shape = None if isinstance(model.graph, Lattice) and model.homogeneous else coordinates.shape
-            terms = [t.holding(None) if not t.fixed else t for t in model.terms]
-            self._joint = Couplings(model.family, model.graph, terms, shape, coordinates.columns)
+            shape = (
+                None
+                if isinstance(model.graph, Lattice) and model.homogeneous
+                else coordinates.shape
+            )
+            terms = [t.with_unchecked(None) if not t.fixed else t for t in model.terms]
+            self._joint = Couplings(
+                model.family, model.graph, terms, shape, coordinates.columns
+            )
 
     def failing(self, point: Host) -> list[Condition]:
         """The integrability conditions that a point does not meet with half the margin to spare."""
         slack = self._margin / 2
         if self._joint is None:
             return []
-        conditions = conditions_of(self._joint.at(point / self._coordinates.scale, slack))[0]
-        return [condition for condition in conditions if condition.violated(slack).any()]
+        conditions = conditions_of(
+            self._joint.at(point / self._coordinates.scale, slack)
+        )[0]
+        return [
+            condition for condition in conditions if condition.violated(slack).any()
+        ]
 
     def step(self, curvature: Curvature, gradient: Host, point: Host) -> Host:
         """The move from `point` that minimises the quadratic model within the region."""
@@ -57,8 +68,12 @@ class Region:
             for condition in failing:
                 self._cut(condition)
         if self.failing(point):
-            raise NotIntegrableError(f"no values of the free terms make the model integrable: {failing[0].description}")
-        while self.failing(target):  # the region is convex, so its edge lies between the two
+            raise NotIntegrableError(
+                f"no values of the free terms make the model integrable: {failing[0].description}"
+            )
+        while self.failing(
+            target
+        ):  # the region is convex, so its edge lies between the two
             target = point + 0.7 * (target - point)
         return np.asarray(target - point)
 
@@ -72,10 +87,14 @@ class Region:
             bounded = np.concatenate([np.flatnonzero(low), np.flatnonzero(high)])
             count = len(bounded)
             limits.require(
-                (count + len(self._rows)) * len(free), _CONSTRAINT_ENTRIES, "active constraints × parameters"
+                (count + len(self._rows)) * len(free),
+                _CONSTRAINT_ENTRIES,
+                "active constraints × parameters",
             )
             rows = np.concatenate([np.zeros((count, len(free))), self._rows])
-            rows[np.arange(count), bounded] = np.where(np.arange(count) < low.sum(), 1, -1)
+            rows[np.arange(count), bounded] = np.where(
+                np.arange(count) < low.sum(), 1, -1
+            )
             floors = np.concatenate([self.lower[low], -self.upper[high], self._floors])
             target, active = constrained_minimum(curvature, free, rows, floors)
             below, above = (target < self.lower) & ~low, (target > self.upper) & ~high
@@ -83,7 +102,9 @@ class Region:
                 break
             low, high = low | below, high | above
         held = bounded[active[:count]]
-        target[held] = np.concatenate([self.lower[low], self.upper[high]])[active[:count]]
+        target[held] = np.concatenate([self.lower[low], self.upper[high]])[
+            active[:count]
+        ]
         self.at_bound[held] = True
         self.at_edge[:] = (np.abs(self._rows[active[count:]]) > 1e-9).any(0)
         recent = active[count:] | (np.arange(len(self._rows)) >= len(self._rows) - 200)
@@ -92,12 +113,16 @@ class Region:
 
     def _cut(self, condition: Condition) -> None:
         slack = self._margin if condition.strict else 0.0
-        margin = (condition.bound * (1 - slack) - condition.load).matrix[np.flatnonzero(condition.violated(slack))]
+        margin = (condition.bound * (1 - slack) - condition.load).matrix[
+            np.flatnonzero(condition.violated(slack))
+        ]
         margin = margin if isinstance(margin, np.ndarray) else margin.toarray()
         rows, floors = margin[:, :-1] / self._coordinates.scale, -margin[:, -1]
         norms, entries = np.abs(rows).max(1), np.count_nonzero(rows, axis=1)
         if not norms.all():
-            raise NotIntegrableError(f"the model's fixed terms are not integrable: {condition.description}")
+            raise NotIntegrableError(
+                f"the model's fixed terms are not integrable: {condition.description}"
+            )
         rows, floors = rows / norms[:, None], floors / norms
         if condition.strict:
             floors = floors + 1e-6  # keeps a bound that has no load clear of zero

@@ -42,13 +42,17 @@ class Tile(NamedTuple):
 
     def _residuals(self, theta: Components) -> dict[int, Array]:
         mean = self.family.mean(theta)
-        return {u: self._kept(mean[u] - self.statistics[u]) for u in set(self.components)}
+        return {
+            u: self._kept(mean[u] - self.statistics[u]) for u in set(self.components)
+        }
 
     def scores(self, coefficients: Array, shift: Components) -> list[Array]:
         """The slope of each site's loss in each coefficient."""
         theta = materialised(lambda: self._theta(coefficients, shift), coefficients[0])
         residuals = materialised(lambda: self._residuals(theta), coefficients[0])
-        return [residuals[u] * feature for u, feature in zip(self.components, self.features)]
+        return [
+            residuals[u] * feature for u, feature in zip(self.components, self.features)
+        ]
 
     def derivatives(self, coefficients: Array, shift: Components) -> Array:
         """The loss, its gradient and its Hessian, packed for `unpack` so that tiles simply add up."""
@@ -56,17 +60,34 @@ class Tile(NamedTuple):
         theta = materialised(lambda: self._theta(coefficients, shift), coefficients[0])
 
         def moments() -> tuple[Array, dict[int, Array], dict[tuple[int, int], Array]]:
-            linear = sum(jnp.where(s == 0, 0, t * s) for t, s in zip(theta, self.statistics))
+            linear = sum(
+                jnp.where(s == 0, 0, t * s) for t, s in zip(theta, self.statistics)
+            )
             fisher = family.fisher(theta)
-            weights = {(u, v): self._kept(fisher[u][v]) for u in active for v in active if u <= v}
-            return self._kept(family.log_normalizer(theta) - linear), self._residuals(theta), weights
+            weights = {
+                (u, v): self._kept(fisher[u][v])
+                for u in active
+                for v in active
+                if u <= v
+            }
+            return (
+                self._kept(family.log_normalizer(theta) - linear),
+                self._residuals(theta),
+                weights,
+            )
 
         loss, residuals, weights = materialised(moments, coefficients[0])
         columns, blocks = list(zip(self.components, self.features)), []
         for u in active:
-            own = [jnp.broadcast_to(f, loss.shape).astype(loss.dtype) for v, f in columns if v == u]
+            own = [
+                jnp.broadcast_to(f, loss.shape).astype(loss.dtype)
+                for v, f in columns
+                if v == u
+            ]
             others = [residuals[u], *(weights[u, v] * f for v, f in columns if v >= u)]
-            if len(own) == 1:  # XLA would transpose the matrix of a matrix–vector product
+            if (
+                len(own) == 1
+            ):  # XLA would transpose the matrix of a matrix–vector product
                 blocks.append(jnp.stack([(own[0] * other).sum() for other in others]))
             else:
                 blocks.append(_product(jnp.stack(own), jnp.stack(others).T).ravel())

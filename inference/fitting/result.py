@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mixedstate.arrays import Host
-from mixedstate.inference.results import Status
+from mixedstate.inference.status import Status
 from mixedstate.model import AutoModel
 from mixedstate.table import Table, Tabular, describe
 
@@ -62,19 +62,32 @@ class Fit(Tabular):
         return self._criterion(float(np.log(self.n_sites)))
 
     def _criterion(self, price: float) -> float | None:
-        return None if self.log_likelihood is None else -2 * self.log_likelihood + price * self.effective_parameters
+        return (
+            None
+            if self.log_likelihood is None
+            else -2 * self.log_likelihood + price * self.effective_parameters
+        )
 
     def to_record(self) -> dict[str, Any]:
         """The estimates and how they were reached, as plain data."""
-        flags = {"undetermined": list(self.undetermined), "constrained": list(self.constrained)}
-        progress = {"status": str(self.status), "steps": self.steps, "sites": self.n_sites}
+        flags = {
+            "undetermined": list(self.undetermined),
+            "constrained": list(self.constrained),
+        }
+        progress = {
+            "status": str(self.status),
+            "steps": self.steps,
+            "sites": self.n_sites,
+        }
         return {"params": self.params, "stderr": self.stderr, **progress, **flags}
 
     def to_table(self) -> Table:
         """One row for each term."""
         names = list(self.params)
         flags = {name: "fixed" for name in names if name not in self.stderr}
-        flags |= dict.fromkeys(self.constrained, "constrained") | dict.fromkeys(self.undetermined, "undetermined")
+        flags |= dict.fromkeys(self.constrained, "constrained") | dict.fromkeys(
+            self.undetermined, "undetermined"
+        )
         notes = {
             "constrained": "held by a bound or by integrability, so the usual interval does not apply",
             "undetermined": "the data cannot pin this down; a weak prior keeps it finite",
@@ -83,9 +96,16 @@ class Fit(Tabular):
             {
                 "parameter": names,
                 "estimate": [describe(self.params[name]) for name in names],
-                "std. error": [describe(self.stderr[name]) if name in self.stderr else None for name in names],
+                "std. error": [
+                    describe(self.stderr[name]) if name in self.stderr else None
+                    for name in names
+                ],
                 "note": [flags.get(name, "") for name in names],
             },
             title=f"{self.model.name}: {self.method} on {self.n_sites:,} sites, {self.status} in {self.steps} steps",
-            notes=[f"{flag}: {text}" for flag, text in notes.items() if flag in flags.values()],
+            notes=[
+                f"{flag}: {text}"
+                for flag, text in notes.items()
+                if flag in flags.values()
+            ],
         )

@@ -49,9 +49,21 @@ class EdgePath(Tabular):
 
     def to_table(self) -> Table:
         """One row for each penalty."""
-        chosen = ["chosen" if k == self.criteria.argmin() else "" for k in range(len(self.criteria))]
-        columns = {"penalty": self.penalties, "edges": self.kept.sum(1), "BIC": self.criteria}
-        return Table({**{name: column.tolist() for name, column in columns.items()}, "note": chosen})
+        chosen = [
+            "chosen" if k == self.criteria.argmin() else ""
+            for k in range(len(self.criteria))
+        ]
+        columns = {
+            "penalty": self.penalties,
+            "edges": self.kept.sum(1),
+            "BIC": self.criteria,
+        }
+        return Table(
+            {
+                **{name: column.tolist() for name, column in columns.items()},
+                "note": chosen,
+            }
+        )
 
 
 def select_edges(model: AutoModel, x: Numeric, *, steps: int = 24) -> EdgePath:
@@ -66,15 +78,29 @@ def select_edges(model: AutoModel, x: Numeric, *, steps: int = 24) -> EdgePath:
         steps: The number of penalties.
     """
     fields, graph = check_fields(model, x), model.graph
-    grouped = [t.name for t in model.terms if isinstance(t, EdgeTerm) and not t.shared and not t.fixed]
+    grouped = [
+        t.name
+        for t in model.terms
+        if isinstance(t, EdgeTerm) and not t.shared and not t.fixed
+    ]
     if not isinstance(graph, Graph) or not grouped or not len(graph.heads):
-        raise ModelError("select_edges needs a Graph and per-edge terms: default_terms(family, graph, shared=False)")
-    limits.require(len(grouped) * len(graph.heads), DENSE_PARAMETERS, "per-edge parameters to select among")
+        raise ModelError(
+            "select_edges needs a Graph and per-edge terms: default_terms(family, graph, shared=False)"
+        )
+    limits.require(
+        len(grouped) * len(graph.heads),
+        DENSE_PARAMETERS,
+        "per-edge parameters to select among",
+    )
     design = StoredDesign(model, fields, "float32")
     coordinates = design.coordinates
-    limits.require(len(coordinates.scale), DENSE_PARAMETERS, "parameters for selecting edges")
+    limits.require(
+        len(coordinates.scale), DENSE_PARAMETERS, "parameters for selecting edges"
+    )
     lasso = _GroupLasso(
-        np.column_stack([np.arange(len(coordinates.scale))[coordinates.columns[n]] for n in grouped]),
+        np.column_stack(
+            [np.arange(len(coordinates.scale))[coordinates.columns[n]] for n in grouped]
+        ),
         len(coordinates.scale),
     )
     smooth = Estimator(coordinates, 0.0).problem(design.evaluate, "float32")
@@ -85,7 +111,11 @@ def select_edges(model: AutoModel, x: Numeric, *, steps: int = 24) -> EdgePath:
             return here._replace(value=(here.value or 0.0) + lasso.penalty(at))
 
         problem = dataclasses.replace(
-            smooth, objective=objective, region=lasso, precision=0 * smooth.precision, _last=None
+            smooth,
+            objective=objective,
+            region=lasso,
+            precision=0 * smooth.precision,
+            _last=None,
         )
         return minimise(problem, point, newton(), 20, 0.02)
 
@@ -97,20 +127,43 @@ def select_edges(model: AutoModel, x: Numeric, *, steps: int = 24) -> EdgePath:
         point = solve(point).point
         kept.append(point[lasso.groups].any(1))
         # Pseudo-likelihood sees each edge from both ends, so each of its parameters counts twice.
-        price = 2 * kept[-1].sum() * len(grouped) * math.log(max(len(fields.values), graph.n_sites))
+        price = (
+            2
+            * kept[-1].sum()
+            * len(grouped)
+            * math.log(max(len(fields.values), graph.n_sites))
+        )
         criteria.append(2 * lasso.refitted_value(smooth(point), kept[-1]) + price)
-        if len(criteria) > _PATIENCE and (np.diff(criteria[-_PATIENCE - 1 :]) > 0).all():
+        if (
+            len(criteria) > _PATIENCE
+            and (np.diff(criteria[-_PATIENCE - 1 :]) > 0).all()
+        ):
             break
     chosen = kept[int(np.argmin(criteria))]
-    return EdgePath(penalties[: len(kept)], np.array(kept), np.array(criteria), fit(_keeping(model, graph, chosen), x))
+    return EdgePath(
+        penalties[: len(kept)],
+        np.array(kept),
+        np.array(criteria),
+        fit(_keeping(model, graph, chosen), x),
+    )
 
 
 def _keeping(model: AutoModel, graph: Graph, edges: Host) -> AutoModel:
     def cut(array: Numeric) -> Numeric:
         return array[edges] if np.ndim(array) else array
 
-    terms = [t.replace(value=cut(t.value), weight=cut(t.weight)) if isinstance(t, EdgeTerm) else t for t in model.terms]
-    return AutoModel(model.family, Graph.from_edges(graph.pairs[edges], graph.n_sites), terms, name=model.name)
+    terms = [
+        t.replace(value=cut(t.value), weight=cut(t.weight))
+        if isinstance(t, EdgeTerm)
+        else t
+        for t in model.terms
+    ]
+    return AutoModel(
+        model.family,
+        Graph.from_edges(graph.pairs[edges], graph.n_sites),
+        terms,
+        name=model.name,
+    )
 
 
 class _GroupLasso:
@@ -124,39 +177,72 @@ class _GroupLasso:
     def standardise(self, null: Evaluation) -> float:
         """Set the metric at the model with no edges. Returns the least weight that keeps it so."""
         cross = null.hessian[self._rest][:, self.groups]
-        explained = Curvature(null.hessian[np.ix_(self._rest, self._rest)]).solve(cross.reshape(len(cross), -1))
+        explained = Curvature(null.hessian[np.ix_(self._rest, self._rest)]).solve(
+            cross.reshape(len(cross), -1)
+        )
         blocks = null.hessian[self.groups[:, :, None], self.groups[:, None]]
-        blocks = blocks - np.einsum("rea,reb->eab", cross, explained.reshape(cross.shape))
-        blocks += (1e-6 * np.trace(blocks, axis1=1, axis2=2)[:, None, None] + 1e-6) * np.eye(blocks.shape[1])
+        blocks = blocks - np.einsum(
+            "rea,reb->eab", cross, explained.reshape(cross.shape)
+        )
+        blocks += (
+            1e-6 * np.trace(blocks, axis1=1, axis2=2)[:, None, None] + 1e-6
+        ) * np.eye(blocks.shape[1])
         self._roots = np.linalg.cholesky(2 * blocks).swapaxes(1, 2)
         return float(self._pulls(null.gradient).max())
 
     def _pulls(self, gradient: Host) -> Host:
-        white = np.linalg.solve(self._roots.swapaxes(1, 2), gradient[self.groups][..., None])
+        white = np.linalg.solve(
+            self._roots.swapaxes(1, 2), gradient[self.groups][..., None]
+        )
         return np.asarray(np.linalg.norm(white[..., 0], axis=1))
 
     def penalty(self, point: Host) -> float:
-        norms = np.linalg.norm(np.einsum("eab,eb->ea", self._roots, point[self.groups]), axis=1)
+        norms = np.linalg.norm(
+            np.einsum("eab,eb->ea", self._roots, point[self.groups]), axis=1
+        )
         return float(self.weight * norms.sum()) if norms.any() else 0.0
 
     def refitted_value(self, here: Evaluation, kept: Host) -> float:
         """The loss after one unpenalised Newton step on the kept edges."""
         free = np.concatenate([self._rest, self.groups[kept].ravel()])
         gradient = here.gradient[free]
-        return float((here.value or 0.0) - 0.5 * gradient @ Curvature(here.hessian[np.ix_(free, free)]).solve(gradient))
+        return float(
+            (here.value or 0.0)
+            - 0.5
+            * gradient
+            @ Curvature(here.hessian[np.ix_(free, free)]).solve(gradient)
+        )
 
     def step(self, curvature: Curvature, gradient: Host, point: Host) -> Host:
         """Minimise the quadratic model plus the penalty, over the edges that are on or pull hard enough."""
-        working = point[self.groups].any(1) | (self._pulls(gradient) > 0.9 * self.weight)
-        rest, edges, hessian = self._rest, self.groups[working].ravel(), curvature.matrix
-        sites, cross = Curvature(hessian[np.ix_(rest, rest)]), hessian[np.ix_(rest, edges)]
+        working = point[self.groups].any(1) | (
+            self._pulls(gradient) > 0.9 * self.weight
+        )
+        rest, edges, hessian = (
+            self._rest,
+            self.groups[working].ravel(),
+            curvature.matrix,
+        )
+        sites, cross = (
+            Curvature(hessian[np.ix_(rest, rest)]),
+            hessian[np.ix_(rest, edges)],
+        )
         move = np.zeros(len(point))
         if working.any():
             colour = linalg.block_diag(*np.linalg.inv(self._roots[working]))
-            reduced = colour.T @ (hessian[np.ix_(edges, edges)] - cross.T @ sites.solve(cross)) @ colour
+            reduced = (
+                colour.T
+                @ (hessian[np.ix_(edges, edges)] - cross.T @ sites.solve(cross))
+                @ colour
+            )
             slope = colour.T @ (gradient[edges] - cross.T @ sites.solve(gradient[rest]))
-            start = np.einsum("eab,eb->ea", self._roots[working], point[self.groups[working]])
-            move[edges] = colour @ _shrink(reduced, slope, start, self.weight).ravel() - point[edges]
+            start = np.einsum(
+                "eab,eb->ea", self._roots[working], point[self.groups[working]]
+            )
+            move[edges] = (
+                colour @ _shrink(reduced, slope, start, self.weight).ravel()
+                - point[edges]
+            )
         move[rest] = -sites.solve(gradient[rest] + cross @ move[edges])
         return move
 
@@ -166,11 +252,15 @@ def _shrink(hessian: Host, slope: Host, start: Host, weight: float) -> Host:
     rate = 1 / np.abs(hessian).sum(1).max()
     current, ahead, momentum = start, start, 0
     for _ in range(2000):
-        trial = ahead - rate * (slope + hessian @ (ahead - start).ravel()).reshape(start.shape)
+        trial = ahead - rate * (slope + hessian @ (ahead - start).ravel()).reshape(
+            start.shape
+        )
         norms = np.linalg.norm(trial, axis=1, keepdims=True)
         trial *= np.maximum(1 - rate * weight / np.maximum(norms, 1e-300), 0)
         if np.abs(trial - ahead).max() < 1e-3 * rate:
             break
-        momentum = 0 if np.sum((ahead - trial) * (trial - current)) > 0 else momentum + 1
+        momentum = (
+            0 if np.sum((ahead - trial) * (trial - current)) > 0 else momentum + 1
+        )
         current, ahead = trial, trial + momentum / (momentum + 3) * (trial - current)
     return np.asarray(trial)

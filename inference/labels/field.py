@@ -32,9 +32,14 @@ class Coupling(NamedTuple):
         """The log potential of each edge, given its labels."""
         shape = jnp.broadcast_shapes(jnp.shape(heads), jnp.shape(tails))
         if self.agree is not None:
-            return jnp.where(heads == tails, pick(self.agree, jnp.broadcast_to(heads, shape)), 0)
+            return jnp.where(
+                heads == tails, pick(self.agree, jnp.broadcast_to(heads, shape)), 0
+            )
         assert self.table is not None
-        return pick(self.table.reshape(-1, *self.table.shape[2:]), heads * len(self.table) + tails)
+        return pick(
+            self.table.reshape(-1, *self.table.shape[2:]),
+            heads * len(self.table) + tails,
+        )
 
 
 class LabelField(NamedTuple):
@@ -50,14 +55,20 @@ class LabelField(NamedTuple):
         family, graph = finite_family(model), model.graph
         natural = cast(model, "float32").natural_parameters()
         zero = jnp.zeros((), jnp.float32)
-        logits = family.logits(tuple(natural.alpha.get(u, zero) for u in range(len(family.names))))
-        unary = jnp.stack([jnp.broadcast_to(logit, shape) for logit in logits]).astype(jnp.float32)
+        logits = family.logits(
+            tuple(natural.alpha.get(u, zero) for u in range(len(family.names)))
+        )
+        unary = jnp.stack([jnp.broadcast_to(logit, shape) for logit in logits]).astype(
+            jnp.float32
+        )
         couplings = [_coupling(family, matrix, len(shape)) for matrix in natural.beta]
         if graph.mask is not None:
             unary = jnp.where(graph.mask, unary, 0)
             for k, (agree, table) in enumerate(couplings):
                 both = jnp.logical_and(*graph.ends(k, graph.mask))
-                couplings[k] = Coupling(*(None if part is None else part * both for part in (agree, table)))
+                couplings[k] = Coupling(
+                    *(None if part is None else part * both for part in (agree, table))
+                )
         return cls(graph, unary, tuple(couplings))
 
     def real_edges(self, k: int) -> Array:
@@ -66,7 +77,10 @@ class LabelField(NamedTuple):
 
     def local_gains(self, labels: Array) -> list[Array]:
         """The log potential of each site, then of each class of edges."""
-        edges = (c.at(*self.graph.ends(k, labels)) * self.real_edges(k) for k, c in enumerate(self.couplings))
+        edges = (
+            c.at(*self.graph.ends(k, labels)) * self.real_edges(k)
+            for k, c in enumerate(self.couplings)
+        )
         return [pick(self.unary, labels), *edges]
 
     def energy(self, labels: Array) -> Array:
@@ -79,17 +93,25 @@ class LabelField(NamedTuple):
         if init is None:
             return best
         given = jnp.maximum(init, 0).astype(jnp.int32)
-        return jnp.where((init >= 0) & (pick(self.unary, given) > -jnp.inf), given, best)
+        return jnp.where(
+            (init >= 0) & (pick(self.unary, given) > -jnp.inf), given, best
+        )
 
     def output(self, labels: Array) -> Array:
         """Labels with −1 at absent sites."""
-        return labels if self.graph.mask is None else jnp.where(self.graph.mask, labels, -1)
+        return (
+            labels
+            if self.graph.mask is None
+            else jnp.where(self.graph.mask, labels, -1)
+        )
 
 
 def finite_family(model: AutoModel) -> AbstractFinite:
     """The model's family, which must be finite."""
     if not isinstance(model.family, AbstractFinite):
-        raise ModelError(f"this needs a finite family such as Categorical, not {type(model.family).__name__}")
+        raise ModelError(
+            f"this needs a finite family such as Categorical, not {type(model.family).__name__}"
+        )
     return model.family
 
 
@@ -104,13 +126,23 @@ def pick(stack: Array, index: Array) -> Array:
 
 
 def _coupling(family: AbstractFinite, matrix: Matrix, ndim: int) -> Coupling:
-    entries = {(family.label_of(u), family.label_of(v)): value for (u, v), value in matrix.items()}
-    shape, labels = (jnp.broadcast_shapes((1,) * ndim, *map(jnp.shape, entries.values())), range(family.n_labels))
+    entries = {
+        (family.label_of(u), family.label_of(v)): value
+        for (u, v), value in matrix.items()
+    }
+    shape, labels = (
+        jnp.broadcast_shapes((1,) * ndim, *map(jnp.shape, entries.values())),
+        range(family.n_labels),
+    )
 
     def entry(a: int, b: int) -> Array:
         return jnp.broadcast_to(entries.get((a, b), jnp.float32(0)), shape)
 
     if any(a != b for a, b in entries):
-        return Coupling(table=jnp.stack([jnp.stack([entry(a, b) for b in labels]) for a in labels]))
+        return Coupling(
+            table=jnp.stack([jnp.stack([entry(a, b) for b in labels]) for a in labels])
+        )
     uniform = all(entries.get((a, a)) is entries.get((0, 0)) for a in labels)
-    return Coupling(agree=jnp.stack([entry(a, a) for a in (labels[:1] if uniform else labels)]))
+    return Coupling(
+        agree=jnp.stack([entry(a, a) for a in (labels[:1] if uniform else labels)])
+    )

@@ -30,24 +30,40 @@ class GraphCut:
     cycles: int = 50
     guarantee: ClassVar[Guarantee] = Guarantee.MONOTONE
 
-    def mode(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Mode:
+    def mode(
+        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+    ) -> Mode:
         """Expand labels until none lowers the energy, starting from `init` or each site's own best."""
         field, labels = _prepare(shape, model, init)
         count, idle, moves = len(field.unary), 0, 0
         ends = [np.asarray(end).ravel() for end in _tails(field)]
         while idle < count and moves < self.cycles * count:
             label, moves = moves % count, moves + 1
-            decided, costs, capacities = jax.device_get(_reduced_move(field, labels, label))
-            switch, improved = (_cut(decided.ravel(), costs.ravel(), [c.ravel() for c in capacities], ends), False)
+            decided, costs, capacities = jax.device_get(
+                _reduced_move(field, labels, label)
+            )
+            switch, improved = (
+                _cut(
+                    decided.ravel(),
+                    costs.ravel(),
+                    [c.ravel() for c in capacities],
+                    ends,
+                ),
+                False,
+            )
             if switch.any():
                 labels, improved = _accept(field, labels, label, switch.reshape(shape))
             idle = 1 if improved else idle + 1
         state, energy = _finish(field, labels)
-        return Mode(np.asarray(state), float(energy), converged=idle >= count, steps=moves)
+        return Mode(
+            np.asarray(state), float(energy), converged=idle >= count, steps=moves
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _prepare(shape: Shape, model: AutoModel, init: Array | None) -> tuple[LabelField, Array]:
+def _prepare(
+    shape: Shape, model: AutoModel, init: Array | None
+) -> tuple[LabelField, Array]:
     field = LabelField.of(model, shape)
     return field, field.start(init)
 
@@ -60,12 +76,18 @@ def _finish(field: LabelField, labels: Array) -> tuple[Array, Array]:
 @jax.jit
 def _tails(field: LabelField) -> list[Array]:
     """For each class, the number of the site at each edge's head, then at its tail."""
-    numbers = jnp.arange(field.unary[0].size, dtype=jnp.int32).reshape(field.unary.shape[1:])
-    return [end for k in range(len(field.couplings)) for end in field.graph.ends(k, numbers)]
+    numbers = jnp.arange(field.unary[0].size, dtype=jnp.int32).reshape(
+        field.unary.shape[1:]
+    )
+    return [
+        end for k in range(len(field.couplings)) for end in field.graph.ends(k, numbers)
+    ]
 
 
 @jax.jit
-def _reduced_move(field: LabelField, labels: Array, label: Array) -> tuple[Array, Array, list[Array]]:
+def _reduced_move(
+    field: LabelField, labels: Array, label: Array
+) -> tuple[Array, Array, list[Array]]:
     """The move as Σ costᵢ·yᵢ + Σ capacity·[yᵢ ≠ yⱼ], with the sites whose y is certain taken out.
 
     A site keeps its label if switching costs more than all its undecided edges could save, and
@@ -79,13 +101,24 @@ def _reduced_move(field: LabelField, labels: Array, label: Array) -> tuple[Array
     for k, coupling in enumerate(field.couplings):
         heads, tails = graph.ends(k, labels)
         offered, real = jnp.full_like(heads, label), field.real_edges(k) / 2
-        neither, tail, head, both = (coupling.at(a, b) for a in (heads, offered) for b in (tails, offered))
+        neither, tail, head, both = (
+            coupling.at(a, b) for a in (heads, offered) for b in (tails, offered)
+        )
         capacities.append(jnp.maximum(neither + both - tail - head, 0) * real)
-        costs += graph.collect(k, (neither - both + tail - head) * real, (neither - both - tail + head) * real)
+        costs += graph.collect(
+            k,
+            (neither - both + tail - head) * real,
+            (neither - both - tail + head) * real,
+        )
 
     def around(values: Array) -> Array:
         ends = (graph.ends(k, values) for k in range(len(capacities)))
-        return jnp.asarray(sum(graph.collect(k, c * t, c * h) for k, (c, (h, t)) in enumerate(zip(capacities, ends))))
+        return jnp.asarray(
+            sum(
+                graph.collect(k, c * t, c * h)
+                for k, (c, (h, t)) in enumerate(zip(capacities, ends))
+            )
+        )
 
     def settle(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         decided, left, _ = state
@@ -97,9 +130,18 @@ def _reduced_move(field: LabelField, labels: Array, label: Array) -> tuple[Array
         decided = jnp.where(least >= 0, -1, jnp.where(most < 0, 1, 0)).astype(jnp.int8)
         return decided, (decided == 0).sum(dtype=jnp.int32), left
 
-    start = jnp.zeros(labels.shape, jnp.int8), jnp.int32(labels.size), jnp.int32(2 * labels.size)
-    decided = lax.while_loop(lambda s: s[2] - s[1] > labels.size // 200, settle, start)[0]
-    inner = [c * jnp.logical_and(*graph.ends(k, decided == 0)) for k, c in enumerate(capacities)]
+    start = (
+        jnp.zeros(labels.shape, jnp.int8),
+        jnp.int32(labels.size),
+        jnp.int32(2 * labels.size),
+    )
+    decided = lax.while_loop(lambda s: s[2] - s[1] > labels.size // 200, settle, start)[
+        0
+    ]
+    inner = [
+        c * jnp.logical_and(*graph.ends(k, decided == 0))
+        for k, c in enumerate(capacities)
+    ]
     return decided, costs - around(decided.astype(costs.dtype)), inner
 
 
@@ -117,7 +159,9 @@ def _cut(decided: Host, costs: Host, capacities: list[Host], ends: list[Host]) -
     for chosen, capacity, heads, tails in zip(edges, capacities, ends[::2], ends[1::2]):
         if len(chosen):
             weights = capacity[chosen].astype(float)
-            graph.add_edges(nodes[heads[chosen]], nodes[tails[chosen]], weights, weights)
+            graph.add_edges(
+                nodes[heads[chosen]], nodes[tails[chosen]], weights, weights
+            )
     graph.add_grid_tedges(own, costs[sites].astype(float), 0.0)
     graph.maxflow()
     switch[sites] = graph.get_grid_segments(own)
@@ -125,9 +169,16 @@ def _cut(decided: Host, costs: Host, capacities: list[Host], ends: list[Host]) -
 
 
 @jax.jit
-def _accept(field: LabelField, labels: Array, label: Array, switch: Array) -> tuple[Array, Array]:
+def _accept(
+    field: LabelField, labels: Array, label: Array, switch: Array
+) -> tuple[Array, Array]:
     """The move, if it truly gains. Differences are taken before summing, to keep their digits."""
     moved = jnp.where(switch, label, labels).astype(labels.dtype)
-    changes = [new - old for new, old in zip(field.local_gains(moved), field.local_gains(labels))]
-    improved = sum(c.sum() for c in changes) > 1e-6 * sum(jnp.abs(c).sum() for c in changes)
+    changes = [
+        new - old
+        for new, old in zip(field.local_gains(moved), field.local_gains(labels))
+    ]
+    improved = sum(c.sum() for c in changes) > 1e-6 * sum(
+        jnp.abs(c).sum() for c in changes
+    )
     return jnp.where(improved, moved, labels), jnp.asarray(improved)

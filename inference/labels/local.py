@@ -35,12 +35,16 @@ class MeanField:
     tolerance: float = 1e-5
     guarantee: ClassVar[Guarantee] = Guarantee.BOUND
 
-    def marginals(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Marginals:
+    def marginals(
+        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+    ) -> Marginals:
         """The approximation. `init` is the `state` of an earlier result."""
         result: Marginals = _mean_field(self, shape, model, init)
         return result
 
-    def log_partition(self, model: AutoModel, shape: Shape, key: Array | None = None) -> Estimate:
+    def log_partition(
+        self, model: AutoModel, shape: Shape, key: Array | None = None
+    ) -> Estimate:
         """The bound."""
         return Estimate(float(self.marginals(model, shape).log_partition))
 
@@ -48,15 +52,28 @@ class MeanField:
 def site_laws(model: AutoModel, theta: Components, shape: Shape) -> tuple[Array, Array]:
     """The probabilities of the states and E[S], along last axes, with zeros at absent sites."""
     family: AbstractFamily = model.family
-    states = family.probabilities(theta) if isinstance(family, AbstractFinite | MixedState) else (jnp.float32(1),)
-    first, second = (jnp.stack([jnp.broadcast_to(p, shape) for p in part], -1) for part in (states, family.mean(theta)))
+    states = (
+        family.probabilities(theta)
+        if isinstance(family, AbstractFinite | MixedState)
+        else (jnp.float32(1),)
+    )
+    first, second = (
+        jnp.stack([jnp.broadcast_to(p, shape) for p in part], -1)
+        for part in (states, family.mean(theta))
+    )
     exists = True if model.graph.mask is None else model.graph.mask[..., None]
     return jnp.where(exists, first, 0), jnp.where(exists, second, 0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _mean_field(engine: MeanField, shape: Shape, model: AutoModel, init: Components | None) -> Marginals:
-    family, graph, natural = model.family, model.graph, cast(model, "float32").natural_parameters()
+def _mean_field(
+    engine: MeanField, shape: Shape, model: AutoModel, init: Components | None
+) -> Marginals:
+    family, graph, natural = (
+        model.family,
+        model.graph,
+        cast(model, "float32").natural_parameters(),
+    )
     colours, count = graph.colours(shape)
     size, zero, exists = (
         range(len(family.names)),
@@ -73,20 +90,40 @@ def _mean_field(engine: MeanField, shape: Shape, model: AutoModel, init: Compone
         return means, tuple(felt.get(u, zero) for u in size)
 
     def turn(colour: Array, pull: Components) -> Components:
-        return tuple(jnp.where(colours == colour, new, old) for new, old in zip(respond(pull)[1], pull))
+        return tuple(
+            jnp.where(colours == colour, new, old)
+            for new, old in zip(respond(pull)[1], pull)
+        )
 
-    def sweep(state: tuple[Components, Array, Array]) -> tuple[Components, Array, Array]:
+    def sweep(
+        state: tuple[Components, Array, Array],
+    ) -> tuple[Components, Array, Array]:
         new = lax.fori_loop(0, count, turn, state[0])
-        changes = [jnp.abs(b - a).max() / (1e-30 + jnp.abs(b).max()) for a, b in zip(state[0], new)]
+        changes = [
+            jnp.abs(b - a).max() / (1e-30 + jnp.abs(b).max())
+            for a, b in zip(state[0], new)
+        ]
         return new, jnp.max(jnp.stack(changes)), state[2] + 1
 
-    start = (zero,) * len(size) if init is None else init, jnp.float32(jnp.inf), jnp.int32(0)
-    pull, change, steps = lax.while_loop(lambda s: (s[1] > engine.tolerance) & (s[2] < engine.iterations), sweep, start)
+    start = (
+        (zero,) * len(size) if init is None else init,
+        jnp.float32(jnp.inf),
+        jnp.int32(0),
+    )
+    pull, change, steps = lax.while_loop(
+        lambda s: (s[1] > engine.tolerance) & (s[2] < engine.iterations), sweep, start
+    )
     means, felt = respond(pull)
-    local = family.log_normalizer(theta(pull)) + sum(m * (f / 2 - p) for m, f, p in zip(means, felt, pull))
+    local = family.log_normalizer(theta(pull)) + sum(
+        m * (f / 2 - p) for m, f, p in zip(means, felt, pull)
+    )
     bound = jnp.where(exists, local, 0).sum()
     return Marginals(
-        *site_laws(model, theta(pull), shape), bound, state=pull, converged=change <= engine.tolerance, steps=steps
+        *site_laws(model, theta(pull), shape),
+        bound,
+        state=pull,
+        converged=change <= engine.tolerance,
+        steps=steps,
     )
 
 
@@ -101,7 +138,9 @@ class ICM:
     iterations: int = 200
     guarantee: ClassVar[Guarantee] = Guarantee.MONOTONE
 
-    def mode(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Mode:
+    def mode(
+        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+    ) -> Mode:
         """A local optimum, from `init` or each site's own best."""
         result: Mode = _descend(self, shape, model, init)
         return result
@@ -122,8 +161,12 @@ def _descend(engine: ICM, shape: Shape, model: AutoModel, init: Array | None) ->
         return labels, (labels != state[0]).any(), state[2] + 1
 
     start = field.start(init), jnp.array(True), jnp.int32(0)
-    labels, changed, steps = lax.while_loop(lambda s: s[1] & (s[2] < engine.iterations), sweep, start)
-    return Mode(field.output(labels), field.energy(labels), converged=~changed, steps=steps)
+    labels, changed, steps = lax.while_loop(
+        lambda s: s[1] & (s[2] < engine.iterations), sweep, start
+    )
+    return Mode(
+        field.output(labels), field.energy(labels), converged=~changed, steps=steps
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +184,9 @@ class Annealing:
     coldest: float = 0.05
     guarantee: ClassVar[Guarantee] = Guarantee.MONOTONE
 
-    def mode(self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None) -> Mode:
+    def mode(
+        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+    ) -> Mode:
         """A good labelling."""
         if not 0 < self.coldest <= self.hottest:
             raise DataError(f"need 0 < coldest ≤ hottest: {self}")
@@ -150,16 +195,26 @@ class Annealing:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _anneal(engine: Annealing, shape: Shape, model: AutoModel, init: Array | None, key: Array) -> Mode:
+def _anneal(
+    engine: Annealing, shape: Shape, model: AutoModel, init: Array | None, key: Array
+) -> Mode:
     seed, plain = key_words(key), _descend(ICM(), shape, model, init)
 
     def cool(i: Array, fields: Array) -> Array:
-        temperature = engine.hottest * (engine.coldest / engine.hottest) ** (i / max(engine.sweeps - 1, 1))
-        cooled = model.holding({term.name: term.value / temperature for term in model.terms})
+        temperature = engine.hottest * (engine.coldest / engine.hottest) ** (
+            i / max(engine.sweeps - 1, 1)
+        )
+        cooled = model.with_unchecked(
+            {term.name: term.value / temperature for term in model.terms}
+        )
         return Gibbs().start(cooled, fields, None).sweep(fold(seed, i)).fields()
 
-    fields = lax.fori_loop(0, engine.sweeps, cool, plain.state[None].astype(jnp.float32))
+    fields = lax.fori_loop(
+        0, engine.sweeps, cool, plain.state[None].astype(jnp.float32)
+    )
     annealed = _descend(ICM(), shape, model, fields[0].astype(jnp.int32))
     annealed = dataclasses.replace(annealed, steps=annealed.steps + engine.sweeps)
-    best: Mode = jax.tree.map(lambda a, b: jnp.where(annealed.energy <= plain.energy, a, b), annealed, plain)
+    best: Mode = jax.tree.map(
+        lambda a, b: jnp.where(annealed.energy <= plain.energy, a, b), annealed, plain
+    )
     return best

@@ -87,7 +87,9 @@ class Logarithms:
 
     def marginalise(self, cavity: Array, coupling: Coupling) -> Array:
         """The message before it is normalised."""
-        cavity = jnp.maximum(cavity, -1e30)  # a forbidden label must not give ∞ − ∞ in a gradient
+        cavity = jnp.maximum(
+            cavity, -1e30
+        )  # a forbidden label must not give ∞ − ∞ in a gradient
         if coupling.table is not None:
             joint = cavity[:, None] + coupling.table
             return joint.max(0) if self.maximum else jnp.asarray(logsumexp(joint, 0))
@@ -96,7 +98,9 @@ class Logarithms:
         # so the sum without that one is formed apart.
         labels = lax.broadcasted_iota(jnp.int32, cavity.shape, 0)
         top = _over_labels(jnp.maximum, cavity)
-        best = labels == _over_labels(jnp.minimum, jnp.where(cavity == top, labels, len(cavity)))
+        best = labels == _over_labels(
+            jnp.minimum, jnp.where(cavity == top, labels, len(cavity))
+        )
         lesser = jnp.where(best, -1e30, cavity)
         second = _over_labels(jnp.maximum, lesser)
         if self.maximum:
@@ -104,9 +108,13 @@ class Logarithms:
         top, second = lax.stop_gradient((top, second))
         weights = jnp.exp(cavity - top)
         rest = jnp.where(
-            best, _over_labels(jnp.add, jnp.exp(lesser - second)), _over_labels(jnp.add, weights) - weights
+            best,
+            _over_labels(jnp.add, jnp.exp(lesser - second)),
+            _over_labels(jnp.add, weights) - weights,
         )
-        return jnp.logaddexp(cavity + coupling.agree, jnp.where(best, second, top) + jnp.log(rest))
+        return jnp.logaddexp(
+            cavity + coupling.agree, jnp.where(best, second, top) + jnp.log(rest)
+        )
 
 
 def _over_labels(operation: Any, values: Array) -> Array:

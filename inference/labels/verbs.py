@@ -32,7 +32,9 @@ class Marginaliser(Protocol):
     def guarantee(self) -> Guarantee:
         """What the engine promises."""
 
-    def marginals(self, model: AutoModel, shape: Shape, key: Array | None, init: Any) -> Marginals:
+    def marginals(
+        self, model: AutoModel, shape: Shape, key: Array | None, init: Any
+    ) -> Marginals:
         """The law of each site of a checked model."""
 
 
@@ -43,7 +45,9 @@ class Maximiser(Protocol):
     def guarantee(self) -> Guarantee:
         """What the engine promises."""
 
-    def mode(self, model: AutoModel, shape: Shape, key: Array | None, init: Any) -> Mode:
+    def mode(
+        self, model: AutoModel, shape: Shape, key: Array | None, init: Any
+    ) -> Mode:
         """A labelling of low energy for a checked model."""
 
 
@@ -73,7 +77,9 @@ def marginals(
         0.7
     """
     sites = _checked(model, shape)
-    engine = engine or (BeliefPropagation() if isinstance(model.family, AbstractFinite) else Gibbs())
+    engine = engine or (
+        BeliefPropagation() if isinstance(model.family, AbstractFinite) else Gibbs()
+    )
     if hasattr(engine, "marginals"):
         return engine.marginals(model, sites, key, init)
     if not hasattr(engine, "start"):
@@ -93,7 +99,14 @@ def marginals(
     )
     probabilities, means = seen.values
     stderr = probabilities.std(0, ddof=1) / math.sqrt(chains)
-    return Marginals(probabilities.mean(0), means.mean(0), None, stderr, seen.state, steps=seen.sweeps)
+    return Marginals(
+        probabilities.mean(0),
+        means.mean(0),
+        None,
+        stderr,
+        seen.state,
+        steps=seen.sweeps,
+    )
 
 
 def _conditional_laws(model: AutoModel, fields: Array) -> tuple[Array, Array]:
@@ -119,14 +132,18 @@ def mode(
         key: A random key, for engines that draw.
     """
     if not isinstance(family := model.family, AbstractFinite):
-        raise ModelError("only a finite family has a mode: between an atom and a density it depends on the unit")
+        raise ModelError(
+            "only a finite family has a mode: between an atom and a density it depends on the unit"
+        )
     sites, engine = _checked(model, shape), engine or GraphCut()
     if not hasattr(engine, "mode"):
         raise ModelError(f"{type(engine).__name__} does not compute a mode")
     if init is not None and not is_traced(init):
         init = np.asarray(init)
         if init.shape != sites or not (family.contains(init) | (init == -1)).all():
-            raise DataError(f"init must have shape {sites} and hold labels from 0 to {family.n_labels - 1}")
+            raise DataError(
+                f"init must have shape {sites} and hold labels from 0 to {family.n_labels - 1}"
+            )
         init = init.astype(np.int32)
     return engine.mode(model, sites, key, init)
 

@@ -17,7 +17,9 @@ _CORRELATION = 0.6
 
 def summaries(model: AutoModel, fields: Array) -> Array:
     """The total of each of the family's statistics over each field: the slow modes of a sampler."""
-    totals = [s.reshape(len(fields), -1).sum(1) for s in model.family.site_statistics(fields)]
+    totals = [
+        s.reshape(len(fields), -1).sum(1) for s in model.family.site_statistics(fields)
+    ]
     return jnp.stack(totals, axis=1)
 
 
@@ -32,7 +34,9 @@ def converge(chains: AbstractChains, seed: Words) -> tuple[AbstractChains, int]:
     """
     done, thin = 0, 2
     while done < MOST_SWEEPS:
-        chains, seen = chains.record(fold(seed, thin), thin, thin, draws=_LOOKS, observe=summaries)
+        chains, seen = chains.record(
+            fold(seed, thin), thin, thin, draws=_LOOKS, observe=summaries
+        )
         done, looks = done + _LOOKS * thin, to_host(seen).astype(float)
         require_finite(looks)
         # Drift stands out in the mean over chains, and slow mixing within each chain.
@@ -48,8 +52,13 @@ def converge(chains: AbstractChains, seed: Words) -> tuple[AbstractChains, int]:
 def _memory(looks: np.ndarray) -> float:
     """The largest correlation between successive looks."""
     centred = looks - looks.mean(1, keepdims=True)
-    steps, spread = (np.diff(centred, axis=1) ** 2).sum((0, 1)), (centred**2).sum((0, 1))
-    return float(np.max(np.where(spread > 0, 1 - steps / (2 * np.maximum(spread, 1e-300)), 0)))
+    steps, spread = (
+        (np.diff(centred, axis=1) ** 2).sum((0, 1)),
+        (centred**2).sum((0, 1)),
+    )
+    return float(
+        np.max(np.where(spread > 0, 1 - steps / (2 * np.maximum(spread, 1e-300)), 0))
+    )
 
 
 def require_finite(values: np.ndarray | Array) -> None:

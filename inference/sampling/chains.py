@@ -14,7 +14,6 @@ from jax import Array, lax
 from mixedstate.arrays import Numeric
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.model import AutoModel
-from mixedstate.module import Module
 from mixedstate.noise import Words, fold
 
 _BURST = 32
@@ -23,7 +22,7 @@ Observer = Callable[[AutoModel, Array], Any]
 """A function of the model and a batch of fields that returns a pytree with one leading entry per field."""
 
 
-class AbstractChains(Module):
+class AbstractChains(eqx.Module):
     """The state of a batch of Markov chains."""
 
     if TYPE_CHECKING:
@@ -49,37 +48,64 @@ class AbstractChains(Module):
             # A loop of unknown length waits for the host at every turn, so most sweeps run in bursts.
             def burst(n: Array, chains: Self) -> Self:
                 seeds = fold(seed, n * _BURST + jnp.arange(_BURST))
-                return lax.scan(lambda c, words: (c.sweep(words), None), chains, seeds)[0]
+                return lax.scan(lambda c, words: (c.sweep(words), None), chains, seeds)[
+                    0
+                ]
 
-            chains, done = lax.fori_loop(0, sweeps // _BURST, burst, chains), sweeps // _BURST * _BURST
-        moved: Self = lax.fori_loop(done, sweeps, lambda i, chains: chains.sweep(fold(seed, i)), chains)
+            chains, done = (
+                lax.fori_loop(0, sweeps // _BURST, burst, chains),
+                sweeps // _BURST * _BURST,
+            )
+        moved: Self = lax.fori_loop(
+            done, sweeps, lambda i, chains: chains.sweep(fold(seed, i)), chains
+        )
         return moved
 
     def record(
-        self, seed: Words, burn: Numeric, thin: Numeric, *, draws: int, observe: Observer, average: bool = False
+        self,
+        seed: Words,
+        burn: Numeric,
+        thin: Numeric,
+        *,
+        draws: int,
+        observe: Observer,
+        average: bool = False,
     ) -> tuple[Self, Any]:
         """Observe the chains after `burn` sweeps, and then after every `thin`, `draws` times in all.
 
         Returns:
             The moved chains, and the observations with axes (chain, draw, ...) or their running mean.
         """
-        result: tuple[Self, Any] = _record(self, seed, burn, thin, draws, observe, average)
+        result: tuple[Self, Any] = _record(
+            self, seed, burn, thin, draws, observe, average
+        )
         return result
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _record(
-    chains: AbstractChains, seed: Words, burn: Array, thin: Array, draws: int, observe: Observer, average: bool
+    chains: AbstractChains,
+    seed: Words,
+    burn: Array,
+    thin: Array,
+    draws: int,
+    observe: Observer,
+    average: bool,
 ) -> tuple[AbstractChains, Any]:
     def look(chains: AbstractChains) -> Any:
         return observe(chains.model, chains.fields())
 
-    def step(carry: tuple[AbstractChains, Any], i: Array) -> tuple[tuple[AbstractChains, Any], Any]:
+    def step(
+        carry: tuple[AbstractChains, Any], i: Array
+    ) -> tuple[tuple[AbstractChains, Any], Any]:
         chains, mean = carry
         chains = chains.advance(fold(seed, i), jnp.where(i == 0, burn, thin))
         seen = look(chains)
         if average:
-            return (chains, jax.tree.map(lambda m, new: m + (new - m) / (i + 1), mean, seen)), None
+            return (
+                chains,
+                jax.tree.map(lambda m, new: m + (new - m) / (i + 1), mean, seen),
+            ), None
         return (chains, None), seen
 
     def zeros(leaf: jax.ShapeDtypeStruct) -> Array:
@@ -87,7 +113,9 @@ def _record(
 
     start = jax.tree.map(zeros, jax.eval_shape(look, chains)) if average else None
     (chains, mean), seen = lax.scan(step, (chains, start), jnp.arange(draws))
-    return chains, mean if average else jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), seen)
+    return chains, mean if average else jax.tree.map(
+        lambda leaf: leaf.swapaxes(0, 1), seen
+    )
 
 
 class Sampler(Protocol):
@@ -101,7 +129,9 @@ class Sampler(Protocol):
     def dtype(self) -> str:
         """The precision of its fields."""
 
-    def start(self, model: AutoModel, fields: Array, free: Array | None) -> AbstractChains:
+    def start(
+        self, model: AutoModel, fields: Array, free: Array | None
+    ) -> AbstractChains:
         """Chains that begin at `fields`, shaped (chain, *sites), and change only where `free` is true."""
 
 
@@ -112,4 +142,6 @@ def whole_fields(model: AutoModel, fields: Array) -> Array:
 
 def sufficient_statistics(model: AutoModel, fields: Array) -> dict[str, Array]:
     """The observer that keeps each term's statistic."""
-    return OrderedDict(model.statistics(fields))  # JAX would sort the keys of a plain one
+    return OrderedDict(
+        model.statistics(fields)
+    )  # JAX would sort the keys of a plain one

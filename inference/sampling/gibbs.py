@@ -14,15 +14,20 @@ from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.sampling.blocks import Blocks
 from mixedstate.inference.sampling.chains import AbstractChains
-from mixedstate.inference.sampling.layout import AbstractLayout, Adjustment, Place, from_lanes, to_lanes
+from mixedstate.inference.sampling.layout import (
+    AbstractLayout,
+    Adjustment,
+    Place,
+    from_lanes,
+    to_lanes,
+)
 from mixedstate.inference.sampling.planes import Planes
 from mixedstate.model import AutoModel
-from mixedstate.module import Module
 from mixedstate.noise import Words
 from mixedstate.terms import EdgeTerm
 
 
-class Gibbs(Module):
+class Gibbs(eqx.Module):
     """Redraws all the sites of one colour at once, each from its conditional law.
 
     Args:
@@ -37,9 +42,13 @@ class Gibbs(Module):
 
     def __check_init__(self) -> None:
         if self.dtype not in ("float32", "float64") or not 0 <= self.relaxation < 1:
-            raise DataError(f"need dtype 'float32' or 'float64' and 0 ≤ relaxation < 1, not {self}")
+            raise DataError(
+                f"need dtype 'float32' or 'float64' and 0 ≤ relaxation < 1, not {self}"
+            )
 
-    def start(self, model: AutoModel, fields: Array, free: Array | None) -> "GibbsChains":
+    def start(
+        self, model: AutoModel, fields: Array, free: Array | None
+    ) -> "GibbsChains":
         """Chains that begin at `fields` and change only where `free` is true."""
         chains: GibbsChains = _start(self, model, fields, free)
         return chains
@@ -60,28 +69,53 @@ class GibbsChains(AbstractChains):
         return from_lanes(self.layout.read(), self.layout.shape)
 
     def sweep(
-        self, seed: Words, heat: Array | None = None, tilt: Array | None = None, place: Place | None = None
+        self,
+        seed: Words,
+        heat: Array | None = None,
+        tilt: Array | None = None,
+        place: Place | None = None,
     ) -> Self:
         """Update every free site once. `heat` and `tilt` hold one number a chain, as in `Adjustment`."""
         shape = self.layout.shape
-        heat, tilt = jax.tree.map(lambda a: to_lanes(a.reshape(-1, *[1] * len(shape)), shape, len(a)), (heat, tilt))
+        heat, tilt = jax.tree.map(
+            lambda a: to_lanes(a.reshape(-1, *[1] * len(shape)), shape, len(a)),
+            (heat, tilt),
+        )
         return dataclasses.replace(
-            self, layout=self.layout.sweep(seed, Adjustment(heat, tilt, self.relaxation, place or Place()))
+            self,
+            layout=self.layout.sweep(
+                seed, Adjustment(heat, tilt, self.relaxation, place or Place())
+            ),
         )
 
 
 @jax.jit
-def _start(engine: Gibbs, model: AutoModel, fields: Array, free: Array | None) -> GibbsChains:
+def _start(
+    engine: Gibbs, model: AutoModel, fields: Array, free: Array | None
+) -> GibbsChains:
     model, fields = cast(model, engine.dtype), fields.astype(engine.dtype)
     family, graph, chains = model.family, model.graph, len(fields)
     shape = fields.shape[1 : 1 + graph.ndim]
     if graph.mask is not None:
         fields = jax.numpy.where(family.per_event(graph.mask), fields, family.vacant)
         free = graph.mask[None] if free is None else free & graph.mask
-    fields, free = to_lanes(fields, shape, chains), None if free is None else to_lanes(free, shape, chains)
+    fields, free = (
+        to_lanes(fields, shape, chains),
+        None if free is None else to_lanes(free, shape, chains),
+    )
     natural = model.natural_parameters()
     if isinstance(graph, Lattice):
-        return GibbsChains(model, Planes.of(family, graph, shape, natural, fields, free), engine.relaxation)
+        return GibbsChains(
+            model,
+            Planes.of(family, graph, shape, natural, fields, free),
+            engine.relaxation,
+        )
     assert isinstance(graph, Graph)
-    symmetric = all(term.symmetric for term in model.terms if isinstance(term, EdgeTerm))
-    return GibbsChains(model, Blocks.of(family, graph, natural, symmetric, fields, free), engine.relaxation)
+    symmetric = all(
+        term.symmetric for term in model.terms if isinstance(term, EdgeTerm)
+    )
+    return GibbsChains(
+        model,
+        Blocks.of(family, graph, natural, symmetric, fields, free),
+        engine.relaxation,
+    )

@@ -21,7 +21,9 @@ def check_share(model: AutoModel, engine: Sampler, share: Numeric) -> None:
     if not isinstance(model.family, MixedState) or not isinstance(engine, Gibbs):
         raise ModelError("atom_share needs a MixedState family and the Gibbs engine")
     if not is_traced(share) and not 0 < share < 1:
-        raise DataError(f"the share of atoms must lie strictly between 0 and 1, not {share}")
+        raise DataError(
+            f"the share of atoms must lie strictly between 0 and 1, not {share}"
+        )
 
 
 class HeldChains(AbstractChains):
@@ -54,10 +56,14 @@ class HeldChains(AbstractChains):
         gibbs, mask = self.gibbs.sweep(seed, tilt=self.tilt), self.model.graph.mask
         atoms, dtype = _atoms(gibbs), self.tilt.dtype
         sites = atoms.shape[1] if mask is None else mask.sum().astype(dtype)
-        excess = atoms.sum(1).astype(dtype) - (atoms.shape[1] - sites) - self.share * sites
+        excess = (
+            atoms.sum(1).astype(dtype) - (atoms.shape[1] - sites) - self.share * sites
+        )
         # Half the sites that flipped is how many more would per unit of tilt, so this push would cancel
         # the excess in one sweep. Part of it acts at once, and a smaller part builds up.
-        push = jnp.clip(excess / ((atoms != self.atoms).sum(1).astype(dtype) / 2 + 2), -3, 3)
+        push = jnp.clip(
+            excess / ((atoms != self.atoms).sum(1).astype(dtype) / 2 + 2), -3, 3
+        )
         settled = self.settled + 0.1 * push
         return type(self)(gibbs, self.share, atoms, settled, settled + 0.4 * push)
 

@@ -49,14 +49,32 @@ def impute(
         `DataArray`, one with the same coordinates and a leading dimension "draw".
     """
     fields, given = check_fields(model, x, mask), as_numbers(x)
-    limits.require(at_least(1, draws, "draws") * given.size, 4 * limits.SITES, "values in all draws")
+    limits.require(
+        at_least(1, draws, "draws") * given.size,
+        4 * limits.SITES,
+        "values in all draws",
+    )
     model.require_integrable(fields.shape)
     filled = np.repeat(given[None], draws, axis=0)
     if (missing := fields.missing) is not None:
-        engine, flat = engine or OVER_RELAXED, filled.reshape(draws, *fields.values.shape)
+        engine, flat = (
+            engine or OVER_RELAXED,
+            filled.reshape(draws, *fields.values.shape),
+        )
         if engine.guarantee is Guarantee.EXACT:
-            run = Run(key, model, fields.values, missing, None, engine, (len(missing),), fields.shape)
-            flat[:, missing] = run.observe(None, draws, 1, whole_fields).values.swapaxes(0, 1)[:, missing]
+            run = Run(
+                key,
+                model,
+                fields.values,
+                missing,
+                None,
+                engine,
+                (len(missing),),
+                fields.shape,
+            )
+            flat[:, missing] = run.observe(
+                None, draws, 1, whole_fields
+            ).values.swapaxes(0, 1)[:, missing]
         else:
             gaps = Restriction.of(model, fields.values, missing).model()
             flat[:, missing] = _draw(key, gaps, draws, sweeps, engine)
@@ -65,11 +83,19 @@ def impute(
     return filled
 
 
-def _draw(key: Array, gaps: AutoModel, draws: int, sweeps: int | None, engine: Sampler) -> Host:
+def _draw(
+    key: Array, gaps: AutoModel, draws: int, sweeps: int | None, engine: Sampler
+) -> Host:
     assert gaps.shape is not None
-    count = draws if sweeps is not None else max(draws, 2, min(_LEAST_VALUES // gaps.shape[0], 1024))
+    count = (
+        draws
+        if sweeps is not None
+        else max(draws, 2, min(_LEAST_VALUES // gaps.shape[0], 1024))
+    )
     # The gaps inherit integrability from the whole model, so the run is built without that check.
-    chains, seed = _begin(Run(key, gaps, None, None, None, engine, (count,), gaps.shape))
+    chains, seed = _begin(
+        Run(key, gaps, None, None, None, engine, (count,), gaps.shape)
+    )
     if sweeps is not None:
         _, fields = _advance(chains, seed, at_least(0, sweeps, "sweeps"))
     else:
@@ -80,7 +106,9 @@ def _draw(key: Array, gaps: AutoModel, draws: int, sweeps: int | None, engine: S
             if _forgotten(gaps, earlier, fields):
                 break
             if (done := 2 * done) > MOST_SWEEPS:
-                raise ConvergenceError(f"the gaps had not settled after {done:,} sweeps; pass sweeps=")
+                raise ConvergenceError(
+                    f"the gaps had not settled after {done:,} sweeps; pass sweeps="
+                )
             earlier = fields
     require_finite(fields)
     return np.asarray(fields[:draws])
@@ -90,7 +118,9 @@ _begin = jax.jit(Run.begin)
 
 
 @jax.jit
-def _advance(chains: AbstractChains, seed: Words, sweeps: Array) -> tuple[AbstractChains, Array]:
+def _advance(
+    chains: AbstractChains, seed: Words, sweeps: Array
+) -> tuple[AbstractChains, Array]:
     chains = chains.advance(seed, sweeps)
     return chains, chains.fields()
 
@@ -101,7 +131,13 @@ def _forgotten(model: AutoModel, earlier: Array, later: Array) -> Array:
     verdicts = []
     for before, after in zip(*map(model.family.site_statistics, (earlier, later))):
         other = jnp.roll(after, 1, axis=0)
-        own, across, present = (jnp.abs(a - b).sum() for a, b in ((before, after), (before, other), (after, other)))
+        own, across, present = (
+            jnp.abs(a - b).sum()
+            for a, b in ((before, after), (before, other), (after, other))
+        )
         noise = 3 * jnp.sqrt(((before - after) ** 2 + (after - other) ** 2).sum())
-        verdicts.append((own >= 0.9 * across - noise) & (jnp.abs(across - present) <= 0.03 * present + noise))
+        verdicts.append(
+            (own >= 0.9 * across - noise)
+            & (jnp.abs(across - present) <= 0.03 * present + noise)
+        )
     return jnp.array(verdicts).all()

@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from mixedstate.arrays import Numeric, Shape
 from mixedstate.families.base import AbstractFamily
-from mixedstate.module import Module
 from mixedstate.noise import Noise, Words
 from mixedstate.terms import Matrix, apply
 
@@ -48,14 +47,16 @@ class Adjustment(NamedTuple):
     place: Place = Place()
 
 
-class AbstractLayout(Module):
+class AbstractLayout(eqx.Module):
     """A model's parameters, and a batch of fields, arranged colour by colour.
 
     Fields have axes (groups, *sites, lanes, *event). The chains lie along the lanes when there are
     enough of them to fill a vector register, and along the groups otherwise.
     """
 
-    if TYPE_CHECKING:  # read-only, so that a field, a constant or a property may supply each
+    if (
+        TYPE_CHECKING
+    ):  # read-only, so that a field, a constant or a property may supply each
 
         @property
         def family(self) -> AbstractFamily: ...
@@ -94,12 +95,18 @@ class AbstractLayout(Module):
         (heat, tilt, relaxation, _), theta = adjustment, []
         for u in range(len(family.names)):
             own = alpha.get(u, jnp.zeros((), dtype))
-            theta.append(own + (pull[u] if heat is None else heat * pull[u]) if u in pull else own)
+            theta.append(
+                own + (pull[u] if heat is None else heat * pull[u])
+                if u in pull
+                else own
+            )
         if tilt is not None:
             theta[family.index("s")] += tilt
         noise = Noise(seed, numbers, dtype)
         new = (
-            family.relax(noise, tuple(theta), old, relaxation)[1] if relaxation else family.sample(noise, tuple(theta))
+            family.relax(noise, tuple(theta), old, relaxation)[1]
+            if relaxation
+            else family.sample(noise, tuple(theta))
         )
         new = new.astype(dtype)
         return new if free is None else jnp.where(family.per_event(free), new, old)
@@ -126,9 +133,13 @@ def from_lanes(array: Array, sites: Shape) -> Array:
     return moved.reshape(-1, *moved.shape[2:])
 
 
-def site_numbers(shape: Shape, lines: Sequence[Array], extent: Shape, first_chain: Numeric) -> Array:
+def site_numbers(
+    shape: Shape, lines: Sequence[Array], extent: Shape, first_chain: Numeric
+) -> Array:
     """Each site's number in the whole run, with axes (groups, *sites, lanes), from its index along each axis."""
-    chains = numbered((shape[0], *[1] * len(lines), shape[-1])) + jnp.asarray(first_chain).astype(jnp.uint32)
+    chains = numbered((shape[0], *[1] * len(lines), shape[-1])) + jnp.asarray(
+        first_chain
+    ).astype(jnp.uint32)
     numbers: Array = chains * jnp.uint32(math.prod(extent))
     for axis, line in enumerate(lines):
         along = line.astype(jnp.uint32) * jnp.uint32(math.prod(extent[axis + 1 :]))
@@ -139,5 +150,8 @@ def site_numbers(shape: Shape, lines: Sequence[Array], extent: Shape, first_chai
 def numbered(shape: Shape) -> Array:
     """A different number for each entry, built from iotas so that it fuses with its consumer."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    steps = (lax.broadcasted_iota(jnp.uint32, shape, axis) * jnp.uint32(s) for axis, s in enumerate(strides))
+    steps = (
+        lax.broadcasted_iota(jnp.uint32, shape, axis) * jnp.uint32(s)
+        for axis, s in enumerate(strides)
+    )
     return jnp.asarray(sum(steps, jnp.uint32(0)))

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from jax import Array
 
 from mixedstate.arrays import Numeric
-from mixedstate.inference.sampling.chains import Observer, Sampler, sufficient_statistics, whole_fields
+from mixedstate.inference.sampling.chains import (
+    Observer,
+    Sampler,
+    sufficient_statistics,
+    whole_fields,
+)
 from mixedstate.inference.sampling.run import Run, Trace
 from mixedstate.inference.sampling.starts import Start
 from mixedstate.model import AutoModel
@@ -82,7 +87,9 @@ def trace(
         observe: A function of the model and a batch of fields; by default each term's statistic.
         average: Keep only the running mean over the draws, in constant memory.
     """
-    return Run.of(key, model, shape, chains, init, clamp, engine).observe(sweeps, draws, thin, observe, average)
+    return Run.of(key, model, shape, chains, init, clamp, engine).observe(
+        sweeps, draws, thin, observe, average
+    )
 
 
 def _nothing(model: AutoModel, fields: Array) -> None:

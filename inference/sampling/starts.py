@@ -20,7 +20,9 @@ _BAND = 32
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def initial_fields(seed: Words, model: AutoModel, shape: Shape, kind: Start, dtype: str) -> Array:
+def initial_fields(
+    seed: Words, model: AutoModel, shape: Shape, kind: Start, dtype: str
+) -> Array:
     """Fields of shape (chain, *sites): on the reference atom, continuous, or half of each.
 
     The halves alternate in bands. Flat fronts favour neither phase of a model that has two, so the
@@ -40,6 +42,10 @@ def initial_fields(seed: Words, model: AutoModel, shape: Shape, kind: Start, dty
     if kind == "half":
         axis = max(range(1, len(shape)), key=lambda a: (shape[a], a))
         bands = 2 * max(1, round(shape[axis] / (2 * _BAND)))
-        band = (jax.lax.broadcasted_iota(jnp.float32, shape, axis) + 0.5) * (bands / shape[axis])
-        return jnp.where(family.per_event(band.astype(jnp.int32) % 2 == 1), values, family.vacant)
+        band = (jax.lax.broadcasted_iota(jnp.float32, shape, axis) + 0.5) * (
+            bands / shape[axis]
+        )
+        return jnp.where(
+            family.per_event(band.astype(jnp.int32) % 2 == 1), values, family.vacant
+        )
     return values if kind == "continuous" else jnp.full_like(values, family.vacant)

@@ -34,13 +34,27 @@ class ParallelTempering:
 
     def __post_init__(self) -> None:
         if self.replicas < 2 or not 0 <= self.weakest < 1:
-            raise DataError(f"need replicas ≥ 2 and 0 ≤ weakest < 1, not {self.replicas} and {self.weakest}")
+            raise DataError(
+                f"need replicas ≥ 2 and 0 ≤ weakest < 1, not {self.replicas} and {self.weakest}"
+            )
 
-    def start(self, model: AutoModel, fields: Array, free: Array | None) -> "TemperedChains":
+    def start(
+        self, model: AutoModel, fields: Array, free: Array | None
+    ) -> "TemperedChains":
         """Chains whose replicas all begin at `fields`."""
-        free = free if free is None or len(free) == 1 else jnp.repeat(free, self.replicas, axis=0)
-        gibbs = Gibbs(self.dtype).start(model, jnp.repeat(fields, self.replicas, axis=0), free)
-        ladder = 1 - (1 - self.weakest) * jnp.linspace(0, 1, self.replicas, dtype=self.dtype) ** 1.5
+        free = (
+            free
+            if free is None or len(free) == 1
+            else jnp.repeat(free, self.replicas, axis=0)
+        )
+        gibbs = Gibbs(self.dtype).start(
+            model, jnp.repeat(fields, self.replicas, axis=0), free
+        )
+        ladder = (
+            1
+            - (1 - self.weakest)
+            * jnp.linspace(0, 1, self.replicas, dtype=self.dtype) ** 1.5
+        )
         holders = jnp.tile(jnp.arange(self.replicas), (len(fields), 1))
         return TemperedChains(gibbs, ladder, holders, jnp.int32(0))
 
@@ -62,13 +76,29 @@ class TemperedChains(AbstractChains):
         return self.gibbs.fields()[jnp.arange(chains) * replicas + self.holders[:, 0]]
 
     def sweep(self, seed: Words) -> Self:
-        gibbs = self.gibbs.sweep(fold(seed, 0), heat=self.ladder[jnp.argsort(self.holders)].ravel())
+        gibbs = self.gibbs.sweep(
+            fold(seed, 0), heat=self.ladder[jnp.argsort(self.holders)].ravel()
+        )
         gain = pair_log_density(self.model, gibbs.fields()).reshape(self.holders.shape)
-        gain, rungs = jnp.take_along_axis(gain, self.holders, 1), jnp.arange(len(self.ladder))
-        partner = jnp.clip(jnp.where(rungs % 2 == self.parity, rungs + 1, rungs - 1), 0, len(rungs) - 1)
-        chance = Noise(fold(seed, 1), numbered(gain.shape), gain.dtype).uniform()[:, jnp.minimum(rungs, partner)]
-        swap = jnp.log(chance) < (self.ladder - self.ladder[partner]) * (gain[:, partner] - gain)
-        return type(self)(gibbs, self.ladder, jnp.where(swap, self.holders[:, partner], self.holders), 1 - self.parity)
+        gain, rungs = (
+            jnp.take_along_axis(gain, self.holders, 1),
+            jnp.arange(len(self.ladder)),
+        )
+        partner = jnp.clip(
+            jnp.where(rungs % 2 == self.parity, rungs + 1, rungs - 1), 0, len(rungs) - 1
+        )
+        chance = Noise(fold(seed, 1), numbered(gain.shape), gain.dtype).uniform()[
+            :, jnp.minimum(rungs, partner)
+        ]
+        swap = jnp.log(chance) < (self.ladder - self.ladder[partner]) * (
+            gain[:, partner] - gain
+        )
+        return type(self)(
+            gibbs,
+            self.ladder,
+            jnp.where(swap, self.holders[:, partner], self.holders),
+            1 - self.parity,
+        )
 
 
 def pair_log_density(model: AutoModel, fields: Array) -> Array:

@@ -9,7 +9,9 @@ import typer
 from mixedstate.cli import demo, fields, fitting, recognition, runtime, segmentation
 from mixedstate.errors import MixedStateError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 for _command in (
     demo.demo,
     fitting.fit,
@@ -34,7 +36,10 @@ def _version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+        bool,
+        typer.Option(
+            "--version", callback=_version, is_eager=True, help="Show the version."
+        ),
     ] = False,
 ) -> None:
     """Mixed-state Markov random fields: fit and simulate them, and analyse motion in video.
@@ -50,5 +55,9 @@ def main() -> None:
         app(prog_name="mixedstate")
     except (MixedStateError, OSError, MemoryError) as error:
         named = isinstance(error, OSError) and error.filename
-        runtime.complain(f"{error.filename}: {error.strerror}" if named else str(error) or "out of memory")  # type: ignore[union-attr]
+        runtime.complain(
+            f"{error.filename}: {error.strerror}"
+            if named
+            else str(error) or "out of memory"
+        )  # type: ignore[union-attr]
         sys.exit(1)

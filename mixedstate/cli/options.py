@@ -19,32 +19,69 @@ class PresetName(enum.StrEnum):
 
 
 Clips = Annotated[
-    list[str], typer.Argument(metavar="CLIP...", help="Videos, stacks, folders or globs of frames, or two stills.")
+    list[str],
+    typer.Argument(
+        metavar="CLIP...",
+        help="Videos, stacks, folders or globs of frames, or two stills.",
+    ),
 ]
 Downscale = Annotated[int, Option(min=1, help="Reduce frames this many times.")]
-Roi = Annotated[str | None, Option(metavar="LEFT,TOP,WIDTH,HEIGHT", help="Use only this rectangle.")]
+Roi = Annotated[
+    str | None, Option(metavar="LEFT,TOP,WIDTH,HEIGHT", help="Use only this rectangle.")
+]
 Start = Annotated[int, Option(min=0, help="The first frame to use.")]
 Stop = Annotated[int | None, Option(min=1, help="The frame to stop before.")]
 Stride = Annotated[int, Option(min=1, help="Use every this many frames.")]
-Mask = Annotated[str | None, Option(metavar="IMAGE", help="Use only the pixels that are bright in this picture.")]
-Preset = Annotated[PresetName, Option(help="The method that measures best, or the paper's.")]
-Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]
-Json = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
-Plot = Annotated[Path | None, Option(metavar="FIGURE", help="Save a figure: .png, .pdf or .svg.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace results that already exist.")]
-Results = Annotated[
-    Path | None, Option(metavar="FILE.jsonl", help="Append each file's result here; a rerun skips those done.")
+Mask = Annotated[
+    str | None,
+    Option(
+        metavar="IMAGE", help="Use only the pixels that are bright in this picture."
+    ),
 ]
-Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
-Variable = Annotated[str | None, Option(help="Which array of an .npz, NetCDF or HDF5 file.")]
-Header = Annotated[bool | None, Option("--header/--no-header", help="Whether a CSV's first row of numbers is labels.")]
+Preset = Annotated[
+    PresetName, Option(help="The method that measures best, or the paper's.")
+]
+Seed = Annotated[
+    int, Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
+Plot = Annotated[
+    Path | None, Option(metavar="FIGURE", help="Save a figure: .png, .pdf or .svg.")
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace results that already exist.")
+]
+Results = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE.jsonl",
+        help="Append each file's result here; a rerun skips those done.",
+    ),
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+]
+Variable = Annotated[
+    str | None, Option(help="Which array of an .npz, NetCDF or HDF5 file.")
+]
+Header = Annotated[
+    bool | None,
+    Option(
+        "--header/--no-header", help="Whether a CSV's first row of numbers is labels."
+    ),
+]
 
 
 def whole_numbers(text: str, option: str, count: int | None = None) -> tuple[int, ...]:
     """Numbers separated by commas or by x."""
     parts = text.lower().replace("x", ",").replace("×", ",").split(",")
-    if not all(part.strip().isdecimal() for part in parts) or count not in (None, len(parts)):
-        raise typer.BadParameter(f"needs {count or 'some'} whole numbers, not {text!r}", param_hint=option)
+    if not all(part.strip().isdecimal() for part in parts) or count not in (
+        None,
+        len(parts),
+    ):
+        raise typer.BadParameter(
+            f"needs {count or 'some'} whole numbers, not {text!r}", param_hint=option
+        )
     return tuple(map(int, parts))
 
 
@@ -66,4 +103,12 @@ def selection(
     from mixedstate.io.selection import Selection
 
     region = None if roi is None else whole_numbers(roi, "--roi", 4)
-    return Selection(downscale, region, start, stop, stride, mask and str(Path(mask).absolute()), variable)  # type: ignore[arg-type]
+    return Selection(
+        downscale,
+        region,
+        start,
+        stop,
+        stride,
+        mask and str(Path(mask).absolute()),
+        variable,
+    )  # type: ignore[arg-type]

@@ -14,12 +14,19 @@ from mixedstate.errors import DataError
 _FIGURES = (".png", ".pdf", ".svg", ".jpg")
 
 
-def claim(inputs: Sequence[Any], overwrite: bool, *files: Path | None, figure: Path | None = None) -> None:
+def claim(
+    inputs: Sequence[Any],
+    overwrite: bool,
+    *files: Path | None,
+    figure: Path | None = None,
+) -> None:
     """Refuse outputs that are inputs, that repeat, or that may not be written."""
     from mixedstate.io.files import check_output
 
     if figure is not None and figure.suffix.lower() not in _FIGURES:
-        raise DataError(f"{figure}: a figure's name ends in one of {', '.join(_FIGURES)}")
+        raise DataError(
+            f"{figure}: a figure's name ends in one of {', '.join(_FIGURES)}"
+        )
     paths = [path for path in (*files, figure) if path is not None]
     for n, path in enumerate(paths):
         check_output(path, overwrite, inputs)
@@ -34,14 +41,27 @@ class ResultFolder:
     wait in a hidden folder, and take their place only if the block succeeds.
     """
 
-    def __init__(self, folder: Path, pattern: str, inputs: Sequence[Any], overwrite: bool) -> None:
+    def __init__(
+        self, folder: Path, pattern: str, inputs: Sequence[Any], overwrite: bool
+    ) -> None:
         from mixedstate.io.files import members
         from mixedstate.io.images import STILLS
 
-        frames = [file for path in inputs for file in members(path) if file.suffix.lower() in STILLS]
-        if len(frames) > 2 and folder.resolve() in {file.resolve().parent for file in frames}:
-            raise DataError(f"{folder}: this holds the input frames; choose another folder for the results")
-        self._earlier = [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]
+        frames = [
+            file
+            for path in inputs
+            for file in members(path)
+            if file.suffix.lower() in STILLS
+        ]
+        if len(frames) > 2 and folder.resolve() in {
+            file.resolve().parent for file in frames
+        }:
+            raise DataError(
+                f"{folder}: this holds the input frames; choose another folder for the results"
+            )
+        self._earlier = [
+            path for path in folder.glob("*") if re.fullmatch(pattern, path.name)
+        ]
         for path in self._earlier:
             claim(inputs, overwrite, path)
         self._folder = self._target = folder
@@ -68,7 +88,9 @@ class ResultFolder:
 
 
 @contextlib.contextmanager
-def figure(path: Path, rows: int, columns: int, size: tuple[float, float] = (4.2, 3.2)) -> Iterator[Any]:
+def figure(
+    path: Path, rows: int, columns: int, size: tuple[float, float] = (4.2, 3.2)
+) -> Iterator[Any]:
     """A flat array of axes, saved to a claimed path when the block ends."""
     from matplotlib.figure import Figure
 
@@ -90,7 +112,9 @@ def draw_fit(axes: Any, frame: Any, field: Any, model: Any, seed: int) -> None:
     if frame is not None:
         plot.overlay(frame, np.full(frame.shape, -1), axes[0]).set_title("Frame")
     share = float(np.clip(np.mean(field[np.isfinite(field)] == 0), 0.001, 0.999))
-    simulated = inference.sample(jax.random.key(seed), model, field.shape, sweeps=200, atom_share=share)
+    simulated = inference.sample(
+        jax.random.key(seed), model, field.shape, sweeps=200, atom_share=share
+    )
     plot.comparison(field, simulated, [axes[-3], axes[-1]])
     axes[-3].set_title("Data" if frame is None else "Motion map (black: still)")
     plot.histogram(field, model, axes[-2]).set_title("Histogram and fitted law")

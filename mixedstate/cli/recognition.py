@@ -15,7 +15,9 @@ _RECOGNIZER = Path("recognizer.json")
 
 def train(
     folder: Annotated[Path, Argument(help="One subfolder of clips for each class.")],
-    output: Annotated[Path, Option("--output", "-o", help="Where to save the recogniser.")] = _RECOGNIZER,
+    output: Annotated[
+        Path, Option("--output", "-o", help="Where to save the recogniser.")
+    ] = _RECOGNIZER,
     preset: options.Preset = PresetName.default,
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
@@ -38,24 +40,41 @@ def train(
 
     classes = labelled_clips(folder)
     outputs.claim(runtime.flattened(classes, mask, results), overwrite, output)
-    job = motion_texture.DescribeJob(options.selection(downscale, roi, start, stop, stride, mask), preset.value, seed)
-    records = list(runtime.each_file(job, list(classes), results, scheduler, fail=False))
+    job = motion_texture.DescribeJob(
+        options.selection(downscale, roi, start, stop, stride, mask), preset.value, seed
+    )
+    records = list(
+        runtime.each_file(job, list(classes), results, scheduler, fail=False)
+    )
     usable = [record for record in records if "error" not in record]
     names = [classes[record["file"]] for record in usable]
     if lost := sorted(set(classes.values()) - set(names)):
         raise DataError(f"{folder / lost[0]}: none of the class's clips could be used")
     recognizer = motion_texture.Recognizer(preset.value, downscale=downscale, seed=seed)
-    recognizer.fit(map(motion_texture.Described.from_record, usable), names).save(output, overwrite=overwrite)
-    runtime.show(Table({"class": sorted(set(names)), "clips": [names.count(name) for name in sorted(set(names))]}))
+    recognizer.fit(map(motion_texture.Described.from_record, usable), names).save(
+        output, overwrite=overwrite
+    )
+    runtime.show(
+        Table(
+            {
+                "class": sorted(set(names)),
+                "clips": [names.count(name) for name in sorted(set(names))],
+            }
+        )
+    )
     runtime.tell(f"Saved {output}")
     raise typer.Exit(int(len(usable) < len(records)))
 
 
 def recognize(
-    recognizer: Annotated[Path, Argument(metavar="RECOGNIZER.json", help="What `train` saved.")],
+    recognizer: Annotated[
+        Path, Argument(metavar="RECOGNIZER.json", help="What `train` saved.")
+    ],
     paths: options.Clips,
     json: options.Json = False,
-    top: Annotated[int, Option(min=1, help="How many classes to list in the table.")] = 3,
+    top: Annotated[
+        int, Option(min=1, help="How many classes to list in the table.")
+    ] = 3,
     roi: options.Roi = None,
     mask: options.Mask = None,
     start: options.Start = 0,
@@ -72,24 +91,42 @@ def recognize(
     from mixedstate.models import motion_texture
 
     trained = motion_texture.Recognizer.load(recognizer)
-    selection = options.selection(trained.settings_["downscale"], roi, start, stop, trained.settings_["stride"], mask)
+    selection = options.selection(
+        trained.settings_["downscale"],
+        roi,
+        start,
+        stop,
+        trained.settings_["stride"],
+        mask,
+    )
     for record in runtime.each_file(
-        motion_texture.RecognizeJob(trained, selection), as_clips(paths), results, scheduler
+        motion_texture.RecognizeJob(trained, selection),
+        as_clips(paths),
+        results,
+        scheduler,
     ):
         if json:
             runtime.show(record, as_json=True)
         elif "error" not in record:
             answer = "none of these" if record["class"] is None else record["class"]
-            columns = {key: [entry[key] for entry in record["ranking"][:top]] for key in ("class", "distance")}
+            columns = {
+                key: [entry[key] for entry in record["ranking"][:top]]
+                for key in ("class", "distance")
+            }
             runtime.show(Table(dict(columns), f"{record['file']}: {answer}"))
 
 
 def changes(
     paths: options.Clips,
     json: options.Json = False,
-    csv: Annotated[Path | None, Option(metavar="FILE.csv", help="Save every pair's distances and score.")] = None,
+    csv: Annotated[
+        Path | None,
+        Option(metavar="FILE.csv", help="Save every pair's distances and score."),
+    ] = None,
     plot: options.Plot = None,
-    sensitivity: Annotated[float, Option(min=0.01, help="Above 1 finds more changes, and more false ones.")] = 1.0,
+    sensitivity: Annotated[
+        float, Option(min=0.01, help="Above 1 finds more changes, and more false ones.")
+    ] = 1.0,
     preset: options.Preset = PresetName.default,
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
@@ -111,13 +148,19 @@ def changes(
     from mixedstate.io.selection import as_clips
     from mixedstate.models import motion_texture
 
-    clips, selection = as_clips(paths), options.selection(downscale, roi, start, stop, stride, mask)
+    clips, selection = (
+        as_clips(paths),
+        options.selection(downscale, roi, start, stop, stride, mask),
+    )
     outputs.claim(runtime.flattened(clips, mask), overwrite, csv, figure=plot)
     if len(clips) > 1 or results or scheduler:
         if csv or plot:
             raise typer.BadParameter("--csv and --plot need one file")
         for record in runtime.each_file(
-            motion_texture.ChangesJob(selection, preset.value, sensitivity, seed), clips, results, scheduler
+            motion_texture.ChangesJob(selection, preset.value, sensitivity, seed),
+            clips,
+            results,
+            scheduler,
         ):
             runtime.show(record, as_json=True)
         return
@@ -131,10 +174,16 @@ def changes(
                 found.readings.append(reading)
             if reading.change and not json:
                 runtime.show(
-                    f"change at frame {reading.frame}" + ("" if reading.time is None else f", {reading.time:.3f} s")
+                    f"change at frame {reading.frame}"
+                    + ("" if reading.time is None else f", {reading.time:.3f} s")
                 )
     if json or not found.frames:
-        runtime.show({"file": frames.name, "frames": found.frames, "times": found.times} if json else "no change", json)
+        runtime.show(
+            {"file": frames.name, "frames": found.frames, "times": found.times}
+            if json
+            else "no change",
+            json,
+        )
     if csv:
         write_text(csv, found.to_table().to_csv(), overwrite=overwrite)
     if plot:

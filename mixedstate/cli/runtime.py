@@ -28,11 +28,19 @@ def set_up() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and our matrices are small
+    os.environ.setdefault(
+        "OPENBLAS_NUM_THREADS", "1"
+    )  # its idle threads spin, and our matrices are small
     folder = platformdirs.user_cache_path("mixedstate") / "compiled"
     with contextlib.suppress(OSError):  # a cache that cannot be used only costs time
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        entries, total = sorted((-e.stat().st_mtime, e.stat().st_size, e.path) for e in os.scandir(folder)), 0
+        entries, total = (
+            sorted(
+                (-e.stat().st_mtime, e.stat().st_size, e.path)
+                for e in os.scandir(folder)
+            ),
+            0,
+        )
         for _, size, path in entries:
             if (total := total + size) > _CACHE_BYTES:
                 os.remove(path)
@@ -47,7 +55,10 @@ def complain(message: str, kind: str = "error") -> None:
 
 def tell(message: str) -> None:
     """A message on standard error, with any control characters in file names made visible."""
-    print("".join(c if c.isprintable() else repr(c)[1:-1] for c in message), file=sys.stderr)
+    print(
+        "".join(c if c.isprintable() else repr(c)[1:-1] for c in message),
+        file=sys.stderr,
+    )
 
 
 def show(result: object, as_json: bool = False) -> None:
@@ -58,7 +69,9 @@ def show(result: object, as_json: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+def progress(
+    description: str, total: int | None = None
+) -> Iterator[Callable[[], None]]:
     """A function that counts one unit of work. The bar appears only on a terminal."""
     if not sys.stderr.isatty():
         yield lambda: None
@@ -96,14 +109,20 @@ def counted(frames: "Frames") -> Iterator["Frames"]:
 
 
 def each_file(
-    job: "Job", clips: Sequence[Any], results: Path | None, scheduler: str | None, fail: bool = True
+    job: "Job",
+    clips: Sequence[Any],
+    results: Path | None,
+    scheduler: str | None,
+    fail: bool = True,
 ) -> Iterator["Record"]:
     """The record of each clip. Failures are reported as they come, and end in status 1 if `fail`."""
     from mixedstate.io.batch import process
 
     if not isinstance(clips[0], str):  # the stills of one clip
         if results or scheduler:
-            raise typer.BadParameter("with --results or --scheduler, give stills as a folder or a quoted glob")
+            raise typer.BadParameter(
+                "with --results or --scheduler, give stills as a folder or a quoted glob"
+            )
         yield {"file": clips[0][0], **job(clips[0])}
         return
     failures = 0
@@ -126,11 +145,18 @@ def _cluster(address: str | None) -> Any:
 
         return Client(address, timeout=10, set_as_default=False)
     except ImportError as error:
-        raise DataError("--scheduler needs the dask extra: pip install '.[dask]'") from error
+        raise DataError(
+            "--scheduler needs the dask extra: pip install '.[dask]'"
+        ) from error
     except (OSError, ValueError) as error:
         raise DataError(f"{address}: no Dask scheduler answers there") from error
 
 
 def flattened(clips: Iterable[Any], *others: object) -> list[Any]:
     """Every input path of a command."""
-    return [path for clip in (*clips, *others) if clip for path in (clip if isinstance(clip, list) else [clip])]
+    return [
+        path
+        for clip in (*clips, *others)
+        if clip
+        for path in (clip if isinstance(clip, list) else [clip])
+    ]

@@ -15,8 +15,12 @@ if TYPE_CHECKING:
     from mixedstate.io.frames import Frames
     from mixedstate.models.motion_texture.segmentation import Segmented
 
-Folder = Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where to write the results.")]
-Count = Annotated[str, Option("-n", "--count", metavar="N|auto", help="How many regions.")]
+Folder = Annotated[
+    Path, Option("--output", "-o", metavar="FOLDER", help="Where to write the results.")
+]
+Count = Annotated[
+    str, Option("-n", "--count", metavar="N|auto", help="How many regions.")
+]
 
 
 def _one_clip(paths: list[str]) -> Any:
@@ -32,10 +36,16 @@ def segment(
     paths: options.Clips,
     count: Count = "auto",
     output: Folder = Path("segments"),
-    model: Annotated[list[Path] | None, Option(metavar="MODEL.json", help="A known class; repeat it for each.")] = None,
-    history: Annotated[bool, Option("--history", help="Also find the changes within each region.")] = False,
+    model: Annotated[
+        list[Path] | None,
+        Option(metavar="MODEL.json", help="A known class; repeat it for each."),
+    ] = None,
+    history: Annotated[
+        bool, Option("--history", help="Also find the changes within each region.")
+    ] = False,
     recognizer: Annotated[
-        Path | None, Option(metavar="RECOGNIZER.json", help="Also name each region over time.")
+        Path | None,
+        Option(metavar="RECOGNIZER.json", help="Also name each region over time."),
     ] = None,
     preset: options.Preset = PresetName.default,
     downscale: options.Downscale = 1,
@@ -56,16 +66,23 @@ def segment(
     from mixedstate.io import files, images
     from mixedstate.models import motion_texture
     from mixedstate.models.motion_texture import fitting, segmentation, space_time
-    from mixedstate.models.pairs import pairs_of
+    from mixedstate.models.video.pairs import pairs_of
 
     source, measure = _one_clip(paths), motion_texture.Measurement()
     clip = options.selection(downscale, roi, start, stop, stride).frames(source)
-    settings, known = fitting.settings_of(clip, measure), [io.load(path) for path in model or ()]
+    settings, known = (
+        fitting.settings_of(clip, measure),
+        [io.load(path) for path in model or ()],
+    )
     for path in model or ():
-        fitting.require_same_settings(io.load_measurement(path), settings, f"{path} and {clip.name}")
+        fitting.require_same_settings(
+            io.load_measurement(path), settings, f"{path} and {clip.name}"
+        )
     namer = recognizer and motion_texture.Recognizer.load(recognizer)
     pattern = r"labels_\d+\.png|region_\d+\.json|overlay\.mp4|history\.csv"
-    results = outputs.ResultFolder(output, pattern, runtime.flattened([source], recognizer, model), overwrite)
+    results = outputs.ResultFolder(
+        output, pattern, runtime.flattened([source], recognizer, model), overwrite
+    )
     totals = np.zeros((2, 256))
 
     def written(steps: Iterator["Segmented"]) -> Iterator["Segmented"]:
@@ -77,29 +94,53 @@ def segment(
                     io.video_writer(results.path("overlay.mp4"), rate, overwrite=True)
                 )
                 append(images.overlay(step.pair.first, step.labels))
-                io.write_labels(results.path(f"labels_{step.pair.frame:05}.png"), step.labels, overwrite=True)
-                totals[:] += segmentation.region_totals(step.labels, measure(step.pair), 256)
+                io.write_labels(
+                    results.path(f"labels_{step.pair.frame:05}.png"),
+                    step.labels,
+                    overwrite=True,
+                )
+                totals[:] += segmentation.region_totals(
+                    step.labels, measure(step.pair), 256
+                )
                 yield step
 
     def maps(frames: "Frames") -> Iterator[tuple[Any, Any]]:
         for pair in pairs_of(frames):
             if not pair.repeated:
-                yield measure(pair), images.read_labels(results.path(f"labels_{pair.frame:05}.png"))
+                yield (
+                    measure(pair),
+                    images.read_labels(results.path(f"labels_{pair.frame:05}.png")),
+                )
 
     with results, runtime.counted(clip) as frames, files.naming(clip.name):
         n_textures: Any = options.count_or_auto(count, "--count")
         steps = written(
-            motion_texture.segment_pairs(frames, n_textures, preset=preset.value, models=known or None, seed=seed)
+            motion_texture.segment_pairs(
+                frames, n_textures, preset=preset.value, models=known or None, seed=seed
+            )
         )
-        story = space_time.history_of(clip, steps, namer or None, preset.value, seed) if history or namer else None
+        story = (
+            space_time.history_of(clip, steps, namer or None, preset.value, seed)
+            if history or namer
+            else None
+        )
         for _ in steps:
             pass
         sizes, zeros = totals[:, : np.flatnonzero(totals[0])[-1] + 1]
-        for label, fitted in enumerate(segmentation.region_models(lambda: maps(frames), len(sizes))):
+        for label, fitted in enumerate(
+            segmentation.region_models(lambda: maps(frames), len(sizes))
+        ):
             if fitted is not None:
-                io.save(results.path(f"region_{label}.json"), fitted, measurement=settings, overwrite=True)
+                io.save(
+                    results.path(f"region_{label}.json"),
+                    fitted,
+                    measurement=settings,
+                    overwrite=True,
+                )
         if story is not None:
-            files.write_text(results.path("history.csv"), story.to_table().to_csv(), overwrite=True)
+            files.write_text(
+                results.path("history.csv"), story.to_table().to_csv(), overwrite=True
+            )
     runtime.show(segmentation.region_table(sizes, zeros))
     if story is not None:
         runtime.show(story)
@@ -128,20 +169,38 @@ def layers(
     source = _one_clip(paths)
     clip = options.selection(downscale, roi, start, stop, stride).frames(source)
     results = outputs.ResultFolder(
-        output, r"labels_\d+\.png|flow_\d+\.flo|layers\.png", runtime.flattened([source]), overwrite
+        output,
+        r"labels_\d+\.png|flow_\d+\.flo|layers\.png",
+        runtime.flattened([source]),
+        overwrite,
     )
     n_clusters: Any = options.count_or_auto(count, "--count")
     with results, runtime.counted(clip) as frames:
         for number, found in zip(
-            clip.numbers, ms.models.motion_clusters.stream(frames, n_clusters, preset=preset.value, seed=seed)
+            clip.numbers,
+            ms.models.motion_clusters.stream(
+                frames, n_clusters, preset=preset.value, seed=seed
+            ),
         ):
-            ms.io.write_labels(results.path(f"labels_{number:05}.png"), found.labels[0], overwrite=True)
-            ms.io.write_flo(results.path(f"flow_{number:05}.flo"), found.flow[0], overwrite=True)
-            table = ms.Table({k: v for k, v in found.to_table().columns.items() if k != "pair"}, f"Frame {number}")
+            ms.io.write_labels(
+                results.path(f"labels_{number:05}.png"), found.labels[0], overwrite=True
+            )
+            ms.io.write_flo(
+                results.path(f"flow_{number:05}.flo"), found.flow[0], overwrite=True
+            )
+            table = ms.Table(
+                {k: v for k, v in found.to_table().columns.items() if k != "pair"},
+                f"Frame {number}",
+            )
             runtime.show(
-                {"frame": number, "clusters": table.rows(), "motions": found.motions[0]} if json else table, json
+                {"frame": number, "clusters": table.rows(), "motions": found.motions[0]}
+                if json
+                else table,
+                json,
             )
             if number == clip.numbers[0]:
                 with outputs.figure(results.path("layers.png"), 1, 2, (6, 4.2)) as axes:
-                    ms.plot.overlay(next(iter(clip)), found.labels[0], axes[0]).set_title(f"Layers in frame {number}")
+                    ms.plot.overlay(
+                        next(iter(clip)), found.labels[0], axes[0]
+                    ).set_title(f"Layers in frame {number}")
                     ms.plot.flow(found.flow[0], axes[1]).set_title("Flow")

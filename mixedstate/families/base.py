@@ -13,19 +13,16 @@ from jax import Array
 
 from mixedstate.arrays import Components, Numeric, Shape, as_float
 from mixedstate.errors import ModelError
-from mixedstate.module import Module
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
 
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
-
-Pair = tuple[str, str]
+StatisticPair = tuple[str, str]
 Interval = tuple[float, float]
 REAL_LINE: Interval = (-math.inf, math.inf)
 NON_POSITIVE: Interval = (-math.inf, 0.0)
 
 
-class AbstractFamily(Module):
+class AbstractFamily(eqx.Module):
     """A law with density exp(θ·S(x) − Ψ(θ)) relative to a base measure.
 
     Statistics and parameters are tuples with one array per component, and every method acts
@@ -41,7 +38,9 @@ class AbstractFamily(Module):
         vacant: A value whose statistics are all zero, which absent sites hold.
     """
 
-    if TYPE_CHECKING:  # read-only, so that a field, a constant or a property may supply each
+    if (
+        TYPE_CHECKING
+    ):  # read-only, so that a field, a constant or a property may supply each
 
         @property
         def names(self) -> tuple[str, ...]: ...
@@ -85,7 +84,9 @@ class AbstractFamily(Module):
     def sample(self, noise: Noise, theta: Components) -> Array:
         """One draw for each site of `noise`."""
 
-    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
+    def relax(
+        self, noise: Noise, theta: Components, x: Array, strength: float
+    ) -> tuple[Array, Array]:
         """A fresh draw, and a move from x that keeps the law but lands on the far side of its mean.
 
         Such moves cross smooth fields much faster than fresh draws do. Defining one is optional.
@@ -97,18 +98,29 @@ class AbstractFamily(Module):
         """log k(x), the part of the log density that has no parameter."""
         return 0.0
 
-    def conditions(self, joint: "Couplings") -> "list[Condition] | None":
+    def conditions(self, joint: Couplings) -> list[Condition] | None:
         """Conditions that together make a joint density integrable, or None if none is known."""
         return None
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         """The pairs of statistics that a default model couples, and the range allowed for each."""
         return dict.fromkeys(((name, name) for name in self.indicators), REAL_LINE)
+
+    def squares(self) -> dict[str, StatisticPair]:
+        """For a law that is Gaussian in some statistics, how the others are made.
+
+        Each entry names a statistic, and the two of which it is minus the product.
+        Fits then centre the data, and least squares can fit the law.
+        """
+        return {}
 
     def typical(self) -> tuple[float, ...]:
         """A valid parameter for values of about unit size, where fits start."""
         degrees = self.degrees or (1,) * len(self.names)
-        return tuple(1 / d if name in self.positive else 0.0 for name, d in zip(self.names, degrees))
+        return tuple(
+            1 / d if name in self.positive else 0.0
+            for name, d in zip(self.names, degrees)
+        )
 
     def unit_shift(self, log_unit: float) -> tuple[float, ...]:
         """What θ gains, besides its powers of the unit, when x is divided by a unit."""
@@ -117,7 +129,9 @@ class AbstractFamily(Module):
     def index(self, name: str) -> int:
         """The position of a statistic."""
         if name not in self.names:
-            raise ModelError(f"{type(self).__name__} has no statistic {name!r}; it has {list(self.names)}")
+            raise ModelError(
+                f"{type(self).__name__} has no statistic {name!r}; it has {list(self.names)}"
+            )
         return self.names.index(name)
 
     def site_statistics(self, x: Array) -> Components:
@@ -154,7 +168,11 @@ class AbstractFamily(Module):
     def fisher(self, theta: Components) -> tuple[Components, ...]:
         """Cov[S] = ∇²Ψ, as a tuple of rows."""
         size = range(len(theta))
-        upper = {(u, v): _partial(_partial(self.log_normalizer, u), v)(theta) for u in size for v in size[u:]}
+        upper = {
+            (u, v): _partial(_partial(self.log_normalizer, u), v)(theta)
+            for u in size
+            for v in size[u:]
+        }
         return tuple(tuple(upper[min(u, v), max(u, v)] for v in size) for u in size)
 
 
@@ -201,13 +219,17 @@ class AbstractContinuous(AbstractFamily):
         return x if low is None and high is None else jnp.clip(x, low, high)
 
 
-def _partial(function: Callable[[Components], Array], u: int) -> Callable[[Components], Array]:
+def _partial(
+    function: Callable[[Components], Array], u: int
+) -> Callable[[Components], Array]:
     """The elementwise derivative in one component. Forward mode keeps scalar components scalar."""
 
     def derivative(theta: Components) -> Array:
         at = as_float(theta[u])
         slope: Array = jax.jvp(
-            lambda value: function((*theta[:u], value, *theta[u + 1 :])), (at,), (jnp.ones_like(at),)
+            lambda value: function((*theta[:u], value, *theta[u + 1 :])),
+            (at,),
+            (jnp.ones_like(at),),
         )[1]
         return slope
 

@@ -1,19 +1,21 @@
 """The beta family."""
 
 import itertools
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from mixedstate.arrays import Components
-from mixedstate.families.base import NON_POSITIVE, AbstractContinuous, Interval, Pair
+from mixedstate.families.base import (
+    NON_POSITIVE,
+    AbstractContinuous,
+    Interval,
+    StatisticPair,
+)
 from mixedstate.families.gamma import gamma_variate, log_gamma
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 
 class Beta(AbstractContinuous):
@@ -38,11 +40,16 @@ class Beta(AbstractContinuous):
         return log_gamma(p) + log_gamma(q) - log_gamma(p + q)
 
     def sample(self, noise: Noise, theta: Components) -> Array:
-        first, second = (gamma_variate(noise, shape) + float(np.finfo(noise.dtype).tiny) for shape in theta)
+        first, second = (
+            gamma_variate(noise, shape) + float(np.finfo(noise.dtype).tiny)
+            for shape in theta
+        )
         return self.inside(first / (first + second))
 
-    def couplings(self) -> dict[Pair, Interval]:
-        return dict.fromkeys(itertools.combinations_with_replacement(self.names, 2), NON_POSITIVE)
+    def couplings(self) -> dict[StatisticPair, Interval]:
+        return dict.fromkeys(
+            itertools.combinations_with_replacement(self.names, 2), NON_POSITIVE
+        )
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return joint.positive(*self.names) + joint.repulsive(*self.names)

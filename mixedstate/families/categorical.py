@@ -12,10 +12,8 @@ from mixedstate import limits
 from mixedstate.arrays import Components, Numeric, as_float, namespace
 from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractFamily
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 
 class AbstractFinite(AbstractFamily):
@@ -40,7 +38,9 @@ class AbstractFinite(AbstractFamily):
         return self.names
 
     def statistics(self, x: Array) -> Components:
-        return tuple((x == self.label_of(u)).astype(x.dtype) for u in range(len(self.names)))
+        return tuple(
+            (x == self.label_of(u)).astype(x.dtype) for u in range(len(self.names))
+        )
 
     def logits(self, theta: Components) -> list[Array]:
         """The unnormalised log probability of each label."""
@@ -69,7 +69,10 @@ class AbstractFinite(AbstractFamily):
 
     def fisher(self, theta: Components) -> tuple[Components, ...]:
         mean = self.mean(theta)
-        return tuple(tuple(p * ((u == v) - q) for v, q in enumerate(mean)) for u, p in enumerate(mean))
+        return tuple(
+            tuple(p * ((u == v) - q) for v, q in enumerate(mean))
+            for u, p in enumerate(mean)
+        )
 
     def log_prob(self, x: Numeric, theta: Components) -> Array:
         chosen: Numeric = -jnp.inf
@@ -89,7 +92,7 @@ class AbstractFinite(AbstractFamily):
             label = label + (below < level)
         return label
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return []
 
     def output(self, x: Array) -> Array:
@@ -103,7 +106,9 @@ class Categorical(AbstractFinite):
 
     def __check_init__(self) -> None:
         if self.n_labels < 1:
-            raise ModelError(f"a categorical family needs at least one label, not {self.n_labels}")
+            raise ModelError(
+                f"a categorical family needs at least one label, not {self.n_labels}"
+            )
         limits.require(self.n_labels, limits.LABELS, "labels")
 
     @property

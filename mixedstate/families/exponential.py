@@ -1,17 +1,19 @@
 """The exponential family."""
 
 import math
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array
 
 from mixedstate.arrays import Components
-from mixedstate.families.base import NON_POSITIVE, AbstractContinuous, Interval, Pair
+from mixedstate.families.base import (
+    NON_POSITIVE,
+    AbstractContinuous,
+    Interval,
+    StatisticPair,
+)
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 
 class Exponential(AbstractContinuous):
@@ -34,8 +36,8 @@ class Exponential(AbstractContinuous):
     def sample(self, noise: Noise, theta: Components) -> Array:
         return self.inside(-jnp.log(noise.uniform()) / theta[0])
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         return {("-x", "-x"): NON_POSITIVE}
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return joint.positive("-x") + joint.repulsive("-x")

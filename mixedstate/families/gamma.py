@@ -1,17 +1,19 @@
 """The gamma family."""
 
 import math
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from mixedstate.arrays import Components, Numeric, as_float
-from mixedstate.families.base import NON_POSITIVE, AbstractContinuous, Interval, Pair
+from mixedstate.families.base import (
+    NON_POSITIVE,
+    AbstractContinuous,
+    Interval,
+    StatisticPair,
+)
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
 
@@ -41,10 +43,10 @@ class Gamma(AbstractContinuous):
         rate, shape = theta
         return self.inside(gamma_variate(noise, shape) / rate)
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         return {("-x", "-x"): NON_POSITIVE}
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return joint.positive(*self.names) + joint.repulsive("-x")
 
 
@@ -59,7 +61,15 @@ def log_gamma(shape: Numeric) -> Array:
     low, z = jnp.where(small, x, 1), jnp.where(small, x + 8, x)
     steps, inverse = jnp.where(small, math.prod(low + k for k in range(8)), 1), 1 / z
     series = sum(c * inverse ** (2 * k + 1) for k, c in enumerate(_STIRLING))
-    return jnp.where(x > 0, (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series - jnp.log(steps), jnp.nan)
+    return jnp.where(
+        x > 0,
+        (z - 0.5) * jnp.log(z)
+        - z
+        + math.log(2 * math.pi) / 2
+        + series
+        - jnp.log(steps),
+        jnp.nan,
+    )
 
 
 def gamma_variate(noise: Noise, shape: Numeric) -> Array:
@@ -80,5 +90,9 @@ def gamma_variate(noise: Noise, shape: Numeric) -> Array:
     def unfinished(state: tuple[Array, Array]) -> Array:
         return (state[1].min() <= 0) & (state[0] < 32)
 
-    value = lax.while_loop(unfinished, retry, (jnp.int32(0), jnp.zeros(noise.shape, noise.dtype)))[1]
-    return jnp.where(shape > 0, value * jnp.exp(jnp.log(noise.uniform()) / shape), jnp.nan)
+    value = lax.while_loop(
+        unfinished, retry, (jnp.int32(0), jnp.zeros(noise.shape, noise.dtype))
+    )[1]
+    return jnp.where(
+        shape > 0, value * jnp.exp(jnp.log(noise.uniform()) / shape), jnp.nan
+    )

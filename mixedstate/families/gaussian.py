@@ -1,17 +1,19 @@
 """The Gaussian family."""
 
 import math
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from mixedstate.arrays import Components
-from mixedstate.families.base import REAL_LINE, AbstractContinuous, Interval, Pair
+from mixedstate.families.base import (
+    REAL_LINE,
+    AbstractContinuous,
+    Interval,
+    StatisticPair,
+)
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 
 class Gaussian(AbstractContinuous):
@@ -36,12 +38,19 @@ class Gaussian(AbstractContinuous):
         b, c = theta
         return jnp.asarray(c * (0.5 / b) + noise.normal() * lax.rsqrt(2.0 * b))
 
-    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
+    def relax(
+        self, noise: Noise, theta: Components, x: Array, strength: float
+    ) -> tuple[Array, Array]:
         fresh, mean = self.sample(noise, theta), theta[1] * (0.5 / theta[0])
-        return fresh, mean - strength * (x - mean) + math.sqrt(1 - strength**2) * (fresh - mean)  # Adler's move
+        return fresh, mean - strength * (x - mean) + math.sqrt(1 - strength**2) * (
+            fresh - mean
+        )  # Adler's move
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         return {("x", "x"): REAL_LINE}
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def squares(self) -> dict[str, StatisticPair]:
+        return {"-x^2": ("x", "x")}
+
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return joint.gaussian(square="-x^2", value="x")

@@ -1,18 +1,20 @@
 """The log-normal family."""
 
 import math
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array
 
 from mixedstate.arrays import Components
-from mixedstate.families.base import REAL_LINE, AbstractContinuous, Interval, Pair
+from mixedstate.families.base import (
+    REAL_LINE,
+    AbstractContinuous,
+    Interval,
+    StatisticPair,
+)
 from mixedstate.families.gaussian import Gaussian
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 
 class LogNormal(AbstractContinuous):
@@ -38,8 +40,11 @@ class LogNormal(AbstractContinuous):
     def sample(self, noise: Noise, theta: Components) -> Array:
         return self.inside(jnp.exp(Gaussian().sample(noise, theta)))
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         return {("log x", "log x"): REAL_LINE}
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def squares(self) -> dict[str, StatisticPair]:
+        return {"-log^2 x": ("log x", "log x")}
+
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return joint.gaussian(square="-log^2 x", value="log x")

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -14,11 +13,14 @@ from jax import Array
 
 from mixedstate.arrays import Components, Host, Numeric, Shape, namespace
 from mixedstate.errors import ModelError
-from mixedstate.families.base import AbstractContinuous, AbstractFamily, Interval, Pair
+from mixedstate.families.base import (
+    AbstractContinuous,
+    AbstractFamily,
+    Interval,
+    StatisticPair,
+)
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 _SYMBOL_STEP = -(2.0**100)  # exact in float32, and far from any measurement
 
@@ -44,26 +46,44 @@ class MixedState(AbstractFamily):
     continuous: AbstractContinuous
     atoms: tuple[float | str, ...] = eqx.field(static=True)
 
-    def __init__(self, continuous: AbstractContinuous, atoms: Sequence[float | str] = (0.0,)) -> None:
+    def __init__(
+        self, continuous: AbstractContinuous, atoms: Sequence[float | str] = (0.0,)
+    ) -> None:
         self.continuous = continuous
-        self.atoms = tuple(atom if isinstance(atom, str) else float(atom) for atom in atoms)
+        self.atoms = tuple(
+            atom if isinstance(atom, str) else float(atom) for atom in atoms
+        )
 
     def __check_init__(self) -> None:
         if not isinstance(self.continuous, AbstractContinuous):
-            raise ModelError(f"MixedState needs a continuous family such as Gaussian(), not {self.continuous!r}")
+            raise ModelError(
+                f"MixedState needs a continuous family such as Gaussian(), not {self.continuous!r}"
+            )
         if not self.atoms:
-            raise ModelError("MixedState needs an atom; for none, use the continuous family by itself")
-        if not all(map(math.isfinite, self.codes)) or len(set(np.array(self.codes, np.float32))) < len(self.atoms):
-            raise ModelError(f"atoms must be finite and distinct, but they are {self.atoms}")
+            raise ModelError(
+                "MixedState needs an atom; for none, use the continuous family by itself"
+            )
+        if not all(map(math.isfinite, self.codes)) or len(
+            set(np.array(self.codes, np.float32))
+        ) < len(self.atoms):
+            raise ModelError(
+                f"atoms must be finite and distinct, but they are {self.atoms}"
+            )
 
     @property
     def codes(self) -> tuple[float, ...]:
         """The number that stands for each atom in a field."""
-        return tuple(_SYMBOL_STEP * (k + 1) if isinstance(z, str) else z for k, z in enumerate(self.atoms))
+        return tuple(
+            _SYMBOL_STEP * (k + 1) if isinstance(z, str) else z
+            for k, z in enumerate(self.atoms)
+        )
 
     @property
     def indicators(self) -> tuple[str, ...]:
-        return (*(f"x={z}" if isinstance(z, str) else f"x={z:g}" for z in self.atoms[1:]), "s")
+        return (
+            *(f"x={z}" if isinstance(z, str) else f"x={z:g}" for z in self.atoms[1:]),
+            "s",
+        )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -92,10 +112,14 @@ class MixedState(AbstractFamily):
         equal = [x == code for code in self.codes]
         # An atom such as 0.1 must still be found in float32 data that was widened afterwards.
         equal = [
-            hit if code == float(np.float32(code)) else hit | (x == float(np.float32(code)))
+            hit
+            if code == float(np.float32(code))
+            else hit | (x == float(np.float32(code)))
             for hit, code in zip(equal, self.codes)
         ]
-        return [xp.all(hit, self.event_axes) if self.event_shape else hit for hit in equal]
+        return [
+            xp.all(hit, self.event_axes) if self.event_shape else hit for hit in equal
+        ]
 
     def is_atom(self, x: Numeric) -> Numeric:
         """Where x equals any atom."""
@@ -109,7 +133,9 @@ class MixedState(AbstractFamily):
 
     def log_base_measure(self, x: Array) -> Numeric:
         atom = self.is_atom(x)
-        return jnp.where(atom, 0, self.continuous.log_base_measure(self._off_atoms(x, atom)))
+        return jnp.where(
+            atom, 0, self.continuous.log_base_measure(self._off_atoms(x, atom))
+        )
 
     def _off_atoms(self, x: Array, atom: Array) -> Array:
         # Selecting only afterwards would leave NaN in the gradients.
@@ -121,7 +147,10 @@ class MixedState(AbstractFamily):
     def _logits(self, theta: Components) -> list[Array]:
         """Log odds against the reference atom: each other atom, then the continuous state."""
         k = len(self.atoms)
-        return [*theta[: k - 1], theta[k - 1] + self.continuous.log_normalizer(theta[k:])]
+        return [
+            *theta[: k - 1],
+            theta[k - 1] + self.continuous.log_normalizer(theta[k:]),
+        ]
 
     def log_normalizer(self, theta: Components) -> Array:
         *others, last = self._logits(theta)
@@ -133,15 +162,23 @@ class MixedState(AbstractFamily):
     def probabilities(self, theta: Components) -> Components:
         """The probability of each atom, then that of the continuous state."""
         total = self.log_normalizer(theta)
-        return jnp.exp(-total), *(jnp.exp(logit - total) for logit in self._logits(theta))
+        return jnp.exp(-total), *(
+            jnp.exp(logit - total) for logit in self._logits(theta)
+        )
 
     def sample(self, noise: Noise, theta: Components) -> Array:
         on_atom, atom = self._draw_state(noise, theta)
-        return jnp.where(on_atom, atom, self.continuous.sample(noise, theta[len(self.atoms) :])).astype(noise.dtype)
+        return jnp.where(
+            on_atom, atom, self.continuous.sample(noise, theta[len(self.atoms) :])
+        ).astype(noise.dtype)
 
-    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
+    def relax(
+        self, noise: Noise, theta: Components, x: Array, strength: float
+    ) -> tuple[Array, Array]:
         (on_atom, atom), was_atom = self._draw_state(noise, theta), self.is_atom(x)
-        fresh, moved = self.continuous.relax(noise, theta[len(self.atoms) :], self._off_atoms(x, was_atom), strength)
+        fresh, moved = self.continuous.relax(
+            noise, theta[len(self.atoms) :], self._off_atoms(x, was_atom), strength
+        )
         moved = jnp.where(self.per_event(was_atom), fresh, moved)
         return jnp.where(on_atom, atom, fresh), jnp.where(on_atom, atom, moved)
 
@@ -153,16 +190,21 @@ class MixedState(AbstractFamily):
         if others:
             total = jnp.zeros((), noise.dtype)
             for k, logit in enumerate(others, 1):
-                atom = jnp.where(noise.uniform() < jax.nn.sigmoid(logit - total), self.codes[k], atom)
+                atom = jnp.where(
+                    noise.uniform() < jax.nn.sigmoid(logit - total), self.codes[k], atom
+                )
                 total = jnp.logaddexp(total, logit)
             last, atom = last - total, self.per_event(atom)
         # Written as "not an atom", so that invalid parameters give NaN and not a silent atom.
         return self.per_event(noise.uniform() * (1 + jnp.exp(last)) < 1), atom
 
-    def conditions(self, joint: "Couplings") -> "list[Condition] | None":
+    def squares(self) -> dict[str, StatisticPair]:
+        return self.continuous.squares()
+
+    def conditions(self, joint: Couplings) -> list[Condition] | None:
         return self.continuous.conditions(joint)
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         return super().couplings() | self.continuous.couplings()
 
     def typical(self) -> tuple[float, ...]:
@@ -192,7 +234,11 @@ class MixedState(AbstractFamily):
 def _even_odds(family: MixedState) -> tuple[float, ...]:
     inner = family.continuous.typical()
     with jax.ensure_compile_time_eval():
-        mass = float(jax.jit(family.continuous.log_normalizer)(tuple(np.array(inner, np.float32))))
+        mass = float(
+            jax.jit(family.continuous.log_normalizer)(
+                tuple(np.array(inner, np.float32))
+            )
+        )
     return (0.0,) * (len(family.atoms) - 1) + (-mass, *inner)
 
 

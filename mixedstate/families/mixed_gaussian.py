@@ -24,20 +24,28 @@ class MixedGaussianLaw(NamedTuple):
         return cls(xp.exp(-xp.logaddexp(0, logit)), c / (2 * b), xp.sqrt(0.5 / b))
 
     @classmethod
-    def of(cls, values: Numeric, axis: int | tuple[int, ...] | None = None) -> "MixedGaussianLaw":
+    def of(
+        cls, values: Numeric, axis: int | tuple[int, ...] | None = None
+    ) -> "MixedGaussianLaw":
         """The law of some data, smoothed so that all zeros, or none, still give finite divergences."""
         x = np.asarray(values, float)
         moving, total = (x != 0).sum(axis), x.sum(axis)
         pooled = (x * x).sum() / max((x != 0).sum(), 1) or 1.0
         mean = total / np.maximum(moving, 1)
         variance = ((x * x).sum(axis) - mean * total + pooled / 2) / (moving + 0.5)
-        return cls(1 - (moving + 0.5) / (x.size / np.size(moving) + 1), mean, np.sqrt(variance))
+        return cls(
+            1 - (moving + 0.5) / (x.size / np.size(moving) + 1), mean, np.sqrt(variance)
+        )
 
     def natural(self) -> Components:
         """θ for the statistics (s, −x², x)."""
         xp, precision = namespace(self), 1 / self.sd**2
         odds = xp.log((1 - self.rho) / self.rho)
-        a = odds - self.mean**2 * precision / 2 - xp.log(self.sd * math.sqrt(2 * math.pi))
+        a = (
+            odds
+            - self.mean**2 * precision / 2
+            - xp.log(self.sd * math.sqrt(2 * math.pi))
+        )
         return a, precision / 2, self.mean * precision
 
     def kl(self, other: "MixedGaussianLaw") -> Numeric:

@@ -1,7 +1,6 @@
 """The Gaussian family cut off at zero."""
 
 import math
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +8,15 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from mixedstate.arrays import Components, as_float
-from mixedstate.families.base import REAL_LINE, AbstractContinuous, Interval, Pair
+from mixedstate.families.base import (
+    REAL_LINE,
+    AbstractContinuous,
+    Interval,
+    StatisticPair,
+)
 from mixedstate.families.gaussian import Gaussian
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 _TAIL = 5.0
 
@@ -45,19 +47,30 @@ class PositiveGaussian(AbstractContinuous):
         # Far in the tail the hazard is nearly linear, so its integral inverts in closed form.
         t, level = jnp.maximum(-z, _TAIL), -jnp.log(u)
         mean = (t * t + 3) / (t * (t * t + 5))
-        tail = 2 * level / (t + mean + jnp.sqrt((t + mean) ** 2 + 2 * level * (1 - mean * mean)))
+        tail = (
+            2
+            * level
+            / (t + mean + jnp.sqrt((t + mean) ** 2 + 2 * level * (1 - mean * mean)))
+        )
         return self.inside(sd * jnp.where(z < -_TAIL, tail, body))
 
-    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
-        fresh, proposal = self.sample(noise, theta), Gaussian().relax(noise, theta, x, strength)[1]
+    def relax(
+        self, noise: Noise, theta: Components, x: Array, strength: float
+    ) -> tuple[Array, Array]:
+        fresh, proposal = (
+            self.sample(noise, theta),
+            Gaussian().relax(noise, theta, x, strength)[1],
+        )
         # The Gaussian move is reversible, so refusing it below zero keeps the law. It is seldom
         # accepted when the mean is negative.
-        return fresh, jnp.where(theta[1] > 0, jnp.where(proposal > 0, proposal, x), fresh)
+        return fresh, jnp.where(
+            theta[1] > 0, jnp.where(proposal > 0, proposal, x), fresh
+        )
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         return {("x", "x"): REAL_LINE}
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return joint.gaussian(square="-x^2", value="x", positive=True)
 
 
@@ -78,7 +91,11 @@ def _fraction(z: Array, first: int) -> Array:
 def _log_mass(z: Array) -> Array:
     """z²/2 + log Φ(z). Its derivatives are the mean and variance of N(z, 1) given that it is positive."""
     tail = z < -_TAIL
-    mass = jnp.where(tail, 1 / (math.sqrt(2 * math.pi) * (_fraction(z, 1) - z)), _below(jnp.maximum(z, -_TAIL)))
+    mass = jnp.where(
+        tail,
+        1 / (math.sqrt(2 * math.pi) * (_fraction(z, 1) - z)),
+        _below(jnp.maximum(z, -_TAIL)),
+    )
     return jnp.where(tail, 0, z * z / 2) + jnp.log(mass)
 
 

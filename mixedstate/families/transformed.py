@@ -4,7 +4,6 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -14,15 +13,12 @@ from jax import Array
 
 from mixedstate.arrays import Components, Numeric, Shape
 from mixedstate.errors import ModelError
-from mixedstate.families.base import AbstractContinuous, Interval, Pair
-from mixedstate.module import Module
+from mixedstate.families.base import AbstractContinuous, Interval, StatisticPair
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
 
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
-
-class AbstractTransform(Module):
+class AbstractTransform(eqx.Module):
     """A smooth, monotone, elementwise map. Its Jacobian comes from differentiation."""
 
     @abc.abstractmethod
@@ -107,8 +103,12 @@ class Transformed(AbstractContinuous):
     transform: AbstractTransform
 
     def __check_init__(self) -> None:
-        if not isinstance(self.base, AbstractContinuous) or not isinstance(self.transform, AbstractTransform):
-            raise ModelError("Transformed takes a continuous family, then a transform; add atoms afterwards")
+        if not isinstance(self.base, AbstractContinuous) or not isinstance(
+            self.transform, AbstractTransform
+        ):
+            raise ModelError(
+                "Transformed takes a continuous family, then a transform; add atoms afterwards"
+            )
         _support(self.base.support, self.transform)
 
     @property
@@ -136,7 +136,9 @@ class Transformed(AbstractContinuous):
 
     def log_base_measure(self, x: Array) -> Numeric:
         y, slope = jax.jvp(self.transform.forward, (x,), (jnp.ones_like(x),))
-        return self.base.log_base_measure(y) + jnp.log(jnp.abs(slope)).sum(self.event_axes)
+        return self.base.log_base_measure(y) + jnp.log(jnp.abs(slope)).sum(
+            self.event_axes
+        )
 
     def log_normalizer(self, theta: Components) -> Array:
         return self.base.log_normalizer(theta)
@@ -144,17 +146,26 @@ class Transformed(AbstractContinuous):
     def sample(self, noise: Noise, theta: Components) -> Array:
         return self.inside(self.transform.inverse(self.base.sample(noise, theta)))
 
-    def relax(self, noise: Noise, theta: Components, x: Array, strength: float) -> tuple[Array, Array]:
-        fresh, moved = self.base.relax(noise, theta, self.transform.forward(x), strength)
-        return self.inside(self.transform.inverse(fresh)), self.inside(self.transform.inverse(moved))
+    def relax(
+        self, noise: Noise, theta: Components, x: Array, strength: float
+    ) -> tuple[Array, Array]:
+        fresh, moved = self.base.relax(
+            noise, theta, self.transform.forward(x), strength
+        )
+        return self.inside(self.transform.inverse(fresh)), self.inside(
+            self.transform.inverse(moved)
+        )
 
     def typical(self) -> tuple[float, ...]:
         return self.base.typical()
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         return self.base.couplings()
 
-    def conditions(self, joint: "Couplings") -> "list[Condition] | None":
+    def squares(self) -> dict[str, StatisticPair]:
+        return self.base.squares()
+
+    def conditions(self, joint: Couplings) -> list[Condition] | None:
         return self.base.conditions(joint)
 
 
@@ -163,7 +174,9 @@ def _support(base: Interval, transform: AbstractTransform) -> Interval:
     """The image of the base's support, once the transform is seen to be one-to-one on it."""
     lower, upper = base
     left = lower if math.isfinite(lower) else min(upper, 0.0) - 3
-    y = np.concatenate([[lower], np.linspace(left, min(upper, left + 6), 12)[1:-1], [upper]])
+    y = np.concatenate(
+        [[lower], np.linspace(left, min(upper, left + 6), 12)[1:-1], [upper]]
+    )
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         x = np.asarray(transform.inverse(jnp.asarray(y)))
         back = np.asarray(transform.forward(jnp.asarray(x[1:-1])))

@@ -1,7 +1,6 @@
 """The exponential family on a bounded interval."""
 
 import math
-from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,13 +8,23 @@ from jax import Array
 
 from mixedstate.arrays import Components
 from mixedstate.errors import ModelError
-from mixedstate.families.base import REAL_LINE, AbstractContinuous, Interval, Pair
+from mixedstate.families.base import (
+    REAL_LINE,
+    AbstractContinuous,
+    Interval,
+    StatisticPair,
+)
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
 
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
-
-_SERIES = (1 / 479001600, -1 / 9676800, 1 / 181440, -1 / 2880, 1 / 24, 0.0)  # log(sinh(y/2) / (y/2)) in y²
+_SERIES = (
+    1 / 479001600,
+    -1 / 9676800,
+    1 / 181440,
+    -1 / 2880,
+    1 / 24,
+    0.0,
+)  # log(sinh(y/2) / (y/2)) in y²
 
 
 class TruncatedExponential(AbstractContinuous):
@@ -26,7 +35,9 @@ class TruncatedExponential(AbstractContinuous):
 
     def __check_init__(self) -> None:
         if not 0 < self.upper < math.inf:
-            raise ModelError(f"the upper end must be positive and finite, not {self.upper}")
+            raise ModelError(
+                f"the upper end must be positive and finite, not {self.upper}"
+            )
 
     @property
     def support(self) -> Interval:
@@ -39,7 +50,9 @@ class TruncatedExponential(AbstractContinuous):
         y = theta[0] * self.upper
         near = jnp.abs(y) < 0.5
         small, large = jnp.where(near, y, 0), jnp.where(near, 1, jnp.abs(y))
-        series = -small / 2 + sum(c * small ** (2 * k) for k, c in enumerate(reversed(_SERIES)) if c)
+        series = -small / 2 + sum(
+            c * small ** (2 * k) for k, c in enumerate(reversed(_SERIES)) if c
+        )
         exact = jnp.maximum(-y, 0) + jnp.log((1 - jnp.exp(-large)) / large)
         return math.log(self.upper) + jnp.where(near, series, exact)
 
@@ -49,8 +62,8 @@ class TruncatedExponential(AbstractContinuous):
         share = -jnp.log1p(noise.uniform() * jnp.expm1(-rate)) / rate
         return self.inside(self.upper * jnp.where(y > 0, share, 1 - share))
 
-    def couplings(self) -> dict[Pair, Interval]:
+    def couplings(self) -> dict[StatisticPair, Interval]:
         return {("-x", "-x"): REAL_LINE}
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return []

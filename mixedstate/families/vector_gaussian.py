@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,11 +9,14 @@ from jax import Array
 
 from mixedstate.arrays import Components, Numeric, Shape
 from mixedstate.errors import ModelError
-from mixedstate.families.base import REAL_LINE, AbstractContinuous, Interval, Pair
+from mixedstate.families.base import (
+    REAL_LINE,
+    AbstractContinuous,
+    Interval,
+    StatisticPair,
+)
+from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
-
-if TYPE_CHECKING:
-    from mixedstate.integrability import Condition, Couplings
 
 
 class VectorGaussian(AbstractContinuous):
@@ -58,31 +60,56 @@ class VectorGaussian(AbstractContinuous):
         return (self.dim,)
 
     def statistics(self, x: Array) -> Components:
-        return (*(-x[..., i] * x[..., j] for i, j in self._squares), *(x[..., i] for i in range(self.dim)))
+        return (
+            *(-x[..., i] * x[..., j] for i, j in self._squares),
+            *(x[..., i] for i in range(self.dim)),
+        )
 
-    def _whitened(self, theta: Components) -> tuple[dict[tuple[int, int], Numeric], list[Numeric]]:
+    def _whitened(
+        self, theta: Components
+    ) -> tuple[dict[tuple[int, int], Numeric], list[Numeric]]:
         """The Cholesky factor L of the precision, and L⁻¹c, written out so that they act elementwise."""
-        b, root, white = dict(zip(self._squares, theta)), dict[tuple[int, int], Numeric](), list[Numeric]()
+        b, root, white = (
+            dict(zip(self._squares, theta)),
+            dict[tuple[int, int], Numeric](),
+            list[Numeric](),
+        )
         for i, c in enumerate(theta[len(b) :]):
             for j in range(i + 1):
-                rest = b[j, i] * (2 if i == j else 1) - sum(root[i, k] * root[j, k] for k in range(j))
+                rest = b[j, i] * (2 if i == j else 1) - sum(
+                    root[i, k] * root[j, k] for k in range(j)
+                )
                 root[i, j] = jnp.sqrt(rest) if i == j else rest / root[j, j]
-            white.append((c - sum(root[i, k] * white[k] for k in range(i))) / root[i, i])
+            white.append(
+                (c - sum(root[i, k] * white[k] for k in range(i))) / root[i, i]
+            )
         return root, white
 
     def log_normalizer(self, theta: Components) -> Array:
         root, white = self._whitened(theta)
-        return jnp.asarray(sum(w * w / 2 + jnp.log(math.sqrt(2 * math.pi) / root[i, i]) for i, w in enumerate(white)))
+        return jnp.asarray(
+            sum(
+                w * w / 2 + jnp.log(math.sqrt(2 * math.pi) / root[i, i])
+                for i, w in enumerate(white)
+            )
+        )
 
     def sample(self, noise: Noise, theta: Components) -> Array:
         root, white = self._whitened(theta)
         x: dict[int, Array] = {}
         for i in reversed(range(self.dim)):
-            x[i] = (white[i] + noise.normal() - sum(root[k, i] * x[k] for k in x)) / root[i, i]
+            x[i] = (
+                white[i] + noise.normal() - sum(root[k, i] * x[k] for k in x)
+            ) / root[i, i]
         return jnp.stack([x[i] for i in range(self.dim)], axis=-1)
 
-    def couplings(self) -> dict[Pair, Interval]:
-        return dict.fromkeys(itertools.combinations_with_replacement(self._values, 2), REAL_LINE)
+    def couplings(self) -> dict[StatisticPair, Interval]:
+        return dict.fromkeys(
+            itertools.combinations_with_replacement(self._values, 2), REAL_LINE
+        )
 
-    def conditions(self, joint: "Couplings") -> "list[Condition]":
+    def squares(self) -> dict[str, StatisticPair]:
+        return {name: (f"x{i}", f"x{j}") for (i, j), name in self._squares.items()}
+
+    def conditions(self, joint: Couplings) -> list[Condition]:
         return joint.vector_gaussian(squares=self._squares, values=self._values)

@@ -1,14 +1,14 @@
 """What a graph is: who neighbours whom."""
 
 import abc
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
 
 from mixedstate.arrays import Host, Numeric, Shape
-from mixedstate.module import Module
 
 Offset = tuple[int, ...]
 
@@ -22,7 +22,7 @@ class Edges(NamedTuple):
     """Where each edge stands in a flattened per-edge array of its class."""
 
 
-class AbstractGraph(Module):
+class AbstractGraph(eqx.Module):
     """Sites joined by oriented edges, each counted once and grouped in classes.
 
     Sites are the trailing axes of an array; any leading axes are a batch.
@@ -34,7 +34,9 @@ class AbstractGraph(Module):
         mask: Which sites exist, or None if all do.
     """
 
-    if TYPE_CHECKING:  # read-only, so that a field, a constant or a property may supply each
+    if (
+        TYPE_CHECKING
+    ):  # read-only, so that a field, a constant or a property may supply each
 
         @property
         def ndim(self) -> int: ...
@@ -69,6 +71,19 @@ class AbstractGraph(Module):
     @abc.abstractmethod
     def edges(self, k: int, shape: Shape) -> Edges:
         """The edges of class k that join existing sites."""
+
+    def adjacency(self, shape: Shape) -> Any:
+        """The symmetric matrix of the edges, as a SciPy sparse array."""
+        from scipy import sparse
+
+        edges = [self.edges(k, shape) for k in range(len(self.classes))]
+        heads = np.concatenate([part.heads for part in edges])
+        tails = np.concatenate([part.tails for part in edges])
+        rows = np.concatenate([heads, tails])
+        columns = np.concatenate([tails, heads])
+        ones = np.ones(len(rows), np.float32)
+        n_sites = math.prod(shape)
+        return sparse.coo_array((ones, (rows, columns)), shape=(n_sites, n_sites))
 
     @abc.abstractmethod
     def edge_shape(self, n_classes: int, shape: Shape) -> Shape:

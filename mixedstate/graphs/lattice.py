@@ -19,6 +19,9 @@ class Lattice(AbstractGraph):
     Args:
         offsets: One vector for each class of edges; its opposite is implied.
         periodic: Whether edges wrap around. Otherwise those that leave the grid are dropped.
+        reflect: Whether a site near the border sees mirror images of the sites inside,
+            as image filters do. That defines conditionals but no joint law, so such a
+            model can be fitted and scored, and not sampled.
         mask: True where a site exists. It fixes the shape of the field.
 
     Example:
@@ -29,30 +32,58 @@ class Lattice(AbstractGraph):
 
     offsets: tuple[Offset, ...] = eqx.field(static=True)
     periodic: bool = eqx.field(static=True)
+    reflect: bool = eqx.field(static=True)
     mask: Numeric
 
-    def __init__(self, offsets: Sequence[Sequence[int] | int], *, periodic: bool = False, mask: Numeric = None) -> None:
+    def __init__(
+        self,
+        offsets: Sequence[Sequence[int] | int],
+        *,
+        periodic: bool = False,
+        reflect: bool = False,
+        mask: Numeric = None,
+    ) -> None:
         self.offsets = tuple(as_offset(offset) for offset in offsets)
         self.periodic = bool(periodic)
+        self.reflect = bool(reflect)
         self.mask = mask if mask is None or is_traced(mask) else np.asarray(mask, bool)
 
     def __check_init__(self) -> None:
         if len({len(offset) for offset in self.offsets}) != 1:
-            raise ModelError(f"a lattice needs one or more offsets of equal length, not {self.offsets}")
+            raise ModelError(
+                f"a lattice needs one or more offsets of equal length, not {self.offsets}"
+            )
+        if self.periodic and self.reflect:
+            raise ModelError("a lattice either wraps around or reflects, not both")
         for k, offset in enumerate(self.offsets):
             if not any(offset):
-                raise ModelError(f"offset {offset} would make each site its own neighbour")
+                raise ModelError(
+                    f"offset {offset} would make each site its own neighbour"
+                )
             if offset in self.offsets[:k] or opposite(offset) in self.offsets[:k]:
-                raise ModelError(f"offset {offset} repeats an earlier one; each offset implies its opposite")
+                raise ModelError(
+                    f"offset {offset} repeats an earlier one; each offset implies its opposite"
+                )
         if self.mask is not None and self.mask.ndim != self.ndim:
-            raise ModelError(f"the mask has shape {self.mask.shape}, but the lattice has {self.ndim} axes")
+            raise ModelError(
+                f"the mask has shape {self.mask.shape}, but the lattice has {self.ndim} axes"
+            )
 
     @classmethod
-    def within(cls, radius: float, *, ndim: int = 2, periodic: bool = False, mask: Numeric = None) -> "Lattice":
+    def within(
+        cls,
+        radius: float,
+        *,
+        ndim: int = 2,
+        periodic: bool = False,
+        mask: Numeric = None,
+    ) -> "Lattice":
         """Join sites up to a Euclidean distance: in 2-D, 1 gives 4 neighbours, 1.5 gives 8, 2.9 gives 24."""
         box = itertools.product(range(-int(radius), int(radius) + 1), repeat=ndim)
         offsets = [e for e in box if e > opposite(e) and math.hypot(*e) <= radius]
-        return cls(sorted(offsets, key=lambda e: math.hypot(*e)), periodic=periodic, mask=mask)
+        return cls(
+            sorted(offsets, key=lambda e: math.hypot(*e)), periodic=periodic, mask=mask
+        )
 
     @property
     def ndim(self) -> int:
@@ -74,8 +105,12 @@ class Lattice(AbstractGraph):
     def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:
         for offset in offsets or ():
             if offset not in self.offsets:
-                raise ModelError(f"offset {offset} is not among the lattice's {list(self.offsets)}")
-        return tuple(map(self.offsets.index, self.offsets if offsets is None else offsets))
+                raise ModelError(
+                    f"offset {offset} is not among the lattice's {list(self.offsets)}"
+                )
+        return tuple(
+            map(self.offsets.index, self.offsets if offsets is None else offsets)
+        )
 
     def shift(self, values: Numeric, offset: Offset, fill: float = 0) -> Numeric:
         """The value at i + offset for every site i; `fill` beyond a free boundary."""
@@ -83,9 +118,15 @@ class Lattice(AbstractGraph):
         if self.periodic:
             return xp.roll(values, opposite(offset), tuple(range(-self.ndim, 0)))
         batch = [(0, 0)] * (values.ndim - self.ndim)
-        padded = xp.pad(values, batch + [(max(-e, 0), max(e, 0)) for e in offset], constant_values=fill)
+        widths = batch + [(max(-e, 0), max(e, 0)) for e in offset]
+        if self.reflect:
+            padded = xp.pad(values, widths, "reflect")
+        else:
+            padded = xp.pad(values, widths, constant_values=fill)
         sides = values.shape[-self.ndim :]
-        return padded[(..., *(slice(max(e, 0), max(e, 0) + n) for e, n in zip(offset, sides)))]
+        return padded[
+            (..., *(slice(max(e, 0), max(e, 0) + n) for e, n in zip(offset, sides)))
+        ]
 
     def ends(self, k: int, values: Numeric) -> tuple[Numeric, Numeric]:
         return values, self.shift(values, self.offsets[k])
@@ -114,8 +155,12 @@ class Lattice(AbstractGraph):
         """The smallest cell that colours the lattice when repeated, apart from a torus's seams."""
 
         def proper(cell: tuple[int, ...]) -> bool:
-            closes = not self.periodic or all(n % p == 0 or p > r for n, p, r in zip(shape, cell, self.reach))
-            return closes and all(any(map(operator.mod, offset, cell)) for offset in self.offsets)
+            closes = not self.periodic or all(
+                n % p == 0 or p > r for n, p, r in zip(shape, cell, self.reach)
+            )
+            return closes and all(
+                any(map(operator.mod, offset, cell)) for offset in self.offsets
+            )
 
         cells = itertools.product(*(range(1, r + 2) for r in self.reach))
         return next(filter(proper, sorted(cells, key=math.prod)))
@@ -128,7 +173,9 @@ class Lattice(AbstractGraph):
         axes = []
         for n, p in zip(shape, self.period(shape)):
             seam = n - n % p if self.periodic else n
-            runs = [range(r, seam, p) for r in range(p)] + [range(i, i + 1, p) for i in range(seam, n)]
+            runs = [range(r, seam, p) for r in range(p)] + [
+                range(i, i + 1, p) for i in range(seam, n)
+            ]
             axes.append([run for run in runs if run])
         return list(itertools.product(*axes))
 
@@ -141,15 +188,23 @@ class Lattice(AbstractGraph):
 
     def check_shape(self, shape: Shape) -> None:
         if len(shape) != self.ndim or min(shape) < 1:
-            raise DataError(f"the lattice has {self.ndim} non-empty axes, so a field cannot have shape {shape}")
+            raise DataError(
+                f"the lattice has {self.ndim} non-empty axes, so a field cannot have shape {shape}"
+            )
         if self.shape not in (None, shape):
-            raise DataError(f"the field has shape {shape}, but the lattice's mask has shape {self.shape}")
+            raise DataError(
+                f"the field has shape {shape}, but the lattice's mask has shape {self.shape}"
+            )
         smallest = tuple(2 * r + 1 for r in self.reach)
         if self.periodic and any(map(operator.lt, shape, smallest)):
-            raise DataError(f"a periodic lattice needs sides of at least {smallest}, not {shape}")
+            raise DataError(
+                f"a periodic lattice needs sides of at least {smallest}, not {shape}"
+            )
 
     def __repr__(self) -> str:
-        kind = ("periodic" if self.periodic else "free") + ("" if self.mask is None else ", masked")
+        kind = (
+            "periodic" if self.periodic else "reflecting" if self.reflect else "free"
+        ) + ("" if self.mask is None else ", masked")
         return f"Lattice({self.ndim}-D, {2 * len(self.offsets)} neighbours, {kind})"
 
 

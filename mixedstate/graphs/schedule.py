@@ -6,7 +6,6 @@ import equinox as eqx
 import numpy as np
 
 from mixedstate.arrays import Host, Numeric
-from mixedstate.module import Module
 
 _LARGEST_BLOCK = 2**13
 _BATCHES = 24
@@ -14,7 +13,7 @@ _PALETTE = 31
 _SPILL_COST = 8  # of a scattered neighbour, relative to one in the table
 
 
-class Schedule(Module):
+class Schedule(eqx.Module):
     """A colouring cut into equal blocks, so that one compiled loop serves any number of colours.
 
     Attributes:
@@ -73,7 +72,9 @@ class Schedule(Module):
 
 def _ranks(counts: Host) -> Host:
     """0, 1, … up to each count in turn."""
-    return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
+    return np.asarray(
+        np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    )
 
 
 def _colour(matrix: Any) -> Host:
@@ -82,13 +83,19 @@ def _colour(matrix: Any) -> Host:
     colours = np.zeros(n, np.int32)
     batch_of = np.random.default_rng(0).integers(_BATCHES, size=n, dtype=np.uint8)
     connected = np.diff(matrix.indptr) > 0
-    pattern = type(matrix)((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape=(n, n))
+    pattern = type(matrix)(
+        (np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape=(n, n)
+    )
     pending, first = np.flatnonzero(connected), 0
     while len(pending):  # each round hands out as many colours as a word has bits
         bits, later = np.zeros(n, np.uint32), []
         while len(pending):
             order = pending[np.argsort(batch_of[pending], kind="stable")]
-            outcomes = [_claim(pattern, batch, bits) for batch in np.array_split(order, _BATCHES) if len(batch)]
+            outcomes = [
+                _claim(pattern, batch, bits)
+                for batch in np.array_split(order, _BATCHES)
+                if len(batch)
+            ]
             pending = np.concatenate([clashed for clashed, _ in outcomes])
             later += [full for _, full in outcomes]
         done = np.flatnonzero(bits)
@@ -107,15 +114,24 @@ def _claim(pattern: Any, batch: Host, bits: Host) -> tuple[Host, Host]:
     lowest = ~taken & (taken + np.uint32(1)) & ~busy
     bits[batch] = lowest
     inside = np.flatnonzero(seen == busy)
-    sites, others = batch[np.searchsorted(rows.indptr, inside, "right") - 1], rows.indices[inside]
-    clashed = np.unique(sites[(bits[sites] == bits[others]) & (sites > others) & (bits[sites] > 0)])
+    sites, others = (
+        batch[np.searchsorted(rows.indptr, inside, "right") - 1],
+        rows.indices[inside],
+    )
+    clashed = np.unique(
+        sites[(bits[sites] == bits[others]) & (sites > others) & (bits[sites] > 0)]
+    )
     bits[clashed] = 0
     return clashed, batch[lowest == 0]
 
 
 def _blocks(colours: Host) -> Host:
     n, counts = len(colours), np.bincount(colours)
-    size = int(np.clip(2 ** np.floor(np.log2(max(n / (2 * len(counts)), 1))), 1, _LARGEST_BLOCK))
+    size = int(
+        np.clip(
+            2 ** np.floor(np.log2(max(n / (2 * len(counts)), 1))), 1, _LARGEST_BLOCK
+        )
+    )
     rows = -(-counts // size)
     blocks = np.full(rows.sum() * size, n, np.int32)
     order = np.argsort(colours.astype(np.min_scalar_type(len(counts))), kind="stable")

@@ -2,6 +2,5 @@
 
 from mixedstate.integrability.couplings import Couplings
 from mixedstate.integrability.linear import Condition
-from mixedstate.integrability.verdict import Integrability, check_integrability, conditions_of
 
-__all__ = ["Condition", "Couplings", "Integrability", "check_integrability", "conditions_of"]
+__all__ = ["Condition", "Couplings"]

@@ -33,7 +33,9 @@ class Linear:
 
     def __mul__(self, factor: Numeric) -> "Linear":
         """Scale by a number, or by one number for each entry."""
-        return Linear(self.matrix * (factor[:, None] if np.ndim(factor) else factor), self.point)
+        return Linear(
+            self.matrix * (factor[:, None] if np.ndim(factor) else factor), self.point
+        )
 
     def mixed(self, weights: Any) -> "Linear":
         """The product `weights @ self`."""
@@ -67,4 +69,6 @@ class Condition:
     def violated(self, slack: float = 0.0) -> Host:
         """Which entries fail, when a strict bound is first reduced by the share `slack`."""
         bound, load = self.bound.value, self.load.value
-        return np.asarray(~((1 - slack) * bound > load if self.strict else bound >= load))
+        return np.asarray(
+            ~((1 - slack) * bound > load if self.strict else bound >= load)
+        )

@@ -19,7 +19,11 @@ _IN_FLIGHT = 512
 
 
 def process(
-    job: Job, paths: Iterable[PathLike], *, results: PathLike | None = None, executor: Any = None
+    job: Job,
+    paths: Iterable[PathLike],
+    *,
+    results: PathLike | None = None,
+    executor: Any = None,
 ) -> Iterator[Record]:
     """Run a job on each file, and yield one record for each, in order.
 
@@ -39,13 +43,21 @@ def process(
         def begin(name: str) -> tuple[str, str, Any]:
             key = _fingerprint(job, name)
             waiting = executor is not None and key not in done
-            return name, key, executor.submit(_attempt, job, os.path.abspath(name), key) if waiting else None
+            return (
+                name,
+                key,
+                executor.submit(_attempt, job, os.path.abspath(name), key)
+                if waiting
+                else None,
+            )
 
         def keep(name: str, key: str, future: Any) -> None:
             if key not in done:
                 done[key] = {
                     "file": name,
-                    **(_attempt(job, name, key) if future is None else _outcome(future)),
+                    **(
+                        _attempt(job, name, key) if future is None else _outcome(future)
+                    ),
                     "key": key,
                 }
                 if journal is not None:
@@ -56,7 +68,8 @@ def process(
         try:
             while True:
                 while (
-                    len(pending) < (1 if executor is None else _IN_FLIGHT) and (name := next(queue, None)) is not None
+                    len(pending) < (1 if executor is None else _IN_FLIGHT)
+                    and (name := next(queue, None)) is not None
                 ):
                     pending.append(begin(name))
                 if not pending:
@@ -65,7 +78,11 @@ def process(
                 name, key, _ = pending.popleft()
                 yield {**done.pop(key), "file": name}
         finally:
-            for name, key, future in pending:  # finished out of turn, so still worth keeping
+            for (
+                name,
+                key,
+                future,
+            ) in pending:  # finished out of turn, so still worth keeping
                 if future is not None and future.done() and not future.cancelled():
                     keep(name, key, future)
                 elif future is not None:
@@ -93,14 +110,22 @@ def _outcome(future: Any) -> Record:
 
 
 def _fingerprint(job: Job, name: str) -> str:
-    paths = [os.path.abspath(path) for path in (name, *getattr(job, "other_inputs", ()))]
+    paths = [
+        os.path.abspath(path) for path in (name, *getattr(job, "other_inputs", ()))
+    ]
     files = [file for path in paths for file in members(path) if file.exists()]
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr((job, paths, stamps)).encode(errors="backslashreplace")).hexdigest()[:24]
+    stamps = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files
+    ]
+    return hashlib.sha256(
+        repr((job, paths, stamps)).encode(errors="backslashreplace")
+    ).hexdigest()[:24]
 
 
 @contextlib.contextmanager
-def _journal(path: PathLike | None) -> Iterator[tuple[dict[str, Record], TextIO | None]]:
+def _journal(
+    path: PathLike | None,
+) -> Iterator[tuple[dict[str, Record], TextIO | None]]:
     """The successful records in a results file, and the file opened for appending."""
     if path is None:
         yield {}, None
@@ -116,9 +141,15 @@ def _journal(path: PathLike | None) -> Iterator[tuple[dict[str, Record], TextIO 
                         break
                     done |= {} if "error" in record else {key: record}
                 except (ValueError, KeyError, TypeError) as error:
-                    if isinstance(error, ValueError) and line[-1:] != b"\n" and _OPENING.startswith(line[:9]):
+                    if (
+                        isinstance(error, ValueError)
+                        and line[-1:] != b"\n"
+                        and _OPENING.startswith(line[:9])
+                    ):
                         break  # a record cut off by a crash
-                    raise DataError(f"{path}: line {number} is not a result, so the file is left as it is") from None
+                    raise DataError(
+                        f"{path}: line {number} is not a result, so the file is left as it is"
+                    ) from None
                 whole += len(line)
     with open(path, "a", encoding="utf-8") as journal:
         journal.truncate(whole)

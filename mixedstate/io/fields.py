@@ -10,7 +10,14 @@ import numpy as np
 from mixedstate import limits
 from mixedstate.arrays import Numeric
 from mixedstate.errors import DataError
-from mixedstate.io.files import PathLike, atomic, local_file, naming, reading, write_text
+from mixedstate.io.files import (
+    PathLike,
+    atomic,
+    local_file,
+    naming,
+    reading,
+    write_text,
+)
 from mixedstate.io.spreadsheet import Sheet
 
 TEXT = (".csv", ".tsv", ".txt")
@@ -18,7 +25,9 @@ LABELLED = (".nc", ".nc4", ".cdf", ".h5", ".hdf5")
 SUFFIXES = (".npy", ".npz", *TEXT, *LABELLED)
 
 
-def read_field(path: PathLike, variable: str | None = None, *, header: bool | None = None) -> Any:
+def read_field(
+    path: PathLike, variable: str | None = None, *, header: bool | None = None
+) -> Any:
     """Read a field, in which NaN is missing.
 
     Args:
@@ -42,7 +51,11 @@ def read_field(path: PathLike, variable: str | None = None, *, header: bool | No
             return array
         with np.load(file, allow_pickle=False) as archive:
             name = _choose(archive.files, variable)
-            limits.require(archive.zip.getinfo(f"{name}.npy").file_size, 8 * limits.SITES, "bytes in an array")
+            limits.require(
+                archive.zip.getinfo(f"{name}.npy").file_size,
+                8 * limits.SITES,
+                "bytes in an array",
+            )
             return archive[name]
 
 
@@ -65,14 +78,22 @@ def write_field(
         return
     with atomic(path, overwrite) as temporary:
         if suffix in LABELLED:
-            array = _xarray().DataArray(values if hasattr(values, "dims") else np.asarray(values))
+            array = _xarray().DataArray(
+                values if hasattr(values, "dims") else np.asarray(values)
+            )
             # The source's packing into integers would round the new values, or wrap them around.
             plain = array.drop_encoding().rename(array.name or "field")
-            plain.encoding = {key: value for key, value in array.encoding.items() if key == "grid_mapping"}
+            plain.encoding = {
+                key: value
+                for key, value in array.encoding.items()
+                if key == "grid_mapping"
+            }
             plain.to_netcdf(temporary)
         else:
             with temporary.open("wb") as file:
-                np.save(file, np.asarray(values)) if suffix == ".npy" else np.savez_compressed(
+                np.save(
+                    file, np.asarray(values)
+                ) if suffix == ".npy" else np.savez_compressed(
                     file, field=np.asarray(values)
                 )
 
@@ -82,7 +103,9 @@ def check_format(path: PathLike, ndim: int) -> str:
     with naming(path):
         suffix = _suffix(Path(path))
         if suffix in TEXT and ndim > 2:
-            raise DataError(f"CSV holds two axes, but the result has {ndim}; use .npy or .nc")
+            raise DataError(
+                f"CSV holds two axes, but the result has {ndim}; use .npy or .nc"
+            )
         return suffix
 
 
@@ -102,7 +125,11 @@ def _sheet(file: Path, header: bool | None) -> Sheet:
 def _choose(names: Sequence[str], variable: str | None) -> str:
     if variable in names or (variable is None and len(names) == 1):
         return variable or names[0]
-    wanted = "name one with --variable" if variable is None else f"none is called {variable!r}"
+    wanted = (
+        "name one with --variable"
+        if variable is None
+        else f"none is called {variable!r}"
+    )
     raise DataError(f"holds the arrays {list(names)}: {wanted}")
 
 
@@ -110,13 +137,17 @@ def _xarray() -> Any:
     try:
         import xarray
     except ImportError as error:
-        raise DataError("NetCDF and HDF5 need the xarray extra: pip install '.[xarray]'") from error
+        raise DataError(
+            "NetCDF and HDF5 need the xarray extra: pip install '.[xarray]'"
+        ) from error
     return xarray
 
 
 def _read_labelled(file: Path, variable: str | None) -> Any:
     xarray = _xarray()
-    with xarray.open_datatree(file.resolve(), engine="netcdf4", decode_coords="all") as tree:
+    with xarray.open_datatree(
+        file.resolve(), engine="netcdf4", decode_coords="all"
+    ) as tree:
         arrays = {
             f"{node.path}/{name}".lstrip("/"): array
             for node in tree.subtree
@@ -126,10 +157,19 @@ def _read_labelled(file: Path, variable: str | None) -> Any:
         array = arrays[_choose(list(arrays), variable)]
         limits.require(array.size, limits.SITES, "values in an array")
         # The library reads the lost end of a classic NetCDF file as zeros.
-        stored = sum(a.size * np.dtype(a.encoding.get("dtype", a.dtype)).itemsize for a in arrays.values())
+        stored = sum(
+            a.size * np.dtype(a.encoding.get("dtype", a.dtype)).itemsize
+            for a in arrays.values()
+        )
         with file.open("rb") as content:
             if content.read(3) == b"CDF" and file.stat().st_size < stored:
-                raise DataError("truncated: it is shorter than the arrays that it declares")
+                raise DataError(
+                    "truncated: it is shorter than the arrays that it declares"
+                )
         array = array.load()
     # Cells that were never written hold this fill value, even when no attribute names it.
-    return array.where(array != np.float32(9.96921e36)) if array.dtype.kind == "f" else array
+    return (
+        array.where(array != np.float32(9.96921e36))
+        if array.dtype.kind == "f"
+        else array
+    )

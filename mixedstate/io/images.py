@@ -46,16 +46,22 @@ def read_pictures(path: PathLike) -> Iterator[Host]:
     """Each grey picture of a still or a stack."""
     file = local_file(path)
     with reading(path, "an image"):
-        yield from (_read_tiff if file.suffix.lower() in TIFF else _read_with_pillow)(file)
+        yield from (_read_tiff if file.suffix.lower() in TIFF else _read_with_pillow)(
+            file
+        )
 
 
 def _read_with_pillow(file: PathLike) -> Iterator[Host]:
     from PIL import Image, ImageOps, ImageSequence
 
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+    with warnings.catch_warnings(
+        action="ignore", category=Image.DecompressionBombWarning
+    ):
         image = Image.open(file, formats=["PNG", "JPEG", "BMP", "PPM", "WEBP", "TIFF"])
     with image:
-        limits.require(image.width * image.height, limits.FRAME_PIXELS, "pixels in a frame")
+        limits.require(
+            image.width * image.height, limits.FRAME_PIXELS, "pixels in a frame"
+        )
         # A camera's JPEG can hold a preview as a second picture.
         for page in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
             upright = ImageOps.exif_transpose(page)
@@ -72,19 +78,40 @@ def _read_tiff(file: PathLike) -> Iterator[Host]:
     try:
         with tifffile.TiffFile(file) as tiff:
             series, first = tiff.series[0], tiff.pages.first
-            limits.require(first.imagewidth * first.imagelength, limits.FRAME_PIXELS, "pixels in a frame")
-            stacked = {axis: n for axis, n in zip(series.axes, series.shape) if axis not in "YXS" and n > 1}
+            limits.require(
+                first.imagewidth * first.imagelength,
+                limits.FRAME_PIXELS,
+                "pixels in a frame",
+            )
+            stacked = {
+                axis: n
+                for axis, n in zip(series.axes, series.shape)
+                if axis not in "YXS" and n > 1
+            }
             if len(stacked) > 1:
-                raise DataError(f"the stack has the axes {stacked}; save one channel and plane over time")
+                raise DataError(
+                    f"the stack has the axes {stacked}; save one channel and plane over time"
+                )
             complaints.check()
-            if first.compression not in tifffile.TIFF.DECOMPRESSORS or first.photometric not in (1, 2):
-                yield from _read_with_pillow(file)  # it has LZW, JPEG and palettes built in
-            elif len(tiff.pages) == 1 and stacked:  # ImageJ lists only the first page of a long stack
+            if (
+                first.compression not in tifffile.TIFF.DECOMPRESSORS
+                or first.photometric not in (1, 2)
+            ):
+                yield from _read_with_pillow(
+                    file
+                )  # it has LZW, JPEG and palettes built in
+            elif (
+                len(tiff.pages) == 1 and stacked
+            ):  # ImageJ lists only the first page of a long stack
                 yield from map(to_grey, series.asarray(out="memmap"))
             else:
                 for page in tiff.pages:
                     picture = page.asarray()
-                    yield to_grey(np.moveaxis(picture, 0, -1) if page.axes.startswith("S") else picture)
+                    yield to_grey(
+                        np.moveaxis(picture, 0, -1)
+                        if page.axes.startswith("S")
+                        else picture
+                    )
             complaints.check()
     finally:
         logger.removeFilter(complaints)
@@ -136,12 +163,18 @@ def read_labels(path: PathLike) -> Host:
     """What `write_labels` wrote."""
     from PIL import Image
 
-    with reading(path, "a label image"), Image.open(local_file(path), formats=["PNG"]) as image:
+    with (
+        reading(path, "a label image"),
+        Image.open(local_file(path), formats=["PNG"]) as image,
+    ):
         return np.asarray(image)
 
 
 def write_flo(path: PathLike, flow: Host, *, overwrite: bool = False) -> None:
     """Write flow of shape (rows, cols, 2) in the Middlebury `.flo` format."""
-    header = np.array(_FLO_TAG, "<f4").tobytes() + np.array(flow.shape[1::-1], "<i4").tobytes()
+    header = (
+        np.array(_FLO_TAG, "<f4").tobytes()
+        + np.array(flow.shape[1::-1], "<i4").tobytes()
+    )
     with atomic(path, overwrite) as temporary:
         temporary.write_bytes(header + np.asarray(flow, "<f4").tobytes())

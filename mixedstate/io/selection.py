@@ -13,7 +13,16 @@ from mixedstate.errors import DataError
 from mixedstate.io import images
 from mixedstate.io.fields import read_field
 from mixedstate.io.files import PathLike
-from mixedstate.io.frames import ARRAYS, Frames, FrameSource, Region, natural_order, read_frames, reduce, stills_among
+from mixedstate.io.frames import (
+    ARRAYS,
+    Frames,
+    FrameSource,
+    Region,
+    natural_order,
+    read_frames,
+    reduce,
+    stills_among,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +54,18 @@ class Selection:
     def _opened(self, source: FrameSource) -> FrameSource:
         if self.variable is None or not isinstance(source, str | os.PathLike):
             return source
-        return dataclasses.replace(read_frames(read_field(source, self.variable)), name=os.fspath(source))
+        return dataclasses.replace(
+            read_frames(read_field(source, self.variable)), name=os.fspath(source)
+        )
 
     def region(self, source: FrameSource) -> Host | None:
         """The mask, cut and reduced as the frames are. Its own size may be any multiple of theirs."""
         return (
-            None if self.mask is None else self._region(self.mask, next(iter(read_frames(self._opened(source)))).shape)
+            None
+            if self.mask is None
+            else self._region(
+                self.mask, next(iter(read_frames(self._opened(source)))).shape
+            )
         )
 
     def fields(self, array: Numeric, name: str) -> tuple[Host, Host | None]:
@@ -59,19 +74,35 @@ class Selection:
         if self == Selection(variable=self.variable):
             return values, None
         if self.downscale > 1 or values.ndim not in (2, 3):
-            raise DataError(f"{name}: only 2-D fields can be cut, and none reduced, as averaging would lose the atoms")
-        chosen = values[self.start : self.stop : self.stride] if values.ndim == 3 else values[None]
-        cut = np.array([reduce(field, self.roi, 1, name) for field in chosen])
-        return cut if values.ndim == 3 else cut[0], None if self.mask is None else self._region(
-            self.mask, values.shape[-2:]
+            raise DataError(
+                f"{name}: only 2-D fields can be cut, and none reduced, as averaging would lose the atoms"
+            )
+        chosen = (
+            values[self.start : self.stop : self.stride]
+            if values.ndim == 3
+            else values[None]
         )
+        cut = np.array([reduce(field, self.roi, 1, name) for field in chosen])
+        return cut if values.ndim == 3 else cut[
+            0
+        ], None if self.mask is None else self._region(self.mask, values.shape[-2:])
 
     def _region(self, path: str, shape: Shape) -> Host:
         mask = images.read_mask(path)
         factor = max(mask.shape[0] // shape[0], 1)
         if mask.shape != (factor * shape[0], factor * shape[1]):
-            raise DataError(f"{path}: the mask has shape {mask.shape}, but the frames have shape {shape}")
-        region = reduce(reduce(mask.astype(np.uint8), None, factor, path), self.roi, self.downscale, path) > 0.5
+            raise DataError(
+                f"{path}: the mask has shape {mask.shape}, but the frames have shape {shape}"
+            )
+        region = (
+            reduce(
+                reduce(mask.astype(np.uint8), None, factor, path),
+                self.roi,
+                self.downscale,
+                path,
+            )
+            > 0.5
+        )
         if not region.any():
             raise DataError(f"{path}: the mask selects no pixel")
         return region
@@ -87,12 +118,19 @@ def as_clips(paths: Sequence[PathLike]) -> list[str | list[str]]:
     def still(name: str) -> bool:
         pictures = Path(name).suffix.lower() in images.STILLS and Path(name).is_file()
         try:
-            return pictures and len(list(itertools.islice(images.read_pictures(name), 2))) == 1
+            return (
+                pictures
+                and len(list(itertools.islice(images.read_pictures(name), 2))) == 1
+            )
         except DataError:  # it is reported when its turn comes
             return Path(name).suffix.lower() not in images.TIFF
 
     if len(names) > 1 and all(map(still, names)):
-        return [names if len(names) == 2 else list(map(str, stills_among(map(Path, names), names[0])))]
+        return [
+            names
+            if len(names) == 2
+            else list(map(str, stills_among(map(Path, names), names[0])))
+        ]
     return list(names)
 
 
@@ -103,7 +141,10 @@ def labelled_clips(folder: PathLike) -> dict[str, str]:
     """
 
     def visible(parent: Path) -> list[Path]:
-        return sorted((p for p in parent.iterdir() if not p.name.startswith((".", "__MACOSX"))), key=natural_order)
+        return sorted(
+            (p for p in parent.iterdir() if not p.name.startswith((".", "__MACOSX"))),
+            key=natural_order,
+        )
 
     if not Path(folder).is_dir():
         raise DataError(f"{folder}: no such folder")
@@ -124,7 +165,32 @@ def labelled_clips(folder: PathLike) -> dict[str, str]:
 
 
 _CLIPS = (
-    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".vob"),
-    *(".gif", ".flv", ".wmv", ".ogv", ".mxf", ".dv", ".3gp", ".y4m", ".h264", ".hevc", ".ivf"),
+    *(
+        ".mp4",
+        ".m4v",
+        ".mov",
+        ".avi",
+        ".mkv",
+        ".webm",
+        ".mpg",
+        ".mpeg",
+        ".ts",
+        ".mts",
+        ".m2ts",
+        ".vob",
+    ),
+    *(
+        ".gif",
+        ".flv",
+        ".wmv",
+        ".ogv",
+        ".mxf",
+        ".dv",
+        ".3gp",
+        ".y4m",
+        ".h264",
+        ".hevc",
+        ".ivf",
+    ),
     *ARRAYS,
 )

@@ -14,7 +14,11 @@ def new_axes(columns: int) -> list[Axes]:
     """A row of axes on a new pyplot figure."""
     from matplotlib import pyplot
 
-    return list(pyplot.subplots(1, columns, squeeze=False, layout="constrained", figsize=(5 * columns, 4))[1][0])
+    return list(
+        pyplot.subplots(
+            1, columns, squeeze=False, layout="constrained", figsize=(5 * columns, 4)
+        )[1][0]
+    )
 
 
 def plain(text: object) -> str:

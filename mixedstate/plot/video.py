@@ -29,13 +29,29 @@ def flow(vectors: Host, ax: Axes | None = None) -> Axes:
     picture(
         ax,
         hsv_to_rgb(
-            np.stack([np.arctan2(down, right) / (2 * np.pi) % 1, np.minimum(speed / top, 1), np.ones_like(speed)], -1)
+            np.stack(
+                [
+                    np.arctan2(down, right) / (2 * np.pi) % 1,
+                    np.minimum(speed / top, 1),
+                    np.ones_like(speed),
+                ],
+                -1,
+            )
         ),
     )
     step = max(max(speed.shape) // 20, 1)
     at = (slice(step // 2, None, step),) * 2
     rows, cols = (index[at] for index in np.indices(speed.shape))
-    ax.quiver(cols, rows, right[at], down[at], angles="xy", scale_units="xy", scale=1.2 * top / step, width=0.003)
+    ax.quiver(
+        cols,
+        rows,
+        right[at],
+        down[at],
+        angles="xy",
+        scale_units="xy",
+        scale=1.2 * top / step,
+        width=0.003,
+    )
     ax.set_xlabel(f"full colour: {top:.2g} pixels a frame")
     return ax
 
@@ -43,9 +59,18 @@ def flow(vectors: Host, ax: Axes | None = None) -> Axes:
 def changes(result: "Changes", ax: Axes | None = None) -> Axes:
     """Distances over time, with the threshold and a line at each change."""
     ax, columns = axes_or_new(ax), result.to_table().columns
-    for name, style in (("from_reference", "-"), ("from_previous", ":"), ("score", "-"), ("threshold", "--")):
+    for name, style in (
+        ("from_reference", "-"),
+        ("from_previous", ":"),
+        ("score", "-"),
+        ("threshold", "--"),
+    ):
         ax.plot(
-            columns["frame"], np.ma.masked_equal(columns[name], 0), style, label=name.replace("_", " "), linewidth=1.2
+            columns["frame"],
+            np.ma.masked_equal(columns[name], 0),
+            style,
+            label=name.replace("_", " "),
+            linewidth=1.2,
         )
     for frame in result.frames:
         ax.axvline(frame, color="#2b2b2b", linewidth=0.8)

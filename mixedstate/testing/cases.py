@@ -13,7 +13,6 @@ from mixedstate.arrays import Host, Shape, detached
 from mixedstate.errors import ConvergenceError, ModelError, NotIntegrableError
 from mixedstate.inference.exact.engine import Exact
 from mixedstate.inference.exact.solution import Solved
-from mixedstate.inference.fitting.stored import adjacency
 from mixedstate.inference.restriction import Restriction, existing, host_statistics
 from mixedstate.inference.sampling.chains import Sampler
 from mixedstate.inference.sampling.sample import sample
@@ -43,28 +42,50 @@ class ModelCase(NamedTuple):
 
     def neighbours(self) -> Host:
         """The adjacency matrix."""
-        return np.asarray(adjacency(self.model, self.shape).toarray() > 0)
+        return np.asarray(self.model.graph.adjacency(self.shape).toarray() > 0)
 
     def sites(self, count: int) -> Host:
         """A tightly connected set of that many sites, or of all if there are fewer."""
         rng, near = np.random.default_rng(self.seed), self.neighbours()
-        left, chosen = rng.permutation(np.flatnonzero(existing(self.model, self.shape))).tolist(), list[int]()
+        left, chosen = (
+            rng.permutation(np.flatnonzero(existing(self.model, self.shape))).tolist(),
+            list[int](),
+        )
         while left and len(chosen) < count:
-            chosen.append(left.pop(int(np.argmax(near[np.ix_(left, chosen)].sum(1) if chosen else near[left].any(1)))))
+            chosen.append(
+                left.pop(
+                    int(
+                        np.argmax(
+                            near[np.ix_(left, chosen)].sum(1)
+                            if chosen
+                            else near[left].any(1)
+                        )
+                    )
+                )
+            )
         return np.array(chosen)
 
     def __repr__(self) -> str:
         return f"{self.model!r}\nshape {self.shape}, seed {self.seed}"
 
 
-def cases(model: AutoModel, shape: Sequence[int] | None, nearness: float = 0.98) -> st.SearchStrategy[ModelCase]:
+def cases(
+    model: AutoModel, shape: Sequence[int] | None, nearness: float = 0.98
+) -> st.SearchStrategy[ModelCase]:
     """The model on a small shape, with values drawn for its unset terms."""
     if not isinstance(model, AutoModel):
         raise ModelError(f"the checks take an AutoModel, not {model!r}")
     sites = model.resolve_shape(shape or strategies.small_shape(model))
-    limits.require(math.prod(sites), _SITES, "sites for a check (build the same model on a small graph)")
+    limits.require(
+        math.prod(sites),
+        _SITES,
+        "sites for a check (build the same model on a small graph)",
+    )
     return st.builds(
-        ModelCase, strategies.parameters(detached(model), sites, nearness=nearness), st.just(sites), strategies.seeds
+        ModelCase,
+        strategies.parameters(detached(model), sites, nearness=nearness),
+        st.just(sites),
+        strategies.seeds,
     )
 
 
@@ -93,26 +114,54 @@ class Patch(NamedTuple):
     def of(cls, case: ModelCase) -> "Patch":
         """As many sites as the oracle takes quickly. This lets it judge a model of any size."""
         family, field = case.model.family, case.fields(1)
-        count = min(_PATCH, Exact.site_limit(family), int(16 / math.log2(getattr(family, "n_labels", 2) + 0.01)))
+        count = min(
+            _PATCH,
+            Exact.site_limit(family),
+            int(16 / math.log2(getattr(family, "n_labels", 2) + 0.01)),
+        )
         free = np.isin(np.arange(field.shape[1]), case.sites(count))
-        law = Restriction.of(case.model, case.shaped(field), free.reshape(1, *case.shape))
-        truth, draws = solved(case, law), np.repeat(field, min(2**14, 2**20 // len(free)), axis=0)
+        law = Restriction.of(
+            case.model, case.shaped(field), free.reshape(1, *case.shape)
+        )
+        truth, draws = (
+            solved(case, law),
+            np.repeat(field, min(2**14, 2**20 // len(free)), axis=0),
+        )
         draws[:, free] = truth.draw(np.random.default_rng(case.seed), len(draws))
         return cls(case, free, law, truth, draws)
 
-    def require_kept_by(self, engine: Sampler, sweeps: int, start: Host | None = None) -> None:
+    def require_kept_by(
+        self, engine: Sampler, sweeps: int, start: Host | None = None
+    ) -> None:
         """Run a sampler from the exact draws, or from `start`, and compare its moments with the truth."""
         case, names = self.case, self.case.model.family.names
-        init, clamp = case.shaped(self.draws if start is None else start), ~self.free.reshape(case.shape)
+        init, clamp = (
+            case.shaped(self.draws if start is None else start),
+            ~self.free.reshape(case.shape),
+        )
         moved = np.asarray(
-            sample(jax.random.key(case.seed), case.model, sweeps=sweeps, init=init, clamp=clamp, engine=engine), float
+            sample(
+                jax.random.key(case.seed),
+                case.model,
+                sweeps=sweeps,
+                init=init,
+                clamp=clamp,
+                engine=engine,
+            ),
+            float,
         )
         values = moved.reshape(self.draws.shape)[:, self.free]
-        statistics = host_statistics(case.model.family, values.reshape(-1, *values.shape[2:])).reshape(
-            *values.shape[:2], -1
+        statistics = host_statistics(
+            case.model.family, values.reshape(-1, *values.shape[2:])
+        ).reshape(*values.shape[:2], -1)
+        require_mean(
+            f"The mean over (site, statistic of {names})", statistics, self.truth.means
         )
-        require_mean(f"The mean over (site, statistic of {names})", statistics, self.truth.means)
         numbers = np.flatnonzero(self.free)
         for (i, j), expected in zip(self.law.pairs, self.truth.products):
             products = statistics[:, i, :, None] * statistics[:, j, None]
-            require_mean(f"The mean product of {names} at sites {numbers[i]} and {numbers[j]}", products, expected)
+            require_mean(
+                f"The mean product of {names} at sites {numbers[i]} and {numbers[j]}",
+                products,
+                expected,
+            )

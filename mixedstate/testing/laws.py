@@ -17,7 +17,9 @@ try:
     from hypothesis.errors import NoSuchExample
     from hypothesis.strategies import SearchStrategy
 except ImportError as error:
-    raise ImportError("mixedstate.testing needs Hypothesis: pip install '.[testing]'") from error
+    raise ImportError(
+        "mixedstate.testing needs Hypothesis: pip install '.[testing]'"
+    ) from error
 
 Example = TypeVar("Example")
 Z_LIMIT = 5.5
@@ -36,7 +38,9 @@ class LawViolation(AssertionError):
     def __init__(self, law: str, detail: str, counterexample: object) -> None:
         self.law, self.counterexample = law, counterexample
         with np.printoptions(precision=4, suppress=True, threshold=60):
-            super().__init__(f"This law is broken: {law}.\n{detail}\nCounterexample:\n{counterexample!r}")
+            super().__init__(
+                f"This law is broken: {law}.\n{detail}\nCounterexample:\n{counterexample!r}"
+            )
 
 
 class Broken(Exception):
@@ -56,17 +60,31 @@ def verify(
     only: Collection[str] | None = None,
 ) -> Table:
     """Check each law in turn, in float64, and raise `LawViolation` for the first that breaks."""
-    chosen = {name: law for name, law in laws.items() if only is None or any(word in name for word in only)}
+    chosen = {
+        name: law
+        for name, law in laws.items()
+        if only is None or any(word in name for word in only)
+    }
     if not chosen or examples < 1:
-        raise DataError(f"nothing to check: examples must be at least 1, and the laws are {list(laws)}")
+        raise DataError(
+            f"nothing to check: examples must be at least 1, and the laws are {list(laws)}"
+        )
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        counts = [_search(name, law, strategy, examples, seed) for name, law in chosen.items()]
-    results = [f"held on {count} examples" if count else "does not apply" for count in counts]
+        counts = [
+            _search(name, law, strategy, examples, seed) for name, law in chosen.items()
+        ]
+    results = [
+        f"held on {count} examples" if count else "does not apply" for count in counts
+    ]
     return Table({"law": list(chosen), "result": results}, title)
 
 
 def _search(
-    name: str, law: Callable[[Example], None], strategy: SearchStrategy[Example], examples: int, seed: int
+    name: str,
+    law: Callable[[Example], None],
+    strategy: SearchStrategy[Example],
+    examples: int,
+    seed: int,
 ) -> int:
     evidence: dict[str, str | None] = {}
     applied, spare = 0, _SHRINKS
@@ -96,7 +114,9 @@ def _search(
         phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
     )
     try:
-        smallest = hypothesis.find(strategy, breaks, settings=settings, random=random.Random(seed))
+        smallest = hypothesis.find(
+            strategy, breaks, settings=settings, random=random.Random(seed)
+        )
     except NoSuchExample:
         return applied
     raise LawViolation(name, str(evidence[_fingerprint(smallest)]), smallest)
@@ -113,26 +133,44 @@ def require(condition: Numeric, evidence: str) -> None:
         raise Broken(evidence)
 
 
-def require_close(what: str, found: Numeric, expected: Numeric, tolerance: Numeric = 1e-7) -> None:
+def require_close(
+    what: str, found: Numeric, expected: Numeric, tolerance: Numeric = 1e-7
+) -> None:
     """Break the current law unless values agree to a tolerance, relative for those above 1."""
-    found, expected = np.broadcast_arrays(np.asarray(found, float), np.asarray(expected, float))
+    found, expected = np.broadcast_arrays(
+        np.asarray(found, float), np.asarray(expected, float)
+    )
     if not (
-        good := (found == expected) | (np.abs(found - expected) <= tolerance * np.maximum(1, np.abs(expected)))
+        good := (found == expected)
+        | (np.abs(found - expected) <= tolerance * np.maximum(1, np.abs(expected)))
     ).all():
         at = first_index(~good)
-        raise Broken(f"{what}{f' at {at}' if at else ''} is {found[at]:.8g}, but should be {expected[at]:.8g}.")
+        raise Broken(
+            f"{what}{f' at {at}' if at else ''} is {found[at]:.8g}, but should be {expected[at]:.8g}."
+        )
 
 
-def require_within(what: str, found: Numeric, expected: Numeric, stderr: Numeric) -> None:
+def require_within(
+    what: str, found: Numeric, expected: Numeric, stderr: Numeric
+) -> None:
     """Break the current law if an estimate is too many standard errors from the truth."""
-    found, expected, stderr = np.broadcast_arrays(*(np.asarray(a, float) for a in (found, expected, stderr)))
-    if not (good := np.abs(found - expected) <= Z_LIMIT * stderr + 1e-5 * (1 + np.abs(expected))).all():
+    found, expected, stderr = np.broadcast_arrays(
+        *(np.asarray(a, float) for a in (found, expected, stderr))
+    )
+    if not (
+        good := np.abs(found - expected)
+        <= Z_LIMIT * stderr + 1e-5 * (1 + np.abs(expected))
+    ).all():
         at = first_index(~good)
         estimate = f"{found[at]:.6g} ± {stderr[at]:.2g}"
-        raise Broken(f"{what}{f' at {at}' if at else ''} is {estimate}, but should be {expected[at]:.6g}.")
+        raise Broken(
+            f"{what}{f' at {at}' if at else ''} is {estimate}, but should be {expected[at]:.6g}."
+        )
 
 
 def require_mean(what: str, draws: Host, expected: Numeric) -> None:
     """The same for the mean of independent draws. The error allows for events too rare to have been seen."""
     unseen = 3 * np.maximum(np.abs(draws - expected).max(0), 1) / len(draws)
-    require_within(what, draws.mean(0), expected, draws.std(0) / np.sqrt(len(draws)) + unseen)
+    require_within(
+        what, draws.mean(0), expected, draws.std(0) / np.sqrt(len(draws)) + unseen
+    )

@@ -23,29 +23,54 @@ from mixedstate.terms import SiteTerm
 
 seeds = st.integers(0, 2**31 - 1)
 """Seeds for NumPy or JAX."""
-_unit = st.integers(-100, 100).map(lambda hundredths: hundredths / 100)  # round values make readable counterexamples
+_unit = st.integers(-100, 100).map(
+    lambda hundredths: hundredths / 100
+)  # round values make readable counterexamples
 
 
 def continuous_families() -> st.SearchStrategy[ms.AbstractContinuous]:
     """Each continuous family that the library ships, and some transformed ones."""
-    plain = [ms.Gaussian(), ms.PositiveGaussian(), ms.Exponential(), ms.TruncatedExponential(2.0), ms.Gamma()]
-    others = [ms.LogNormal(), ms.Beta(), ms.VectorGaussian(2), ms.Transformed(ms.PositiveGaussian(), ms.Sqrt())]
-    return st.sampled_from([*plain, *others, ms.Transformed(ms.Gaussian(), ms.Asinh(0.5))])
+    plain = [
+        ms.Gaussian(),
+        ms.PositiveGaussian(),
+        ms.Exponential(),
+        ms.TruncatedExponential(2.0),
+        ms.Gamma(),
+    ]
+    others = [
+        ms.LogNormal(),
+        ms.Beta(),
+        ms.VectorGaussian(2),
+        ms.Transformed(ms.PositiveGaussian(), ms.Sqrt()),
+    ]
+    return st.sampled_from(
+        [*plain, *others, ms.Transformed(ms.Gaussian(), ms.Asinh(0.5))]
+    )
 
 
 def families() -> st.SearchStrategy[AbstractFamily]:
     """Families with no atom, one, several, or atoms only."""
     atoms = st.sampled_from([(0.0,), (0.0, 1.0), (0.0, "other")])
     mixed = st.builds(ms.MixedState, continuous_families(), atoms)
-    return mixed | continuous_families() | st.builds(ms.Categorical, st.integers(2, 4)) | st.just(ms.Bernoulli())
+    return (
+        mixed
+        | continuous_families()
+        | st.builds(ms.Categorical, st.integers(2, 4))
+        | st.just(ms.Bernoulli())
+    )
 
 
 @st.composite
 def lattices(draw: st.DrawFn, ndim: int = 2, reach: int = 1) -> ms.Lattice:
     """Free or periodic lattices with any set of offsets up to a reach."""
-    box = [e for e in itertools.product(range(-reach, reach + 1), repeat=ndim) if e > (0,) * ndim]
+    box = [
+        e
+        for e in itertools.product(range(-reach, reach + 1), repeat=ndim)
+        if e > (0,) * ndim
+    ]
     return ms.Lattice(
-        draw(st.lists(st.sampled_from(box), min_size=1, max_size=6, unique=True)), periodic=draw(st.booleans())
+        draw(st.lists(st.sampled_from(box), min_size=1, max_size=6, unique=True)),
+        periodic=draw(st.booleans()),
     )
 
 
@@ -54,7 +79,12 @@ def sparse_graphs(draw: st.DrawFn, max_sites: int = 8) -> ms.Graph:
     """Graphs with edges in either direction, and perhaps isolated sites."""
     n = draw(st.integers(2, max_sites))
     return ms.Graph.from_edges(
-        draw(st.lists(st.sampled_from(list(itertools.permutations(range(n), 2))), min_size=1)), n
+        draw(
+            st.lists(
+                st.sampled_from(list(itertools.permutations(range(n), 2))), min_size=1
+            )
+        ),
+        n,
     )
 
 
@@ -77,14 +107,19 @@ def natural_parameters(draw: st.DrawFn, family: AbstractFamily) -> tuple[float, 
     for shrink in 0.5 ** np.arange(12):
         # Positive parameters range from 0.4 to 12 times typical; the others up to ±30.
         stretched = np.where(
-            [u in law.positive for u in law.names], np.exp(np.where(raw > 0, 2.5, 0.9) * raw * shrink), 1
+            [u in law.positive for u in law.names],
+            np.exp(np.where(raw > 0, 2.5, 0.9) * raw * shrink),
+            1,
         )
-        theta = np.array(law.typical()) * stretched + [u not in law.positive for u in law.names] * np.sinh(
-            reach * raw * shrink
-        )
+        theta = np.array(law.typical()) * stretched + [
+            u not in law.positive for u in law.names
+        ] * np.sinh(reach * raw * shrink)
         with jax.enable_x64(True):  # a tenth further out must be valid too
             mass, beyond = np.asarray(
-                _log_normalizer(law, np.stack([theta, 1.1 * theta - 0.1 * np.array(law.typical())], 1))
+                _log_normalizer(
+                    law,
+                    np.stack([theta, 1.1 * theta - 0.1 * np.array(law.typical())], 1),
+                )
             )
         if math.isfinite(mass + beyond) and _representable(law, theta):
             break
@@ -97,7 +132,9 @@ def natural_parameters(draw: st.DrawFn, family: AbstractFamily) -> tuple[float, 
 def _representable(law: AbstractFamily, theta: Host) -> bool:
     """Whether draws stay far inside the range of float32, which a logarithmic transform may not."""
     with jax.enable_x64(True):
-        sizes = np.abs(np.asarray(draw_sites(law, jax.random.key(0), np.tile(theta, (64, 1)))))
+        sizes = np.abs(
+            np.asarray(draw_sites(law, jax.random.key(0), np.tile(theta, (64, 1))))
+        )
     return not (np.median(sizes) > 1e8 or 0 < np.median(sizes) < 1e-8)
 
 
@@ -117,29 +154,52 @@ def parameters(
     if not unset:
         return st.just(model)
     family, sites = model.family, tuple(shape or small_shape(model))
-    held = model.fix({term.name: term.value for term in model.terms if term.value is not None})
+    held = model.fix(
+        {term.name: term.value for term in model.terms if term.value is not None}
+    )
     # These totals describe data of unit size with every state equally common.
     states = len(family.atoms) + 1 if isinstance(family, ms.MixedState) else 1
-    coordinates = Coordinates(held, sites, Summary(100.0 * states, 0.0, np.full(len(family.names), 100.0)))
+    coordinates = Coordinates(
+        held, sites, Summary(100.0 * states, 0.0, np.full(len(family.names), 100.0))
+    )
     centre = Estimator(coordinates, 0.0).feasible(coordinates.start)
-    positive = coordinates.spread([isinstance(t, SiteTerm) and t.statistics[0][0] in family.positive for t in unset])
+    positive = coordinates.spread(
+        [
+            isinstance(t, SiteTerm) and t.statistics[0][0] in family.positive
+            for t in unset
+        ]
+    )
     known = coordinates.model_at(centre).integrability().known
-    widths = coordinates.spread([1.0 if known or isinstance(term, SiteTerm) else 0.1 for term in unset])
+    widths = coordinates.spread(
+        [1.0 if known or isinstance(term, SiteTerm) else 0.1 for term in unset]
+    )
 
     @functools.lru_cache(maxsize=1024)
     def build(raw: tuple[float, ...], seed: int) -> AutoModel:
         rng = np.random.default_rng(seed)
         move = coordinates.spread(raw) * widths
-        move *= np.where(coordinates.spread([term.shared for term in unset]), 1, rng.uniform(0, 1.5, len(move)))
+        move *= np.where(
+            coordinates.spread([term.shared for term in unset]),
+            1,
+            rng.uniform(0, 1.5, len(move)),
+        )
         move = np.where(positive & (centre > 0), centre * np.expm1(0.6 * move), move)
         edge = Estimator(coordinates, 0.0).feasible(centre + move)
         share = nearness
         # The edge of a lone positive parameter is zero, where no number could follow the law.
-        while (positive & (centre > 0) & (centre + share * (edge - centre) < 0.3 * centre)).any():
+        while (
+            positive & (centre > 0) & (centre + share * (edge - centre) < 0.3 * centre)
+        ).any():
             share *= 0.8
-        return model.with_params(coordinates.unflatten(coordinates.values(centre + share * (edge - centre))))
+        return model.with_params(
+            coordinates.unflatten(coordinates.values(centre + share * (edge - centre)))
+        )
 
-    return st.builds(build, st.tuples(*[_unit] * len(unset)), st.just(0) if all(t.shared for t in unset) else seeds)
+    return st.builds(
+        build,
+        st.tuples(*[_unit] * len(unset)),
+        st.just(0) if all(t.shared for t in unset) else seeds,
+    )
 
 
 @st.composite
@@ -151,7 +211,10 @@ def models(
     """Default models with valid values."""
     return draw(
         parameters(
-            AutoModel(draw(families() if family is None else family), draw(graphs() if graph is None else graph))
+            AutoModel(
+                draw(families() if family is None else family),
+                draw(graphs() if graph is None else graph),
+            )
         )
     )
 
@@ -160,12 +223,18 @@ def random_fields(model: AutoModel, shape: Shape, count: int, seed: int) -> Host
     """Fields of independent typical values, whatever the model's parameters."""
     family, size = model.family, count * math.prod(shape)
     with jax.enable_x64(True):
-        values = np.asarray(draw_sites(family, jax.random.key(seed), np.tile(family.typical(), (size, 1))))
+        values = np.asarray(
+            draw_sites(
+                family, jax.random.key(seed), np.tile(family.typical(), (size, 1))
+            )
+        )
     values = values.reshape(count, *shape, *family.event_shape)
     return np.where(family.per_event(existing(model, shape)), values, family.vacant)
 
 
-def fields(model: AutoModel, shape: Sequence[int] | None = None) -> st.SearchStrategy[Host]:
+def fields(
+    model: AutoModel, shape: Sequence[int] | None = None
+) -> st.SearchStrategy[Host]:
     """Fields in the model's support, with atoms and continuous values."""
     sites = tuple(shape or small_shape(model))
     return seeds.map(lambda seed: random_fields(model, sites, 1, seed)[0])

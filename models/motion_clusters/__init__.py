@@ -1,14 +1,6 @@
 """Layers that each move as one, found by EM on a label field (Rennie 2005)."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from mixedstate import _lazy
-
-if TYPE_CHECKING:
-    from mixedstate.models.motion_clusters.published import Published
-    from mixedstate.models.motion_clusters.segmentation import Layers, segment, stream
-    from mixedstate.models.motion_clusters.synthetic import crossing_figures
-
-__all__ = ["Layers", "Published", "crossing_figures", "segment", "stream"]
-
-__getattr__, __dir__ = _lazy.attach(__name__)
+# The public names are listed in __init__.pyi, and each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,10 +10,15 @@ import numpy as np
 from mixedstate.arrays import Host
 from mixedstate.errors import DataError
 from mixedstate.io.frames import FrameSource, read_frames
-from mixedstate.models.labelling import best_labels, check_count, check_preset, matching_order
+from mixedstate.models.labelling import (
+    best_labels,
+    check_count,
+    check_preset,
+    matching_order,
+)
 from mixedstate.models.motion_clusters import affine, layers
 from mixedstate.models.motion_clusters.published import Published
-from mixedstate.models.pairs import Pair, Scale, pairs_of
+from mixedstate.models.video.pairs import Pair, Scale, pairs_of
 from mixedstate.table import Table, Tabular
 
 SMALLEST_SIDE = 8
@@ -45,9 +50,16 @@ class Layers(Tabular):
         """Each cluster's motion at its own centre, with axes (pair, cluster, 2)."""
         weights = self.probabilities + 1e-12
         rows, cols = (
-            np.arange(n) @ weights.sum(axis) / weights.sum((1, 2)) for n, axis in zip(weights.shape[1:3], (2, 1))
+            np.arange(n) @ weights.sum(axis) / weights.sum((1, 2))
+            for n, axis in zip(weights.shape[1:3], (2, 1))
         )
-        return np.asarray(np.einsum("pkab,pkb->pka", self.motions, np.stack([np.ones_like(rows), cols, rows], -1)))
+        return np.asarray(
+            np.einsum(
+                "pkab,pkb->pka",
+                self.motions,
+                np.stack([np.ones_like(rows), cols, rows], -1),
+            )
+        )
 
     def to_table(self) -> Table:
         """One row for each pair and cluster."""
@@ -55,7 +67,14 @@ class Layers(Tabular):
         shares = [float(np.mean(self.labels[p] == k)) for p, k in zip(pairs, clusters)]
         right, down = self.velocities.reshape(-1, 2).T.round(3).tolist()
         return Table(
-            {"pair": pairs, "cluster": clusters, "share": shares, "right": right, "down": down}, "Motion clusters"
+            {
+                "pair": pairs,
+                "cluster": clusters,
+                "share": shares,
+                "right": right,
+                "down": down,
+            },
+            "Motion clusters",
         )
 
 
@@ -88,9 +107,15 @@ def segment(
     count = parts[-1].n_clusters
 
     def widened(array: Host, axis: int) -> Host:
-        return np.pad(array, [(0, count - n if a == axis else 0) for a, n in enumerate(array.shape)])
+        return np.pad(
+            array,
+            [(0, count - n if a == axis else 0) for a, n in enumerate(array.shape)],
+        )
 
-    columns = [(p.labels, widened(p.probabilities, 3), widened(p.motions, 1), p.flow) for p in parts]
+    columns = [
+        (p.labels, widened(p.probabilities, 3), widened(p.motions, 1), p.flow)
+        for p in parts
+    ]
     return parts[0] if len(parts) == 1 else Layers(*map(np.concatenate, zip(*columns)))
 
 
@@ -103,49 +128,78 @@ def stream(
     seed: int = 0,
 ) -> Iterator[Layers]:
     """`segment`, a pair at a time in constant memory. Each starts from the last, and identities hold."""
-    method = preset if isinstance(preset, Published) else Published() if check_preset(preset) else None
+    method = (
+        preset
+        if isinstance(preset, Published)
+        else Published()
+        if check_preset(preset)
+        else None
+    )
     count, clip = check_count(n_clusters, "n_clusters"), read_frames(frames)
     if method is not None:
         if count is None and method.velocities is None:
-            raise DataError("the published method cannot choose the number of clusters; give n_clusters")
+            raise DataError(
+                "the published method cannot choose the number of clusters; give n_clusters"
+            )
         count = count or len(method.velocities or ())
         if method.velocities is not None and np.shape(method.velocities) != (count, 2):
-            raise DataError(f"velocities needs one (right, down) for each of the {count} clusters")
+            raise DataError(
+                f"velocities needs one (right, down) for each of the {count} clusters"
+            )
     last: Layers | None = None
     motions: Host | None = None
     for pair in pairs_of(clip):
         shape, key = pair.first.shape, jax.random.key(seed)
         if min(shape) < SMALLEST_SIDE:
-            raise DataError(f"{clip.name}: frames of shape {shape} are too small; sides need {SMALLEST_SIDE} pixels")
-        if last is not None and pair.repeated:  # no evidence: the layers stay where they were
-            yield Layers(last.labels, last.probabilities, 0 * last.motions, 0 * last.flow)
+            raise DataError(
+                f"{clip.name}: frames of shape {shape} are too small; sides need {SMALLEST_SIDE} pixels"
+            )
+        if (
+            last is not None and pair.repeated
+        ):  # no evidence: the layers stay where they were
+            yield Layers(
+                last.labels, last.probabilities, 0 * last.motions, 0 * last.flow
+            )
             continue
         if method is None:
-            motions, beliefs, flow = layers.estimate(*_levels(pair, each=True), count, engine, key, motions)
+            motions, beliefs, flow = layers.estimate(
+                *_levels(pair, each=True), count, engine, key, motions
+            )
         else:
-            motions, beliefs = method.estimate(*_levels(pair, each=False), count or 0, engine, key, motions)
+            motions, beliefs = method.estimate(
+                *_levels(pair, each=False), count or 0, engine, key, motions
+            )
             flow = motions[best_labels(beliefs), :, 0]
         labels = best_labels(beliefs)
         if last is not None and last.n_clusters == len(motions):
             order = matching_order(_carried(last), labels, len(motions))
         else:
-            order = np.argsort(-np.bincount(labels.ravel(), minlength=len(motions)), kind="stable")
+            order = np.argsort(
+                -np.bincount(labels.ravel(), minlength=len(motions)), kind="stable"
+            )
         if method is not None and last is None:
             order = np.arange(len(motions))  # that of the starting velocities
         motions, labels = motions[order], np.argsort(order).astype(np.int32)[labels]
         last = Layers(
-            labels[None], np.moveaxis(beliefs[order], 0, -1)[None], affine.in_pixels(motions, shape)[None], flow[None]
+            labels[None],
+            np.moveaxis(beliefs[order], 0, -1)[None],
+            affine.in_pixels(motions, shape)[None],
+            flow[None],
         )
         yield last
         if count is None:  # a still opening does not settle the number
-            count, motions = (len(motions), motions) if len(motions) > 1 else (None, None)
+            count, motions = (
+                (len(motions), motions) if len(motions) > 1 else (None, None)
+            )
 
 
 def _levels(pair: Pair, each: bool) -> tuple[Host, Host]:
     """The frames with a standard deviation of 50 grey levels; `each` on its own undoes a change of exposure."""
     if not each and pair.first.dtype == np.uint8:
         return pair.first.astype(np.float32), pair.second.astype(np.float32)
-    first, second = (50 * (Scale.of(frame) if each else pair.scale())(frame) for frame in pair[:2])
+    first, second = (
+        50 * (Scale.of(frame) if each else pair.scale())(frame) for frame in pair[:2]
+    )
     return first, second
 
 

@@ -7,7 +7,12 @@ from mixedstate.arrays import Host, Shape
 
 
 def crossing_figures(
-    frames: int = 2, shape: Shape = (120, 160), *, speed: float = 3.0, noise: float = 1.0, seed: int = 0
+    frames: int = 2,
+    shape: Shape = (120, 160),
+    *,
+    speed: float = 3.0,
+    noise: float = 1.0,
+    seed: int = 0,
 ) -> tuple[Host, Host]:
     """Two textured figures that walk toward each other over a still background.
 
@@ -22,12 +27,22 @@ def crossing_figures(
 
     def figure(centre: float) -> Host:
         x, y = (cols - centre) / shape[0], rows / shape[0]
-        return np.asarray((np.hypot(x / 0.17, (y - 0.6) / 0.3) < 1) | (np.hypot(x, y - 0.22) < 0.1))
+        return np.asarray(
+            (np.hypot(x / 0.17, (y - 0.6) / 0.3) < 1) | (np.hypot(x, y - 0.22) < 0.1)
+        )
 
     background, *coats = (texture(brightness) for brightness in (128, 80, 175))
-    clip, labels = np.repeat(background[None], frames, axis=0), np.zeros((frames, *shape), np.int32)
+    clip, labels = (
+        np.repeat(background[None], frames, axis=0),
+        np.zeros((frames, *shape), np.int32),
+    )
     for t in range(frames):
         for label, (coat, start, sign) in enumerate(zip(coats, (0.3, 0.7), (1, -1)), 1):
             body = figure(start * shape[1] + sign * speed * t)
-            clip[t][body], labels[t][body] = (ndimage.shift(coat, (0, sign * speed * t), mode="grid-wrap")[body], label)
-    return np.clip(np.rint(clip + rng.normal(0, noise, clip.shape)), 0, 255).astype(np.uint8), labels[:-1]
+            clip[t][body], labels[t][body] = (
+                ndimage.shift(coat, (0, sign * speed * t), mode="grid-wrap")[body],
+                label,
+            )
+    return np.clip(np.rint(clip + rng.normal(0, noise, clip.shape)), 0, 255).astype(
+        np.uint8
+    ), labels[:-1]

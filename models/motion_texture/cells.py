@@ -19,7 +19,10 @@ _MOST_CELLS = 8000
 _SITES = 16  # a cell counts as this many sites, whatever its size
 _FREEDOM = 30  # degrees of freedom of a cell's own scale
 _SMOOTHNESS = 2.5
-_WORTH_A_SPLIT, _WORTH_A_CLASS = 0.6, 0.4  # in nats a cell: for a second class, and for each further one
+_WORTH_A_SPLIT, _WORTH_A_CLASS = (
+    0.6,
+    0.4,
+)  # in nats a cell: for a second class, and for each further one
 _MOST_CHOSEN = 5
 _SEEDS, _FINISHED = 96, 4
 
@@ -38,21 +41,38 @@ class Evidence(NamedTuple):
         """From channels with their weights."""
         shape = channels[0][0].values.shape
         if min(shape) < SMALLEST_SIDE:
-            raise DataError(f"frames of shape {shape} are too small to segment; sides need {SMALLEST_SIDE} pixels")
-        side = min(max(4, math.ceil(math.sqrt(math.prod(shape) / _MOST_CELLS))), min(shape) // 4)
+            raise DataError(
+                f"frames of shape {shape} are too small to segment; sides need {SMALLEST_SIDE} pixels"
+            )
+        side = min(
+            max(4, math.ceil(math.sqrt(math.prod(shape) / _MOST_CELLS))),
+            min(shape) // 4,
+        )
         cells = tuple(moments.by_cell(channel, side) for channel, _ in channels)
-        return cls(tuple(n // side for n in shape), side, cells, tuple(weight for _, weight in channels))
+        return cls(
+            tuple(n // side for n in shape),
+            side,
+            cells,
+            tuple(weight for _, weight in channels),
+        )
 
     def blended(self, other: "Evidence", share: Any) -> "Evidence":
         """A weighted mean, with that share, or one for each cell, going to `other`."""
         share = np.reshape(np.float32(share), (-1, 1, 1))
-        return self._replace(moments=tuple(a + share * (b - a) for a, b in zip(self.moments, other.moments)))
+        return self._replace(
+            moments=tuple(
+                a + share * (b - a) for a, b in zip(self.moments, other.moments)
+            )
+        )
 
     def laws(self, members: Host) -> list[Host]:
         """Each class's mean moments, from weights with axes (class, cell), shrunk a little toward all cells'."""
         members = members + np.float32(2 / members.shape[1])
         members = members / members.sum(1, keepdims=True)
-        return [(members @ m.reshape(len(m), -1)).reshape(-1, *m.shape[1:]).astype(float) for m in self.moments]
+        return [
+            (members @ m.reshape(len(m), -1)).reshape(-1, *m.shape[1:]).astype(float)
+            for m in self.moments
+        ]
 
     def costs(self, laws: Sequence[Host]) -> Host:
         """The negative log pseudo-likelihood of each cell under each class, with axes (class, cell).
@@ -62,9 +82,16 @@ class Evidence(NamedTuple):
         total = np.zeros((len(laws[0]), len(self.moments[0])), np.float32)
         for cells, law, weight in zip(self.moments, laws, self.weights):
             residual, variance = moments.regress(law)
-            form = (residual[:, :, None] * residual[:, None] / variance[:, None, None]).reshape(len(law), -1)
-            squares = np.maximum(np.float32(_SITES * form) @ cells.reshape(len(cells), -1).T, 0)
-            moving, share = _SITES * cells[:, 1, 1], np.float32(np.clip(law[:, 1, 1, None], 0.01, 0.99))
+            form = (
+                residual[:, :, None] * residual[:, None] / variance[:, None, None]
+            ).reshape(len(law), -1)
+            squares = np.maximum(
+                np.float32(_SITES * form) @ cells.reshape(len(cells), -1).T, 0
+            )
+            moving, share = (
+                _SITES * cells[:, 1, 1],
+                np.float32(np.clip(law[:, 1, 1, None], 0.01, 0.99)),
+            )
             total += (
                 weight
                 / 2
@@ -73,7 +100,11 @@ class Evidence(NamedTuple):
                     + (_FREEDOM + moving) * np.log(1 + squares / _FREEDOM)
                 )
             )
-            total -= weight * self.atoms * (moving * np.log(share) + (_SITES - moving) * np.log(1 - share))
+            total -= (
+                weight
+                * self.atoms
+                * (moving * np.log(share) + (_SITES - moving) * np.log(1 - share))
+            )
         return total
 
     @property
@@ -99,17 +130,34 @@ def _boundary(labels: Host) -> Any:
     return sum((np.diff(labels, axis=axis) != 0).sum((-2, -1)) for axis in (-2, -1))
 
 
-def relabel(evidence: Evidence, laws: Sequence[Host], start: Host, engine: Any, smoothness: float = 1.0) -> Partition:
+def relabel(
+    evidence: Evidence,
+    laws: Sequence[Host],
+    start: Host,
+    engine: Any,
+    smoothness: float = 1.0,
+) -> Partition:
     """The best labels for the given class laws."""
-    costs, gain, engine = evidence.costs(laws), smoothness * evidence.smoothness, engine or GraphCut()
+    costs, gain, engine = (
+        evidence.costs(laws),
+        smoothness * evidence.smoothness,
+        engine or GraphCut(),
+    )
     field = Potts(-(costs - costs.min(0)).T.reshape(*evidence.grid, -1), gain)
     labels = best_labels(Labeller.from_labels(engine, start)(field))
-    energy = np.take_along_axis(costs, labels.reshape(1, -1), 0).sum(dtype=float) + gain * _boundary(labels)
+    energy = np.take_along_axis(costs, labels.reshape(1, -1), 0).sum(
+        dtype=float
+    ) + gain * _boundary(labels)
     return Partition(labels, len(costs), float(energy))
 
 
 def search(
-    evidence: Evidence, count: int | None, engine: Any, smoothness: float, seed: int, pairs: int = 1
+    evidence: Evidence,
+    count: int | None,
+    engine: Any,
+    smoothness: float,
+    seed: int,
+    pairs: int = 1,
 ) -> Partition:
     """The best of many starts. With no count, classes are added while each gains enough.
 
@@ -120,7 +168,9 @@ def search(
     best = search(evidence, 1, engine, smoothness, seed)
     for more in range(2, _MOST_CHOSEN + 1):
         trial = search(evidence, more, engine, smoothness, seed)
-        gain = (best.energy - trial.energy) / (trial.labels.size * sum(evidence.weights))
+        gain = (best.energy - trial.energy) / (
+            trial.labels.size * sum(evidence.weights)
+        )
         if (
             gain * math.sqrt(pairs) < (_WORTH_A_SPLIT if more == 2 else _WORTH_A_CLASS)
             or not trial.members.any(1).all()
@@ -130,17 +180,37 @@ def search(
     return best
 
 
-def _search(evidence: Evidence, count: int, engine: Any, smoothness: float, rng: np.random.Generator) -> Partition:
+def _search(
+    evidence: Evidence,
+    count: int,
+    engine: Any,
+    smoothness: float,
+    rng: np.random.Generator,
+) -> Partition:
     """Grow classes from many sets of random patches, then finish the best few with the label engine."""
-    grid, starts = evidence.grid, 1 if count == 1 else max(_SEEDS // max(count, 3), _FINISHED)
-    places, radius = np.indices(grid).reshape(2, -1), max(math.sqrt(math.prod(grid)) / 10, 1)
+    grid, starts = (
+        evidence.grid,
+        1 if count == 1 else max(_SEEDS // max(count, 3), _FINISHED),
+    )
+    places, radius = (
+        np.indices(grid).reshape(2, -1),
+        max(math.sqrt(math.prod(grid)) / 10, 1),
+    )
     centres = places[:, rng.integers(places.shape[1], size=(starts, count))]
-    members = (np.abs(places[:, None, None] - centres[..., None]).max(0) <= radius).astype(np.float32)
+    members = (
+        np.abs(places[:, None, None] - centres[..., None]).max(0) <= radius
+    ).astype(np.float32)
     finished = []
     for labels in _grown(evidence, members, smoothness)[:_FINISHED]:
         partition = Partition(labels, count, math.inf)
         for _ in range(3):
-            partition = relabel(evidence, evidence.laws(partition.members), partition.labels, engine, smoothness)
+            partition = relabel(
+                evidence,
+                evidence.laws(partition.members),
+                partition.labels,
+                engine,
+                smoothness,
+            )
         finished.append(partition)
     return min(finished, key=lambda partition: partition.energy)
 
@@ -149,14 +219,21 @@ def _grown(evidence: Evidence, members: Host, smoothness: float) -> Host:
     """Labellings from many starts at once, with blurred costs standing in for a label engine; best first."""
     starts, count = members.shape[:2]
     lags = (np.subtract.outer(np.arange(n), np.arange(n)) for n in evidence.grid)
-    down, across = (np.float32(np.exp(-(lag**2) / 4.5) * (np.abs(lag) < 8)) for lag in lags)
+    down, across = (
+        np.float32(np.exp(-(lag**2) / 4.5) * (np.abs(lag) < 8)) for lag in lags
+    )
     for _ in range(6):
-        costs = evidence.costs(evidence.laws(members.reshape(starts * count, -1))).reshape(
-            starts, count, *evidence.grid
-        )
+        costs = evidence.costs(
+            evidence.laws(members.reshape(starts * count, -1))
+        ).reshape(starts, count, *evidence.grid)
         labels = best_labels(-(down @ costs @ across).swapaxes(0, 1))
         members = one_hot(labels, count).swapaxes(0, 1)
-    return labels[np.argsort((costs * members).sum((1, 2, 3)) + smoothness * evidence.smoothness * _boundary(labels))]
+    return labels[
+        np.argsort(
+            (costs * members).sum((1, 2, 3))
+            + smoothness * evidence.smoothness * _boundary(labels)
+        )
+    ]
 
 
 def to_pixels(partition: Partition, side: int, shape: Shape) -> Host:
@@ -167,8 +244,16 @@ def to_pixels(partition: Partition, side: int, shape: Shape) -> Host:
         low = at.astype(int)
         return np.asarray(
             array[:, low]
-            + np.float32((at - low)[:, None]) * (array[:, np.minimum(low + 1, array.shape[1] - 1)] - array[:, low])
+            + np.float32((at - low)[:, None])
+            * (array[:, np.minimum(low + 1, array.shape[1] - 1)] - array[:, low])
         )
 
-    members = np.array([member + 2 * smoothed(member, 1) for member in one_hot(partition.labels, partition.classes)])
-    return best_labels(stretch(stretch(members.swapaxes(1, 2), shape[1]).swapaxes(1, 2), shape[0]))
+    members = np.array(
+        [
+            member + 2 * smoothed(member, 1)
+            for member in one_hot(partition.labels, partition.classes)
+        ]
+    )
+    return best_labels(
+        stretch(stretch(members.swapaxes(1, 2), shape[1]).swapaxes(1, 2), shape[0])
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from mixedstate.arrays import Host
 from mixedstate.graphs.base import Offset
-from mixedstate.models.motion_texture.flow import Measurement, window_sums
+from mixedstate.models.motion_texture.measurement import Measurement, window_sums
 from mixedstate.models.motion_texture.model import DIRECTIONS
 
 NEAR = tuple(DIRECTIONS.values())
@@ -40,7 +40,10 @@ class Motion:
     def __init__(self, first: Host, second: Host) -> None:
         self._total, self._change = first + second, second - first
         padded = np.pad(self._total, 1, "edge")
-        self._slopes = (padded[1:-1, 2:] - padded[1:-1, :-2]) / 4, (padded[2:, 1:-1] - padded[:-2, 1:-1]) / 4
+        self._slopes = (
+            (padded[1:-1, 2:] - padded[1:-1, :-2]) / 4,
+            (padded[2:, 1:-1] - padded[:-2, 1:-1]) / 4,
+        )
 
     @functools.cached_property
     def _amplitude(self) -> Host:
@@ -48,15 +51,25 @@ class Motion:
 
     @functools.cached_property
     def _steepness(self) -> Host:
-        return np.asarray(np.sqrt(smoothed(self._slopes[0] ** 2 + self._slopes[1] ** 2, 3) + _LEVEL**2))
+        return np.asarray(
+            np.sqrt(
+                smoothed(self._slopes[0] ** 2 + self._slopes[1] ** 2, 3) + _LEVEL**2
+            )
+        )
 
     @functools.cached_property
     def _local_flow(self) -> tuple[Host, Host, Host]:
         (gx, gy), change = self._slopes, self._change
-        xx, xy, yy, bx, by = (smoothed(product, 2) for product in (gx * gx, gx * gy, gy * gy, gx * change, gy * change))
+        xx, xy, yy, bx, by = (
+            smoothed(product, 2)
+            for product in (gx * gx, gx * gy, gy * gy, gx * change, gy * change)
+        )
         xx, yy = xx + 2 * _LEVEL**2, yy + 2 * _LEVEL**2
         determinant = np.maximum(xx * yy - xy * xy, _LEVEL**4)
-        right, down = (xy * by - yy * bx) / determinant, (xy * bx - xx * by) / determinant
+        right, down = (
+            (xy * by - yy * bx) / determinant,
+            (xy * bx - xx * by) / determinant,
+        )
         return right, down, -(right * bx + down * by)
 
     @property
@@ -73,7 +86,15 @@ class Motion:
     def normal(self) -> Channel:
         """Normal flow, likewise."""
         return Channel(
-            np.arcsinh(10 * _FLOW.flow(lambda at: (self._total[at], self._change[at]), self._total.shape, 0.0)), NEAR
+            np.arcsinh(
+                10
+                * _FLOW.flow(
+                    lambda at: (self._total[at], self._change[at]),
+                    self._total.shape,
+                    0.0,
+                )
+            ),
+            NEAR,
         )
 
     @property

@@ -40,12 +40,24 @@ def MotionTexture(
         mask: True where a site exists.
     """
     for name, values in (("d", d), ("h", h)):
-        if values is not None and (not hasattr(values, "__len__") or len(values) != len(DIRECTIONS)):
-            raise ModelError(f"{name} needs four values, ordered H, V, D, AD, not {values!r}")
-    terms: list[Term] = [SiteTerm("a", "s", a), SiteTerm("b", "-x^2", b), SiteTerm("c", "x", c)]
+        if values is not None and (
+            not hasattr(values, "__len__") or len(values) != len(DIRECTIONS)
+        ):
+            raise ModelError(
+                f"{name} needs four values, ordered H, V, D, AD, not {values!r}"
+            )
+    terms: list[Term] = [
+        SiteTerm("a", "s", a),
+        SiteTerm("b", "-x^2", b),
+        SiteTerm("c", "x", c),
+    ]
     for k, (label, offset) in enumerate(DIRECTIONS.items()):
         d_k, h_k = (None if values is None else values[k] for values in (d, h))
         terms.append(EdgeTerm(f"d_{label}", ("s", "s"), d_k, offsets=[offset]))
-        terms.append(EdgeTerm(f"h_{label}", ("x", "x"), h_k, offsets=[offset], bounds=(0, math.inf)))
+        terms.append(
+            EdgeTerm(
+                f"h_{label}", ("x", "x"), h_k, offsets=[offset], bounds=(0, math.inf)
+            )
+        )
     lattice = Lattice(list(DIRECTIONS.values()), periodic=periodic, mask=mask)
     return AutoModel(MixedState(Gaussian()), lattice, terms, name="MotionTexture")

@@ -45,8 +45,13 @@ class Energy:
     block: int | None = None
 
     def __post_init__(self) -> None:
-        if self.form not in ("conditional", "joint", "published") or not 0 <= self.smoothness < math.inf:
-            raise DataError(f"form is 'conditional', 'joint' or 'published', and smoothness ≥ 0: {self}")
+        if (
+            self.form not in ("conditional", "joint", "published")
+            or not 0 <= self.smoothness < math.inf
+        ):
+            raise DataError(
+                f"form is 'conditional', 'joint' or 'published', and smoothness ≥ 0: {self}"
+            )
 
 
 PUBLISHED = Energy("published", 0.6, 20)
@@ -72,9 +77,15 @@ def follow(
             rounds = 1
         for _ in range(rounds if classes and (known or x.any()) else 0):
             if known is None:
-                classes = [c.refitted(x, np.asarray(labels == k)) for k, c in enumerate(classes)]
+                classes = [
+                    c.refitted(x, np.asarray(labels == k))
+                    for k, c in enumerate(classes)
+                ]
             labels = _relabel(x, classes, labels, energy, engine)
-        yield np.zeros(x.shape, np.int32) if labels is None else labels, len(classes) or count or 1
+        yield (
+            np.zeros(x.shape, np.int32) if labels is None else labels,
+            len(classes) or count or 1,
+        )
 
 
 @dataclasses.dataclass
@@ -92,14 +103,20 @@ class _Class:
     def refitted(self, x: Host, region: Host) -> "_Class":
         if region.sum() < _FEWEST_SITES:
             return self
-        if not x[region].any():  # a still region: a few faint specks give it a model that is all but zero
+        if (
+            not x[region].any()
+        ):  # a still region: a few faint specks give it a model that is all but zero
             x = np.where(
-                np.random.default_rng(0).random(x.shape) < 5 / region.sum(), np.float32(np.abs(x).max() / 100), 0
+                np.random.default_rng(0).random(x.shape) < 5 / region.sum(),
+                np.float32(np.abs(x).max() / 100),
+                0,
             )
             x.flat[np.argmax(region)] = x.max() / 2 or 1.0
         fitted = inference.fit(self.model, x, mask=region, ridge=0.1)
         mixed = isinstance(self.model.family, MixedState)
-        return _Class(fitted.model, float(MixedGaussianLaw.of(x[region]).rho) if mixed else None)
+        return _Class(
+            fitted.model, float(MixedGaussianLaw.of(x[region]).rho) if mixed else None
+        )
 
     def per_site(self, form: str) -> float:
         if self.charge is None:
@@ -111,47 +128,79 @@ class _Class:
             if form == "published" and mixed:
                 zeros = (
                     self.zeros
-                    or MixedGaussianLaw.of(inference.sample(jax.random.key(0), torus, (128, 128), sweeps=500)).rho
+                    or MixedGaussianLaw.of(
+                        inference.sample(
+                            jax.random.key(0), torus, (128, 128), sweeps=500
+                        )
+                    ).rho
                 )
                 self.charge = -math.log(zeros)
             else:
-                engine = inference.ClampedSite(chains=32) if mixed else inference.ThermodynamicIntegration(15, 256)
-                self.charge = inference.log_partition(torus, _TORUS, engine=engine).value / math.prod(_TORUS)
+                engine = (
+                    inference.ClampedSite(chains=32)
+                    if mixed
+                    else inference.ThermodynamicIntegration(15, 256)
+                )
+                self.charge = inference.log_partition(
+                    torus, _TORUS, engine=engine
+                ).value / math.prod(_TORUS)
         return self.charge
 
 
 _conditional = jax.jit(AutoModel.conditional_log_prob)
-_site_potentials, _edge_potentials = jax.jit(AutoModel.site_potentials), jax.jit(AutoModel.edge_potentials)
+_site_potentials, _edge_potentials = (
+    jax.jit(AutoModel.site_potentials),
+    jax.jit(AutoModel.edge_potentials),
+)
 
 
-def _relabel(x: Host, classes: Sequence[_Class], labels: Host | None, energy: Energy, engine: Any) -> Host:
+def _relabel(
+    x: Host, classes: Sequence[_Class], labels: Host | None, energy: Energy, engine: Any
+) -> Host:
     graph, engine = classes[0].model.graph, engine or inference.GraphCut()
     if not isinstance(graph, Lattice) or graph.ndim != 2:
         raise ModelError("class models must be on a 2-D lattice")
     usable = [k for k, c in enumerate(classes) if c.ready]
-    unary, coupling = np.full((*x.shape, len(classes)), -np.inf, np.float32), np.asarray(energy.smoothness)
+    unary, coupling = (
+        np.full((*x.shape, len(classes)), -np.inf, np.float32),
+        np.asarray(energy.smoothness),
+    )
     if energy.form == "conditional":
         scores = np.array([_conditional(classes[k].model, x) for k in usable])
         # A model with two phases explains all-zero patches as well as a still class does; its share of zeros does not.
         if all(shares := [classes[k].zeros for k in usable]):
             rho = np.reshape(np.array(shares, np.float32), (-1, 1, 1))
             scores += _MARGINAL_WEIGHT * np.where(x == 0, np.log(rho), np.log1p(-rho))
-        unary[..., usable] = np.moveaxis(np.maximum(scores - scores.max(0), -_MOST_COST), 0, -1)
+        unary[..., usable] = np.moveaxis(
+            np.maximum(scores - scores.max(0), -_MOST_COST), 0, -1
+        )
     else:
-        coupling = np.full((len(graph.offsets), *unary.shape), energy.smoothness, np.float32)
+        coupling = np.full(
+            (len(graph.offsets), *unary.shape), energy.smoothness, np.float32
+        )
         for k in usable:
-            unary[..., k] = -_site_potentials(classes[k].model, x) - classes[k].per_site(energy.form)
+            unary[..., k] = -_site_potentials(classes[k].model, x) - classes[
+                k
+            ].per_site(energy.form)
             coupling[..., k] -= _edge_potentials(classes[k].model, x)
-    return best_labels(Labeller.from_labels(engine, labels)(Potts(unary, coupling, graph=Lattice(graph.offsets))))
+    return best_labels(
+        Labeller.from_labels(engine, labels)(
+            Potts(unary, coupling, graph=Lattice(graph.offsets))
+        )
+    )
 
 
 def _start(x: Host, count: int | None, energy: Energy, seed: int) -> tuple[Host, int]:
     if energy.block is None:
-        evidence = cells.Evidence.of([(Channel(x / np.abs(x[x != 0]).mean(), NEAR), 1.0)])._replace(atoms=1.0)
+        evidence = cells.Evidence.of(
+            [(Channel(x / np.abs(x[x != 0]).mean(), NEAR), 1.0)]
+        )._replace(atoms=1.0)
         partition = cells.search(evidence, count, None, 0.5, seed)
         return cells.to_pixels(partition, evidence.side, x.shape), partition.classes
     if count is None:
-        raise DataError("the published start cannot choose the number of textures; give n_textures")
+        raise DataError(
+            "the published start cannot choose the number of textures; give n_textures"
+        )
     return _medoid_blocks(x, count, energy.block, seed), count
 
 
@@ -164,12 +213,26 @@ def _medoid_blocks(x: Host, count: int, side: int, seed: int) -> Host:
         raise DataError(
             f"a frame of shape {x.shape} is smaller than {count} blocks of {side}×{side}; use a smaller block"
         )
-    laws = MixedGaussianLaw.of(x[: rows * side, : cols * side].reshape(rows, side, cols, side), (1, 3))
+    laws = MixedGaussianLaw.of(
+        x[: rows * side, : cols * side].reshape(rows, side, cols, side), (1, 3)
+    )
     distances = MixedGaussianLaw(*(part.reshape(-1, 1) for part in laws)).divergence(
         MixedGaussianLaw(*(part.ravel() for part in laws))
     )
     labels, medoids = cluster(np.maximum(distances, 0), count, seed)
-    diameters = np.array([distances[np.ix_(labels == k, labels == k)].max(initial=0) for k in range(count)])
-    labels = np.where(distances[np.arange(len(labels)), medoids[labels]] <= 0.3 * diameters[labels] + 1e-12, labels, -1)
+    diameters = np.array(
+        [
+            distances[np.ix_(labels == k, labels == k)].max(initial=0)
+            for k in range(count)
+        ]
+    )
+    labels = np.where(
+        distances[np.arange(len(labels)), medoids[labels]]
+        <= 0.3 * diameters[labels] + 1e-12,
+        labels,
+        -1,
+    )
     blocks = np.kron(labels.reshape(rows, cols), np.ones((side, side), np.int32))
-    return np.pad(blocks, [(0, n - m) for n, m in zip(x.shape, blocks.shape)], constant_values=-1).astype(np.int32)
+    return np.pad(
+        blocks, [(0, n - m) for n, m in zip(x.shape, blocks.shape)], constant_values=-1
+    ).astype(np.int32)

@@ -16,10 +16,10 @@ from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.model import AutoModel
 from mixedstate.models.labelling import check_count, check_preset
 from mixedstate.models.motion_texture import regions, tracking
-from mixedstate.models.motion_texture.flow import Measurement
+from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
 from mixedstate.models.motion_texture.regions import Energy
-from mixedstate.models.pairs import Pair, pairs_of
+from mixedstate.models.video.pairs import Pair, pairs_of
 from mixedstate.table import Table, Tabular
 
 STILL = 0.9
@@ -66,22 +66,38 @@ class Segmentation(Tabular):
 
 def region_totals(labels: Host, motion: Host, count: int) -> list[Host]:
     """Each class's count of pixels, and of those that do not move."""
-    return [np.bincount(labels.ravel(), weights, count) for weights in (None, motion.ravel() == 0)]
+    return [
+        np.bincount(labels.ravel(), weights, count)
+        for weights in (None, motion.ravel() == 0)
+    ]
 
 
 def region_table(sizes: Host, zeros: Host) -> Table:
     """A summary of `region_totals`."""
     zeros = zeros / np.maximum(sizes, 1)
-    columns = {"label": list(range(len(sizes))), "share": (sizes / sizes.sum()).tolist(), "zeros": zeros.tolist()}
-    return Table({**columns, "note": ["still" if share >= STILL else "" for share in zeros]}, "Textures")
+    columns = {
+        "label": list(range(len(sizes))),
+        "share": (sizes / sizes.sum()).tolist(),
+        "zeros": zeros.tolist(),
+    }
+    return Table(
+        {**columns, "note": ["still" if share >= STILL else "" for share in zeros]},
+        "Textures",
+    )
 
 
-def region_models(source: Callable[[], Iterable[tuple[Host, Host]]], count: int) -> list[AutoModel | None]:
+def region_models(
+    source: Callable[[], Iterable[tuple[Host, Host]]], count: int
+) -> list[AutoModel | None]:
     """A model for each label, from a source of (motion map, labels) that can be read again."""
 
     def model(label: int) -> AutoModel | None:
         def maps() -> Iterator[Host]:
-            return (np.where(labels == label, motion, np.nan) for motion, labels in source() if motion.any())
+            return (
+                np.where(labels == label, motion, np.nan)
+                for motion, labels in source()
+                if motion.any()
+            )
 
         try:
             return inference.fit(MotionTexture(), inference.Stream(maps)).model
@@ -133,7 +149,9 @@ def segment(
         engine=engine,
         seed=seed,
     )
-    labels, motion, counts = zip(*((step.labels, measure(step.pair), step.n_textures) for step in steps))
+    labels, motion, counts = zip(
+        *((step.labels, measure(step.pair), step.n_textures) for step in steps)
+    )
     return Segmentation(np.stack(labels), np.stack(motion), max(counts))
 
 
@@ -149,20 +167,31 @@ def segment_pairs(
     seed: int = 0,
 ) -> Iterator[Segmented]:
     """`segment`, a pair at a time in constant memory."""
-    clip, count, energy = read_frames(frames), _count(n_textures, models), _energy(preset)
+    clip, count, energy = (
+        read_frames(frames),
+        _count(n_textures, models),
+        _energy(preset),
+    )
     if preset == "default" and models is None and template is None:
         steps = tracking.follow(pairs_of(clip), count, engine, seed)
     else:
-        measure, (pairs, again) = measurement or Measurement(), itertools.tee(pairs_of(clip))
+        measure, (pairs, again) = (
+            measurement or Measurement(),
+            itertools.tee(pairs_of(clip)),
+        )
         maps = (measure(pair) * (not pair.repeated) for pair in again)
-        labelled = regions.follow(maps, count, models, template or MotionTexture(), energy, engine, seed)
+        labelled = regions.follow(
+            maps, count, models, template or MotionTexture(), energy, engine, seed
+        )
         steps = ((pair, *result) for pair, result in zip(pairs, labelled))
     moved = False
     for step in itertools.starmap(Segmented, steps):
         moved = moved or not step.pair.repeated
         yield step
     if not moved:
-        raise DataError(f"{clip.name}: nothing moves in this clip, so it has no textures to tell apart")
+        raise DataError(
+            f"{clip.name}: nothing moves in this clip, so it has no textures to tell apart"
+        )
 
 
 def segment_fields(
@@ -182,20 +211,38 @@ def segment_fields(
     maps = as_numbers(fields, "the motion maps").astype(np.float32)
     maps = maps[None] if maps.ndim == 2 else maps
     if maps.ndim != 3 or not maps.size:
-        raise DataError(f"motion maps have axes (pair, row, col), so shape {maps.shape} will not do")
+        raise DataError(
+            f"motion maps have axes (pair, row, col), so shape {maps.shape} will not do"
+        )
     if not (finite := np.isfinite(maps)).all():
-        raise DataError(f"the motion maps are NaN or infinite at {first_index(~finite)}")
+        raise DataError(
+            f"the motion maps are NaN or infinite at {first_index(~finite)}"
+        )
     if not maps.any():
-        raise DataError("the motion maps are all zeros, so they have no textures to tell apart")
+        raise DataError(
+            "the motion maps are all zeros, so they have no textures to tell apart"
+        )
     steps = regions.follow(
-        maps, _count(n_textures, models), models, template or MotionTexture(), _energy(preset), engine, seed
+        maps,
+        _count(n_textures, models),
+        models,
+        template or MotionTexture(),
+        _energy(preset),
+        engine,
+        seed,
     )
     labels, counts = zip(*steps)
     return Segmentation(np.stack(labels), maps, max(counts))
 
 
 def _energy(preset: str | Energy) -> Energy:
-    return preset if isinstance(preset, Energy) else regions.PUBLISHED if check_preset(preset) else Energy()
+    return (
+        preset
+        if isinstance(preset, Energy)
+        else regions.PUBLISHED
+        if check_preset(preset)
+        else Energy()
+    )
 
 
 def _count(n_textures: int | str, models: Sequence[AutoModel] | None) -> int | None:
@@ -203,7 +250,9 @@ def _count(n_textures: int | str, models: Sequence[AutoModel] | None) -> int | N
     if models is None:
         return count
     if not models or count not in (None, len(models)):
-        raise DataError(f"{len(models)} models were given for n_textures={n_textures!r}")
+        raise DataError(
+            f"{len(models)} models were given for n_textures={n_textures!r}"
+        )
     for model in models:
         model.require_values()
     return len(models)

@@ -40,7 +40,10 @@ class History(Tabular):
     def to_table(self) -> Table:
         """One row for each episode."""
         return Table(
-            {name: [getattr(episode, name) for episode in self.episodes] for name in Episode._fields},
+            {
+                name: [getattr(episode, name) for episode in self.episodes]
+                for name in Episode._fields
+            },
             "Regions over time",
         )
 
@@ -66,41 +69,76 @@ def follow_regions(
     """
     clip = read_frames(frames)
     return history_of(
-        clip, segment_pairs(clip, n_textures, preset=preset, engine=engine, seed=seed), recognizer, preset, seed
+        clip,
+        segment_pairs(clip, n_textures, preset=preset, engine=engine, seed=seed),
+        recognizer,
+        preset,
+        seed,
     )
 
 
 def history_of(
-    clip: Frames, steps: Iterable[Segmented], recognizer: "Recognizer | None", preset: str, seed: int
+    clip: Frames,
+    steps: Iterable[Segmented],
+    recognizer: "Recognizer | None",
+    preset: str,
+    seed: int,
 ) -> History:
     """The history of regions that are already being segmented."""
-    detectors: dict[int, Detector] = collections.defaultdict(lambda: Detector(preset, seed=seed))
+    detectors: dict[int, Detector] = collections.defaultdict(
+        lambda: Detector(preset, seed=seed)
+    )
     readings: dict[int, list[Reading]] = collections.defaultdict(list)
     names: dict[tuple[int, int], Any] = {}
     for pair, labels, count in steps:
         for label in range(count):
-            interior = smoothed((labels == label).astype(np.float32), 3) > 0.95  # a border belongs to neither texture
+            interior = (
+                smoothed((labels == label).astype(np.float32), 3) > 0.95
+            )  # a border belongs to neither texture
             if interior.sum() >= _FEWEST_PIXELS:
                 readings[label] += detectors[label].update(pair, interior)
                 if recognizer is not None and not pair.repeated:
-                    names[label, pair.frame + pair.step] = _name(recognizer, clip, pair[:2], interior)
-    changes = {label: Changes(readings[label] + detectors[label].finish()) for label in sorted(detectors)}
+                    names[label, pair.frame + pair.step] = _name(
+                        recognizer, clip, pair[:2], interior
+                    )
+    changes = {
+        label: Changes(readings[label] + detectors[label].finish())
+        for label in sorted(detectors)
+    }
     episodes = []
     for label, found in changes.items():
         if found.readings:
             starts = [found.readings[0].frame - clip.numbers.step, *found.frames]
             for start, end in zip(
-                starts, [*(frame - clip.numbers.step for frame in found.frames), found.readings[-1].frame]
+                starts,
+                [
+                    *(frame - clip.numbers.step for frame in found.frames),
+                    found.readings[-1].frame,
+                ],
             ):
-                votes = collections.Counter(names[label, t] for t in range(start + 1, end + 1) if (label, t) in names)
-                episodes.append(Episode(label, start, end, votes.most_common(1)[0][0] if votes else None))
+                votes = collections.Counter(
+                    names[label, t]
+                    for t in range(start + 1, end + 1)
+                    if (label, t) in names
+                )
+                episodes.append(
+                    Episode(
+                        label, start, end, votes.most_common(1)[0][0] if votes else None
+                    )
+                )
     return History(changes, episodes)
 
 
-def _name(recognizer: "Recognizer", clip: Frames, frames: tuple[Host, ...], region: Host) -> Any:
-    measured = dataclasses.replace(clip, source=lambda: ((None, frame) for frame in frames))
+def _name(
+    recognizer: "Recognizer", clip: Frames, frames: tuple[Host, ...], region: Host
+) -> Any:
+    measured = dataclasses.replace(
+        clip, source=lambda: ((None, frame) for frame in frames)
+    )
     try:
-        described = recognizer.descriptor.set_params(downscale=1).describe(measured, region)
+        described = recognizer.descriptor.set_params(downscale=1).describe(
+            measured, region
+        )
     except DataError:  # nothing moves there
         return None
     return recognizer.predict([described]).tolist()[0]

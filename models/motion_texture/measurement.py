@@ -9,7 +9,7 @@ import numpy as np
 from mixedstate.arrays import Host, Shape
 from mixedstate.errors import DataError
 from mixedstate.io.frames import FrameSource, read_frames
-from mixedstate.models.pairs import Pair, Scale, pairs_of
+from mixedstate.models.video.pairs import Pair, Scale, pairs_of
 
 _FLAT = 1e-4  # a gradient below this share of the contrast is rounding error
 _MOST_NOISE = 0.25  # of the contrast; a larger estimate is fine texture in motion
@@ -34,9 +34,16 @@ class Measurement:
 
     def __post_init__(self) -> None:
         if self.window not in range(1, 100, 2):
-            raise DataError(f"the window must be odd and from 1 to 99, not {self.window}")
-        if not all(0 <= value < math.inf for value in (self.dead_band, self.significance, self.floor)):
-            raise DataError(f"the dead band, significance and floor cannot be negative: {self}")
+            raise DataError(
+                f"the window must be odd and from 1 to 99, not {self.window}"
+            )
+        if not all(
+            0 <= value < math.inf
+            for value in (self.dead_band, self.significance, self.floor)
+        ):
+            raise DataError(
+                f"the dead band, significance and floor cannot be negative: {self}"
+            )
 
     def __call__(self, pair: Pair) -> Host:
         """The motion map of one pair."""
@@ -49,14 +56,21 @@ class Measurement:
 
         return self.flow(rows, pair.first.shape, noise)
 
-    def flow(self, rows: Callable[[slice], tuple[Host, Host]], shape: Shape, noise: float) -> Host:
+    def flow(
+        self, rows: Callable[[slice], tuple[Host, Host]], shape: Shape, noise: float
+    ) -> Host:
         """The motion map, given the sum and the difference of two standardised frames for any run of rows."""
         flow, border = np.empty(shape, np.float32), self.window // 2 + 1
-        band = max(_BAND_PIXELS // shape[1], 4 * self.window)  # rows at a time, to stay in the cache
+        band = max(
+            _BAND_PIXELS // shape[1], 4 * self.window
+        )  # rows at a time, to stay in the cache
         for top in range(0, shape[0], band):
             start, stop = top - border, min(top + band, shape[0]) + border
             widths = (max(-start, 0), max(stop - shape[0], 0)), (border, border)
-            total, change = (np.pad(part, widths, "edge") for part in rows(slice(max(start, 0), stop)))
+            total, change = (
+                np.pad(part, widths, "edge")
+                for part in rows(slice(max(start, 0), stop))
+            )
             flow[top : top + band] = self._band(total, change[1:-1, 1:-1], noise)
         return flow
 
@@ -67,7 +81,10 @@ class Measurement:
         squared = gx * gx + gy * gy
         own = (slice(self.window // 2, -(self.window // 2) or None),) * 2
         energy, slope = window_sums(squared, self.window), np.sqrt(squared[own])
-        push = window_sums(change * gx, self.window) * gx[own] + window_sums(change * gy, self.window) * gy[own]
+        push = (
+            window_sums(change * gx, self.window) * gx[own]
+            + window_sums(change * gy, self.window) * gy[own]
+        )
         push /= -np.maximum(slope, _FLAT)
         speed = push / np.maximum(energy, max(self.floor * self.window, _FLAT) ** 2)
         moving = (np.abs(speed) >= self.dead_band) & (slope > _FLAT)
@@ -79,7 +96,9 @@ def window_sums(values: Host, window: int) -> Host:
     """The sum over each full window. Running sums would leave rounding error where the sum is zero."""
     for _ in range(2):
         length = len(values) - window + 1
-        values = sum((values[k : k + length] for k in range(1, window)), values[:length]).T
+        values = sum(
+            (values[k : k + length] for k in range(1, window)), values[:length]
+        ).T
     return values
 
 
@@ -93,20 +112,31 @@ def noise_level(first: Host, second: Host, scale: Scale) -> float:
     rows, cols = (n // side for n in first.shape)
     step = max(rows * cols // 300, 1)
     scenes, blocks = (
-        scale(frame[: rows * side, : cols * side].reshape(rows, side, cols, side)[::step]) for frame in (first, second)
+        scale(
+            frame[: rows * side, : cols * side].reshape(rows, side, cols, side)[::step]
+        )
+        for frame in (first, second)
     )
     blocks -= scenes
     sizes = np.abs(blocks)
-    rounding = float(np.where(sizes > _FLAT / 10, sizes, np.inf).min(initial=np.inf)) / math.sqrt(6)
+    rounding = float(
+        np.where(sizes > _FLAT / 10, sizes, np.inf).min(initial=np.inf)
+    ) / math.sqrt(6)
     detail = blocks[:, 1::2] - blocks[:, ::2]
     power = ((detail[..., 1::2] - detail[..., ::2]) ** 2).sum(1).mean(-1) / (2 * side)
     if not power.all():
-        power = power[(power > 0) | (np.ptp(scenes[:, ::3, :, ::3], axis=(1, 3)) > _FLAT)]
-    measured = math.sqrt(np.sort(power, axis=None)[power.size // 5]) if power.size else 0.0
+        power = power[
+            (power > 0) | (np.ptp(scenes[:, ::3, :, ::3], axis=(1, 3)) > _FLAT)
+        ]
+    measured = (
+        math.sqrt(np.sort(power, axis=None)[power.size // 5]) if power.size else 0.0
+    )
     return min(max(measured, rounding if rounding < math.inf else 0.0), _MOST_NOISE)
 
 
-def motion_maps(frames: FrameSource, measurement: Measurement | None = None) -> Iterator[Host]:
+def motion_maps(
+    frames: FrameSource, measurement: Measurement | None = None
+) -> Iterator[Host]:
     """The normal flow of each pair in turn, in constant memory."""
     return map(measurement or Measurement(), pairs_of(read_frames(frames)))
 

@@ -58,7 +58,9 @@ class Scale(NamedTuple):
     def of(cls, *frames: Host) -> "Scale":
         """The scale of some frames."""
         sample = np.array([thinned(frame) for frame in frames], float)
-        return cls(float(sample.mean()), float(sample.std() or np.std(frames) or 1))  # a sample can miss a small object
+        return cls(
+            float(sample.mean()), float(sample.std() or np.std(frames) or 1)
+        )  # a sample can miss a small object
 
     def __call__(self, levels: Host) -> Host:
         kind = np.result_type(levels.dtype, np.float32)
@@ -79,7 +81,9 @@ def pairs_of(frames: Frames) -> Iterator[Pair]:
     if not waiting:
         raise DataError(f"{frames.name}: motion needs at least two frames")
     changes: collections.deque[float] = collections.deque(maxlen=_AHEAD)
-    intervals = collections.deque((p.interval for p, _ in waiting if p.interval), maxlen=25)
+    intervals = collections.deque(
+        (p.interval for p, _ in waiting if p.interval), maxlen=25
+    )
     while waiting:
         pair, change = waiting.popleft()
         for later in itertools.islice(raw, 1):
@@ -87,15 +91,34 @@ def pairs_of(frames: Frames) -> Iterator[Pair]:
             intervals.extend(filter(None, [later[0].interval]))
         sides = [sorted(side) for side in (changes, [c for _, c in waiting])]
         # With only one side to judge by, it takes two large changes: one could be a cut.
-        around = min(side[-1] for side in sides) if all(sides) else [0.0, 0.0, *sides[0], *sides[1]][-2]
-        repeated = change < _REPEAT_SHARE * around or (change == 0 and np.array_equal(pair.first, pair.second))
-        ratio = pair.interval / statistics.median_low(intervals) if pair.interval else 1.0
+        around = (
+            min(side[-1] for side in sides)
+            if all(sides)
+            else [0.0, 0.0, *sides[0], *sides[1]][-2]
+        )
+        repeated = change < _REPEAT_SHARE * around or (
+            change == 0 and np.array_equal(pair.first, pair.second)
+        )
+        ratio = (
+            pair.interval / statistics.median_low(intervals) if pair.interval else 1.0
+        )
         changes.append(change)
         yield pair._replace(repeated=repeated, uneven=not 1 / _UNEVEN < ratio < _UNEVEN)
 
 
 def _raw_pairs(frames: Frames) -> Iterator[tuple[Pair, float]]:
-    for number, ((before, first), (after, second)) in zip(frames.numbers, itertools.pairwise(frames.timed())):
-        interval = after - before if before is not None and after is not None and after > before else None
-        change = np.abs(np.subtract(thinned(second), thinned(first), dtype=np.float64)).mean()
-        yield Pair(first, second, number, frames.numbers.step, before, interval), float(change)
+    for number, ((before, first), (after, second)) in zip(
+        frames.numbers, itertools.pairwise(frames.timed())
+    ):
+        interval = (
+            after - before
+            if before is not None and after is not None and after > before
+            else None
+        )
+        change = np.abs(
+            np.subtract(thinned(second), thinned(first), dtype=np.float64)
+        ).mean()
+        yield (
+            Pair(first, second, number, frames.numbers.step, before, interval),
+            float(change),
+        )

@@ -34,27 +34,46 @@ class Integrability:
 
     def __repr__(self) -> str:
         if self.failures:
-            return "not integrable by its family's conditions: " + "; ".join(self.failures)
-        return "integrable" if self.known else "unchecked: no integrability condition is known for this family"
+            return "not integrable by its family's conditions: " + "; ".join(
+                self.failures
+            )
+        return (
+            "integrable"
+            if self.known
+            else "unchecked: no integrability condition is known for this family"
+        )
 
 
 def conditions_of(joint: Couplings) -> tuple[list[Condition], bool]:
     """The family's conditions and True, or else those that keep its conditionals valid and False."""
     stated = joint.family.conditions(joint)
-    return (joint.positive(*joint.family.positive), False) if stated is None else (stated, True)
+    return (
+        (joint.positive(*joint.family.positive), False)
+        if stated is None
+        else (stated, True)
+    )
 
 
 def check_integrability(
-    family: AbstractFamily, graph: AbstractGraph, terms: Sequence[Term], shape: Shape | None
+    family: AbstractFamily,
+    graph: AbstractGraph,
+    terms: Sequence[Term],
+    shape: Shape | None,
 ) -> Integrability:
     """Apply the family's conditions, first for every size and then, if they fail, for this one."""
     if isinstance(family, AbstractFinite):
         return Integrability(known=True)
-    terms = [term.holding(np.asarray(term.value, float)) for term in terms]
-    uniform = isinstance(graph, Lattice) and all(t.weight is None and np.ndim(t.value) == 0 for t in terms)
+    terms = [term.with_unchecked(np.asarray(term.value, float)) for term in terms]
+    uniform = isinstance(graph, Lattice) and all(
+        t.weight is None and np.ndim(t.value) == 0 for t in terms
+    )
     verdict = _judge(Couplings(family, graph, terms, None if uniform else shape))
     if verdict.failures and uniform and shape is not None:
-        return _judge(Couplings(family, graph, terms, shape, explicit=math.prod(shape) <= DENSE_SITES))
+        return _judge(
+            Couplings(
+                family, graph, terms, shape, explicit=math.prod(shape) <= DENSE_SITES
+            )
+        )
     return verdict
 
 
@@ -65,7 +84,9 @@ def _judge(joint: Couplings) -> Integrability:
         if (bad := condition.violated()).any():
             row = int(np.argmax(bad))
             figures = f"{condition.bound.value[row]:.6g} against {condition.load.value[row]:.6g}"
-            failures.append(f"{condition.description} ({figures}{_place(joint, condition, row)})")
+            failures.append(
+                f"{condition.description} ({figures}{_place(joint, condition, row)})"
+            )
     return Integrability(known, tuple(failures))
 
 

@@ -1,0 +1,14 @@
+from .batch import process as process
+from .fields import read_field as read_field
+from .fields import write_field as write_field
+from .frames import Frames as Frames
+from .frames import read_frames as read_frames
+from .images import read_labels as read_labels
+from .images import read_mask as read_mask
+from .images import write_flo as write_flo
+from .images import write_labels as write_labels
+from .saved import load as load
+from .saved import load_measurement as load_measurement
+from .saved import save as save
+from .selection import Selection as Selection
+from .video import video_writer as video_writer

@@ -1,0 +1,1 @@
+"""What the video tasks share: pairs of frames, and operations on images."""
