@@ -12,6 +12,8 @@ from .divergences import site_divergence as site_divergence
 from .exact.engine import Exact as Exact
 from .fitting.fit import Stream as Stream
 from .fitting.fit import fit as fit
+from .fitting.least_squares import LeastSquares as LeastSquares
+from .fitting.moments import Moments as Moments
 from .fitting.monte_carlo import BlockLikelihood as BlockLikelihood
 from .fitting.monte_carlo import MaximumLikelihood as MaximumLikelihood
 from .fitting.optimise import newton as newton
@@ -27,6 +29,10 @@ from .labels.local import MeanField as MeanField
 from .labels.propagation import BeliefPropagation as BeliefPropagation
 from .labels.verbs import marginals as marginals
 from .labels.verbs import mode as mode
+from .mixtures import Classes as Classes
+from .mixtures import Mixture as Mixture
+from .mixtures import ModelClasses as ModelClasses
+from .mixtures import alternate as alternate
 from .partition import ClampedSite as ClampedSite
 from .partition import ThermodynamicIntegration as ThermodynamicIntegration
 from .partition import log_partition as log_partition
