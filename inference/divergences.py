@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -25,6 +25,7 @@ from mixedstate.terms import Term
 _DEFAULT_SITES = 128**2
 
 
+@runtime_checkable
 class Averager(Protocol):
     """An engine for `divergence`."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ from mixedstate.noise import Words, fold, key_words
 _WINDOW_SITES = 512
 
 
+@runtime_checkable
 class Normaliser(Protocol):
     """An engine for `log_partition`."""
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,6 +11,7 @@ from jax.scipy.special import logsumexp
 from mixedstate.inference.labels.field import Coupling
 
 
+@runtime_checkable
 class Algebra(Protocol):
     """How beliefs are represented and combined. Arrays have the labels along their first axis."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from jax import Array
@@ -25,6 +25,7 @@ from mixedstate.terms import NaturalParameters, SiteTerm
 _DRAWS = 400
 
 
+@runtime_checkable
 class Marginaliser(Protocol):
     """An engine for `marginals`."""
 
@@ -38,6 +39,7 @@ class Marginaliser(Protocol):
         """The law of each site of a checked model."""
 
 
+@runtime_checkable
 class Maximiser(Protocol):
     """An engine for `mode`."""
 

@@ -4,7 +4,7 @@ import abc
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -118,6 +118,7 @@ def _record(
     )
 
 
+@runtime_checkable
 class Sampler(Protocol):
     """An engine for `sample`, `trace` and `impute`."""
 
