@@ -1,12 +1,15 @@
 """Array aliases, and helpers that treat concrete and traced values alike."""
 
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 Host: TypeAlias = np.ndarray
@@ -15,13 +18,14 @@ AnyArray: TypeAlias = jax.Array | np.ndarray
 """A NumPy array or a JAX array, traced or not."""
 Numeric: TypeAlias = jax.Array | np.ndarray | np.generic | float | int
 """An array or a single number."""
-Data: TypeAlias = jax.Array | ArrayLike
+Data: TypeAlias = Numeric | ArrayLike | Sequence[Any]
 """What a user may pass as an array: also nested lists, or a labelled array."""
 Shape: TypeAlias = tuple[int, ...]
 Components: TypeAlias = tuple[Numeric, ...]
 """One array per sufficient statistic. They broadcast, so a constant stays a scalar."""
 
 Tree = TypeVar("Tree")
+Operand = TypeVar("Operand")
 
 
 def is_traced(tree: object) -> bool:
@@ -30,30 +34,53 @@ def is_traced(tree: object) -> bool:
 
 
 def namespace(*arrays: object) -> ModuleType:
-    """`jax.numpy` if any argument holds a JAX array, otherwise NumPy, which keeps float64."""
-    return (
-        jnp
-        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays))
-        else np
-    )
+    """`jax.numpy` if an argument holds a JAX array, else NumPy, which keeps float64."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)):
+        return jnp
+    return np
 
 
-def as_parameter(value: Numeric) -> Numeric:
-    """Keep a tracer or None as it is, and hold anything else as float64."""
+def add_batch_axes(array: Operand, like: object) -> Operand:
+    """Give a per-site array the leading axes of a batch, each of length one.
+
+    This is NumPy's rule of broadcasting made explicit, as JAX's strict mode asks. A
+    scalar, or an array that has as many axes as `like`, is returned as it is.
+    """
+    if not isinstance(array, AnyArray) or array.ndim == 0:
+        return array
+    n_new_axes = getattr(like, "ndim", 0) - array.ndim
+    if n_new_axes <= 0:
+        return array
+    return typing.cast(Operand, array.reshape((1,) * n_new_axes + array.shape))
+
+
+def as_parameter(value: Data | None) -> AnyArray | None:
+    """Hold a concrete value in float64. A tracer keeps its precision."""
     if value is None:
         return None
-    return jnp.asarray(value) if is_traced(value) else np.asarray(value, np.float64)
+    if is_traced(value):
+        return as_float(value)
+    return np.asarray(value, np.float64)
 
 
-def cast(tree: Tree, dtype: Any) -> Tree:
+def as_float(x: Data) -> jax.Array:
+    """A JAX array of floats, in the precision of `x` if it has one."""
+    array = jnp.asarray(x)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    if array.weak_type:
+        # A Python integer has no precision, and takes that of whatever it meets.
+        return array * 1.0
+    return array.astype(jnp.float32)
+
+
+def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     """Give every floating-point leaf the same precision."""
 
     def convert(leaf: Numeric) -> Numeric:
-        return (
-            jnp.asarray(leaf, dtype)
-            if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-            else leaf
-        )
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            return jnp.asarray(leaf, dtype)
+        return leaf
 
     converted: Tree = jax.tree.map(convert, tree)
     return converted
@@ -62,23 +89,17 @@ def cast(tree: Tree, dtype: Any) -> Tree:
 def detached(tree: Tree) -> Tree:
     """A copy with NumPy leaves of its own, for use under `jax.enable_x64`.
 
-    JAX 0.12 remembers the precision in which it last saw a NumPy array, and later fails on that array
-    in the other precision.
+    JAX 0.12 remembers the precision in which it last saw a NumPy array, and later
+    fails on that array in the other precision.
     """
-    copy: Tree = jax.tree.map(
-        lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree
-    )
+
+    def copied(leaf: object) -> object:
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        return leaf
+
+    copy: Tree = jax.tree.map(copied, tree)
     return copy
-
-
-def as_float(x: Numeric) -> jax.Array:
-    """A JAX array of floats, in the precision of `x` if it has one."""
-    array = jnp.asarray(x)
-    return (
-        array
-        if jnp.issubdtype(array.dtype, jnp.floating)
-        else array.astype(jnp.float32)
-    )
 
 
 def to_host(array: Numeric) -> Host:
@@ -90,28 +111,36 @@ def to_host(array: Numeric) -> Host:
     return np.asarray(array)
 
 
-def first_index(where: Host) -> tuple[int, ...]:
+def first_index(where: AnyArray | np.bool_) -> tuple[int, ...]:
     """The position of the first true entry."""
-    return tuple(int(i) for i in np.unravel_index(np.argmax(where), where.shape))
+    position = np.unravel_index(np.argmax(where), where.shape)
+    return tuple(int(i) for i in position)
 
 
-def default_key(key: jax.Array | None) -> jax.Array:
+def default_key(key: PRNGKeyArray | None) -> PRNGKeyArray:
     """The caller's key, or a fixed one so that results repeat."""
-    return jax.random.key(0) if key is None else key
+    if key is None:
+        return jax.random.key(0)
+    return key
 
 
 def materialised(compute: Callable[[], Tree], witness: jax.Array) -> Tree:
-    """`compute()`, held in memory so that XLA does not recompute it inside each of its many consumers.
+    """`compute()`, held in memory so that XLA does not redo it in each consumer.
 
-    The CPU compiler of JAX 0.10 drops `optimization_barrier` before it fuses, but never fuses across a
-    branch. `witness` is any traced scalar, from which a condition is made that always holds.
+    The CPU compiler of JAX 0.10 drops `optimization_barrier` before it fuses, but it
+    never fuses across a branch.
+
+    Args:
+        compute: The computation.
+        witness: Any traced scalar. It gives the branch a condition that always holds,
+            and that the compiler cannot evaluate.
     """
     if jax.default_backend() != "cpu":
         return compute()
-    compute = jax.jit(compute)
-    nothing = jax.eval_shape(compute)
+    compiled = jax.jit(compute)
+    shapes = jax.eval_shape(compiled)
     always = ~(witness.astype(jnp.float32) > jnp.inf)
     result: Tree = jax.lax.cond(
-        always, compute, lambda: jax.tree.map(jnp.zeros_like, nothing)
+        always, compiled, lambda: jax.tree.map(jnp.zeros_like, shapes)
     )
     return result

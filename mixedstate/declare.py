@@ -18,6 +18,8 @@ from mixedstate.graphs.lattice import Lattice, opposite
 from mixedstate.noise import Noise
 from mixedstate.terms import EdgeTerm, SiteTerm, Term
 
+Conditional = Callable[[Mapping[Offset, Array]], Sequence[Numeric]]
+
 _TOLERANCE = 1e-7
 
 
@@ -154,8 +156,9 @@ def _probe(
         )
         typical = (np.array(family.typical()) - shifts) / unit ** np.array(degrees)
         noise = Noise.from_key(jax.random.key(0), (len(directions), count), np.float64)
-        values = family.sample(noise, tuple(jnp.asarray(typical.T)))
-        theta = conditional(dict(zip(directions, values)))
+        values = family.sample(noise, tuple(jnp.asarray(typical.T[:, None])))
+        with jax.numpy_dtype_promotion("standard"):
+            theta = conditional(dict(zip(directions, values)))
         if len(theta) != len(family.names):
             raise ModelError(
                 f"the conditional must return one parameter for each of {list(family.names)}"

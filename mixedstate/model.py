@@ -1,41 +1,38 @@
 """The auto-model: a family, a graph and terms."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float
 
-from mixedstate import limits
-from mixedstate.arrays import (
-    Components,
-    Numeric,
-    Shape,
-    as_float,
-    cast,
-    first_index,
-    is_traced,
-)
-from mixedstate.declare import default_terms, terms_from_conditionals
+from mixedstate import density, limits
+from mixedstate.arrays import AnyArray, Data, Numeric, Shape, as_float, is_traced
+from mixedstate.declare import Conditional, default_terms, terms_from_conditionals
 from mixedstate.errors import DataError, ModelError, NotIntegrableError
 from mixedstate.families.base import AbstractFamily
-from mixedstate.families.categorical import AbstractFinite
-from mixedstate.graphs.base import AbstractGraph, Offset
+from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.table import Table, Tabular, describe
-from mixedstate.terms import EdgeTerm, NaturalParameters, SiteTerm, Term, apply
+from mixedstate.terms import EdgeTerm, NaturalParameters, Term
+from mixedstate.validation import check_term_shapes, check_terms, term_shape
 from mixedstate.verdict import Integrability, check_integrability
+
+_SHOWN_SUMMANDS = 3
+"""A term with more summands than this is abbreviated in a summary."""
 
 
 class AutoModel(Tabular, eqx.Module):
-    """A Markov random field with log density Σᵢ αᵢ·S(xᵢ) + Σᵢⱼ S(xᵢ)ᵀ βᵢⱼ S(xⱼ) − log Z.
+    """A Markov random field with log density Σᵢ αᵢ·S(xᵢ) + Σᵢⱼ S(xᵢ)ᵀβᵢⱼS(xⱼ) − log Z.
 
-    A model is an immutable pytree whose leaves are its values, covariates and mask. Methods that
-    take a field treat its leading axes as a batch.
+    A model is an immutable pytree whose leaves are its values, covariates and mask.
+    Methods that take a field treat its leading axes as a batch, and compute in its
+    precision. NaN marks a missing site, and makes NaN of each result that depends on
+    that site. The gradients of the other results stay finite.
 
     Args:
         family: The law of one site.
@@ -48,7 +45,11 @@ class AutoModel(Tabular, eqx.Module):
         >>> model = ms.AutoModel(
         ...     ms.MixedState(ms.Gaussian()),
         ...     ms.Lattice(offsets=[(0, 1), (1, 0)]),
-        ...     [ms.SiteTerm("a", "s"), ms.SiteTerm("b", "-x^2"), ms.EdgeTerm("h", ("x", "x"))],
+        ...     [
+        ...         ms.SiteTerm("a", "s"),
+        ...         ms.SiteTerm("b", "-x^2"),
+        ...         ms.EdgeTerm("h", ("x", "x")),
+        ...     ],
         ... )
         >>> bool(model.with_params(a=0, b=1, h=0.4).integrability())
         True
@@ -67,58 +68,41 @@ class AutoModel(Tabular, eqx.Module):
         *,
         name: str = "AutoModel",
     ) -> None:
-        if not isinstance(family, AbstractFamily) or not isinstance(
-            graph, AbstractGraph
-        ):
+        is_family = isinstance(family, AbstractFamily)
+        if not is_family or not isinstance(graph, AbstractGraph):
             raise ModelError(
-                "AutoModel takes a family, such as MixedState(Gaussian()), then a Lattice or Graph"
+                "AutoModel takes a family, such as MixedState(Gaussian()), "
+                "then a Lattice or Graph"
             )
-        self.family, self.graph, self.name = family, graph, name
-        self.terms = tuple(default_terms(family, graph) if terms is None else terms)
+        if terms is None:
+            terms = default_terms(family, graph)
+        self.family = family
+        self.graph = graph
+        self.terms = tuple(terms)
+        self.name = name
 
     def __check_init__(self) -> None:
-        names = [term.name for term in self.terms]
-        if len(set(names)) < len(names):
-            raise ModelError(f"two terms are named {max(names, key=names.count)!r}")
-        for term in self.terms:
-            for used, _ in term.statistics:
-                for statistic in [used] if isinstance(used, str) else used:
-                    self.family.index(statistic)
-            if isinstance(term, EdgeTerm):
-                self.graph.select(term.offsets)
-            concrete = isinstance(term.value, np.ndarray)
-            labels = isinstance(term, SiteTerm) and isinstance(
-                self.family, AbstractFinite
-            )
-            if (
-                concrete
-                and not labels
-                and not (finite := np.isfinite(term.value)).all()
-            ):
-                where = f" at {first_index(~finite)}" if finite.ndim else ""
-                raise ModelError(
-                    f"the value of term {term.name!r} must be finite, but it is -inf{where}"
-                )
-        if (shape := self.shape) is not None:
-            self._check_arrays(shape)
+        check_terms(self.terms, self.family, self.graph)
+        shape = self.shape
+        if shape is not None:
+            check_term_shapes(self.terms, self.graph, shape)
 
     @classmethod
     def from_conditionals(
-        cls,
-        family: AbstractFamily,
-        graph: Lattice,
-        conditional: Callable[[Mapping[Offset, Array]], Sequence[Numeric]],
+        cls, family: AbstractFamily, graph: Lattice, conditional: Conditional
     ) -> "AutoModel":
         """Build the joint model that has the given conditionals (Hammersley–Clifford).
 
         Args:
             family: The law of one site.
             graph: The lattice.
-            conditional: A site's natural parameters, given a mapping from each offset and its
-                opposite to the values of that neighbour. It must act elementwise.
+            conditional: A site's natural parameters, given a mapping from each offset
+                and its opposite to the values of that neighbour. It must act
+                elementwise.
 
         Raises:
-            ModelError: If no joint distribution has these conditionals; the message says why.
+            ModelError: If no joint distribution has these conditionals. The message
+                says why.
         """
         model = cls(family, graph, terms_from_conditionals(family, graph, conditional))
         model.require_integrable()
@@ -126,36 +110,40 @@ class AutoModel(Tabular, eqx.Module):
 
     @property
     def params(self) -> dict[str, Any]:
-        """The value of each term by name: a float, an array, or None if unset."""
-        return {
-            term.name: float(v)
-            if isinstance(v := term.value, np.ndarray) and v.ndim == 0
-            else v
-            for term in self.terms
-        }
+        """The value of each term by name: a float, an array, or None if it is unset."""
+        params = {}
+        for term in self.terms:
+            value = term.value
+            if isinstance(value, np.ndarray) and value.ndim == 0:
+                value = float(value)
+            params[term.name] = value
+        return params
 
     def with_params(
-        self, params: Mapping[str, Numeric] | None = None, /, **more: Numeric
+        self, params: Mapping[str, Data | None] | None = None, /, **more: Data | None
     ) -> "AutoModel":
         """A copy with new values for the named terms."""
-        return self._changed({**(params or {}), **more})
+        return self._replace_terms({**(params or {}), **more})
 
     def fix(
-        self, params: Mapping[str, Numeric] | None = None, /, **more: Numeric
+        self, params: Mapping[str, Data | None] | None = None, /, **more: Data | None
     ) -> "AutoModel":
         """A copy in which the named terms have these values, which fits leave alone."""
-        return self._changed({**(params or {}), **more}, fixed=True)
+        return self._replace_terms({**(params or {}), **more}, fixed=True)
 
-    def _changed(self, params: Mapping[str, Numeric], **flags: bool) -> "AutoModel":
-        if unknown := sorted(params.keys() - self.params.keys()):
+    def _replace_terms(
+        self, params: Mapping[str, Data | None], **flags: bool
+    ) -> "AutoModel":
+        terms = {term.name: term for term in self.terms}
+        unknown = params.keys() - terms.keys()
+        if unknown:
             raise ModelError(
-                f"the model has no parameter {unknown[0]!r}; it has {list(self.params)}"
+                f"the model has no parameter {min(unknown)!r}; it has {list(terms)}"
             )
-        terms = [
-            t.replace(value=params[t.name], **flags) if t.name in params else t
-            for t in self.terms
-        ]
-        return AutoModel(self.family, self.graph, terms, name=self.name)
+        for name, term in terms.items():
+            if name in params:
+                terms[name] = term.replace(value=params[name], **flags)
+        return AutoModel(self.family, self.graph, terms.values(), name=self.name)
 
     def with_unchecked(self, params: Mapping[str, Numeric | None]) -> "AutoModel":
         """`with_params` without its checks, for engines that keep values valid."""
@@ -182,65 +170,67 @@ class AutoModel(Tabular, eqx.Module):
 
     @property
     def shape(self) -> Shape | None:
-        """The shape of the sites if the graph, a covariate or a value fixes it."""
-        if self.graph.shape is not None:
-            return self.graph.shape
-        arrays = (
-            a for term in self.terms for a in (term.value, term.weight) if np.ndim(a)
-        )
-        return next((tuple(np.shape(a)[-self.graph.ndim :]) for a in arrays), None)
+        """The shape of the sites, if the graph, a covariate or a value fixes it."""
+        shape = self.graph.shape
+        if shape is not None:
+            return shape
+        for term in self.terms:
+            for array in (term.value, term.weight):
+                own: Shape = getattr(array, "shape", ())
+                if own:
+                    return own[-self.graph.ndim :]
+        return None
 
-    def resolve_shape(self, shape: Sequence[int] | int | None) -> Shape:
+    def resolve_shape(self, shape: Data | None) -> Shape:
         """Check a requested shape of the sites, or supply the model's own."""
         own = self.shape
-        if shape is None and own is None:
+        if shape is not None:
+            sites = tuple(int(n) for n in np.atleast_1d(shape))
+        elif own is not None:
+            sites = own
+        else:
             raise DataError(
                 "this model fits a lattice of any size, so it needs a shape"
             )
-        sites = own if shape is None else tuple(int(n) for n in np.atleast_1d(shape))
-        assert sites is not None
         self.graph.check_shape(sites)
         limits.require(math.prod(sites), limits.SITES, "sites")
         if own is not None and own != sites:
-            self._check_arrays(sites)
+            # This raises, and names the array that fixes another shape.
+            check_term_shapes(self.terms, self.graph, sites)
         return sites
 
     def term_shape(self, term: Term, sites: Shape) -> Shape:
         """The shape of a term's weight, and of its value if that is not shared."""
-        if isinstance(term, SiteTerm):
-            return sites
-        return self.graph.edge_shape(len(self.graph.select(term.offsets)), sites)
-
-    def _check_arrays(self, sites: Shape) -> None:
-        for term in self.terms:
-            expected = self.term_shape(term, sites)
-            for what, array in (("weight", term.weight), ("value", term.value)):
-                if (
-                    np.ndim(array) or (what == "weight" and array is not None)
-                ) and np.shape(array) != expected:
-                    kind = "site" if isinstance(term, SiteTerm) else "edge"
-                    raise ModelError(
-                        f"the {what} of term {term.name!r} has shape {np.shape(array)}, "
-                        f"but one per {kind} needs shape {expected}"
-                    )
+        return term_shape(term, self.graph, sites)
 
     def require_values(self) -> None:
         """Raise if any term is unset."""
-        if unset := [term.name for term in self.terms if term.value is None]:
+        unset = [term.name for term in self.terms if term.value is None]
+        if unset:
             raise ModelError(
-                f"the model has no value for {', '.join(unset)}: fit it, or use with_params"
+                f"the model has no value for {', '.join(unset)}: "
+                "fit it, or use with_params"
             )
 
     def integrability(self, shape: Sequence[int] | None = None) -> Integrability:
-        """Whether the joint density can be normalised: on a lattice of any size, or of this shape."""
+        """Whether the joint density can be normalised, at any size or at this shape.
+
+        A reflecting lattice has no joint density, so the same terms are judged on a
+        lattice with free borders.
+        """
         self.require_values()
         sites = self.shape if shape is None else self.resolve_shape(shape)
-        return check_integrability(self.family, self.graph, self.terms, sites)
+        graph = self.graph.without_reflection()
+        return check_integrability(self.family, graph, self.terms, sites)
 
     def require_integrable(self, shape: Shape | None = None) -> None:
-        """Raise if a condition for integrability fails. Traced models are not checked."""
+        """Raise unless the model has a joint law. Traced values are not checked."""
+        self.graph.require_joint("sampling or labelling")
         self.require_values()
-        if not is_traced(self) and (verdict := self.integrability(shape)).failures:
+        if is_traced(self):
+            return
+        verdict = self.integrability(shape)
+        if verdict.failures:
             raise NotIntegrableError(f"the model is {verdict}")
 
     def natural_parameters(self) -> NaturalParameters:
@@ -248,147 +238,101 @@ class AutoModel(Tabular, eqx.Module):
         self.require_values()
         return NaturalParameters.of(self.terms, self.family, self.graph)
 
-    def site_statistics(self, x: Numeric) -> Components:
+    def _filled(self, x: Data) -> density.FilledField:
+        """Check the shape of a field, and fill its absent and missing sites."""
+        values = as_float(x)
+        batch_and_sites = values.shape[: values.ndim - len(self.family.event_shape)]
+        self.resolve_shape(batch_and_sites[-self.graph.ndim :])
+        return density.FilledField.of(values, self.family, self.graph)
+
+    def site_statistics(self, x: Data) -> tuple[Float[Array, "*sites"], ...]:
         """S(xᵢ) at every site: zero at absent sites, and NaN at missing ones."""
-        x = as_float(x)
-        missing = jnp.isnan(x).any(self.family.event_axes)
-        self.resolve_shape(missing.shape[-self.graph.ndim :])
-        if self.graph.mask is not None:
-            x = jnp.where(self.family.per_event(self.graph.mask), x, self.family.vacant)
-            missing &= self.graph.mask
-        return tuple(
-            jnp.where(missing, jnp.nan, s) for s in self.family.site_statistics(x)
-        )
+        field = self._filled(x)
+        statistics = self.family.site_statistics(field.values)
+        return tuple(jnp.where(field.missing, jnp.nan, s) for s in statistics)
 
-    def conditionals(self, x: Numeric) -> Components:
+    def conditionals(self, x: Data) -> tuple[Float[Array, "*sites"], ...]:
         """θᵢ, the natural parameters of every site's law given its neighbours."""
-        statistics = self.site_statistics(x)
-        theta = cast(self.natural_parameters(), statistics[0].dtype).conditional(
-            self.graph, statistics
-        )
-        return tuple(
-            jnp.broadcast_to(theta.get(u, 0.0), s.shape)
-            for u, s in enumerate(statistics)
-        )
+        field = self._filled(x)
+        natural = self.natural_parameters()
+        return density.conditionals(field, natural, self.family, self.graph)
 
-    def conditional_log_prob(self, x: Numeric) -> Array:
-        """log p(xᵢ | the rest) at every site; zero at absent sites."""
-        log_prob = self.family.log_prob(x, self.conditionals(x))
-        return self._existing(
-            jnp.where(
-                jnp.isnan(as_float(x)).any(self.family.event_axes), jnp.nan, log_prob
-            )
-        )
+    def conditional_log_prob(self, x: Data) -> Float[Array, "*sites"]:
+        """log p(xᵢ | the rest) at every site.
 
-    def site_potentials(self, x: Numeric) -> Array:
+        It is zero at absent sites, and NaN at missing sites and their neighbours, so
+        `jnp.nansum` of it is the log pseudo-likelihood of what was observed.
+        """
+        theta = self.conditionals(x)
+        field = self._filled(x)
+        return density.conditional_log_prob(field, theta, self.family, self.graph)
+
+    def site_potentials(self, x: Data) -> Float[Array, "*sites"]:
         """Vᵢ = −αᵢ·S(xᵢ) − log k(xᵢ) at every site."""
-        x, statistics = as_float(x), self.site_statistics(x)
-        total = 0 * statistics[0] + self.family.log_base_measure(x)
-        for u, alpha in cast(self.natural_parameters().alpha, x.dtype).items():
-            total += self._times(alpha, statistics[u])
-        return self._existing(
-            jnp.where(self.family.contains(x) | jnp.isnan(total), -total, jnp.inf)
-        )
+        field = self._filled(x)
+        natural = self.natural_parameters()
+        return density.site_potentials(field, natural, self.family, self.graph)
 
-    def edge_potentials(self, x: Numeric) -> Array:
-        """Vᵢⱼ = −S(xᵢ)ᵀ βᵢⱼ S(xⱼ) on every edge, laid out like an edge term's weight."""
-        statistics = self.site_statistics(x)
-        parts = []
-        for k, matrix in enumerate(
-            cast(self.natural_parameters().beta, statistics[0].dtype)
-        ):
-            heads, tails = zip(*(self.graph.ends(k, s) for s in statistics))
-            parts.append(
-                -sum(
-                    (heads[u] * pull for u, pull in apply(matrix, tails).items()),
-                    0 * heads[0],
-                )
-            )
-        return jnp.asarray(self.graph.join(parts))
+    def edge_potentials(self, x: Data) -> Float[Array, "*edges"]:
+        """Vᵢⱼ = −S(xᵢ)ᵀ βᵢⱼ S(xⱼ) on every edge, laid out like an edge's weight."""
+        self.graph.require_joint("an energy or an edge potential")
+        field = self._filled(x)
+        natural = self.natural_parameters()
+        return density.edge_potentials(field, natural, self.family, self.graph)
 
-    def energy(self, x: Numeric) -> Array:
+    def energy(self, x: Data) -> Float[Array, "*batch"]:
         """The sum of all potentials: the negative log density, up to log Z."""
-        sites = self.site_potentials(x).sum(tuple(range(-self.graph.ndim, 0)))
-        return sites + self.edge_potentials(x).reshape(*sites.shape, -1).sum(-1)
+        site_axes = tuple(range(-self.graph.ndim, 0))
+        of_sites = self.site_potentials(x).sum(site_axes)
+        of_edges = self.edge_potentials(x).reshape(*of_sites.shape, -1).sum(-1)
+        return of_sites + of_edges
 
-    def log_density(self, x: Numeric) -> Array:
+    def log_density(self, x: Data) -> Float[Array, "*batch"]:
         """The log density up to the constant log Z, which depends on the parameters."""
         return -self.energy(x)
 
-    def statistics(self, x: Numeric) -> dict[str, Array]:
-        """The sufficient statistic T of each term, such that the log density is linear in φ·T."""
+    def statistics(self, x: Data) -> dict[str, Float[Array, "..."]]:
+        """The sufficient statistic T of each term: the log density holds value · T."""
         return self.statistics_of(self.site_statistics(x))
 
-    def statistics_of(self, site_statistics: Components) -> dict[str, Array]:
-        """The same from S(xᵢ) at every site, or from its mean if sites are independent."""
-        statistics = dict(zip(self.family.names, site_statistics))
-        first = next(iter(statistics.values()))
-        batch = first.shape[: first.ndim - self.graph.ndim]
-        totals = {}
-        for term in self.terms:
-            if isinstance(term, SiteTerm):
-                local = sum(c * statistics[u] for u, c in term.statistics)
-            else:
-                local = self.graph.join(
-                    [
-                        self._products(term, k, statistics)
-                        for k in self.graph.select(term.offsets)
-                    ]
-                )
-            if term.weight is not None:
-                local = local * jnp.asarray(term.weight, first.dtype)
-            totals[term.name] = (
-                jnp.reshape(local, (*batch, -1)).sum(-1)
-                if term.shared
-                else jnp.asarray(local)
-            )
-        return totals
-
-    def _products(
-        self, term: EdgeTerm, k: int, statistics: Mapping[str, Array]
-    ) -> Numeric:
-        ends = self.graph.ends
-        return sum(
-            c * ends(k, statistics[u])[0] * ends(k, statistics[v])[1]
-            for (u, v), c in term.statistics
-        )
-
-    def _times(self, alpha: Array, statistic: Array) -> Array:
-        if isinstance(self.family, AbstractFinite):  # a forbidden label has α = −∞
-            return jnp.where(statistic == 0, 0, alpha) * statistic
-        return alpha * statistic
-
-    def _existing(self, per_site: Array) -> Array:
-        return (
-            per_site
-            if self.graph.mask is None
-            else jnp.where(self.graph.mask, per_site, 0)
-        )
+    def statistics_of(
+        self, site_statistics: Sequence[Float[AnyArray, "*sites"]]
+    ) -> dict[str, Float[Array, "..."]]:
+        """The same from S(xᵢ), or from its mean if the sites are independent."""
+        self.graph.require_joint("a sufficient statistic")
+        by_name = dict(zip(self.family.names, map(jnp.asarray, site_statistics)))
+        return {
+            term.name: density.term_statistic(term, by_name, self.graph)
+            for term in self.terms
+        }
 
     def to_table(self) -> Table:
         """One row for each term."""
         family = " ".join(eqx.tree_pformat(self.family, width=10_000).split())
-        return Table(
-            {
-                "parameter": list(self.params),
-                "value": [describe(value) for value in self.params.values()],
-                "multiplies": [_formula(term) for term in self.terms],
-            },
-            title=f"{self.name}: {family} on {self.graph}",
-        )
+        params = self.params
+        columns: dict[str, Sequence[object]] = {
+            "parameter": list(params),
+            "value": [describe(value) for value in params.values()],
+            "multiplies": [_formula(term) for term in self.terms],
+        }
+        return Table(columns, title=f"{self.name}: {family} on {self.graph}")
 
 
 def _formula(term: Term) -> str:
-    def part(used: str | tuple[str, str], c: float) -> str:
-        product = used if isinstance(used, str) else " · ".join(used)
-        return product if c == 1 else f"{c:g} {product}"
-
-    parts = [part(used, c) for used, c in term.statistics]
-    text = " + ".join(parts if len(parts) <= 3 else [*parts[:2], "…"])
+    """What a term multiplies, as a summary shows it."""
+    summands = []
+    for names, coefficient in term.statistics:
+        summand = names if isinstance(names, str) else " · ".join(names)
+        if coefficient != 1:
+            summand = f"{coefficient:g} {summand}"
+        summands.append(summand)
+    if len(summands) > _SHOWN_SUMMANDS:
+        summands[_SHOWN_SUMMANDS - 1 :] = ["…"]
+    text = " + ".join(summands)
     if isinstance(term, EdgeTerm) and term.offsets is not None:
         text += " along " + " ".join(map(str, term.offsets))
-    return (
-        text
-        + (", weighted" if term.weight is not None else "")
-        + (", fixed" if term.fixed else "")
-    )
+    if term.weight is not None:
+        text += ", weighted"
+    if term.fixed:
+        text += ", fixed"
+    return text

@@ -1,80 +1,92 @@
-"""Terms: the named pieces of a log density, and their linear map to natural parameters."""
+"""The named terms of a log density, and their linear map to natural parameters."""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from mixedstate.arrays import Components, Numeric, as_parameter, first_index, is_traced
+from mixedstate.arrays import (
+    AnyArray,
+    Data,
+    Host,
+    Numeric,
+    add_batch_axes,
+    as_parameter,
+    first_index,
+    namespace,
+)
 from mixedstate.errors import ModelError
-from mixedstate.families.base import AbstractFamily, StatisticPair
+from mixedstate.families.base import REAL_LINE, AbstractFamily, StatisticPair
 from mixedstate.graphs.base import AbstractGraph, Offset
 from mixedstate.graphs.lattice import as_offset
 
-Matrix = dict[tuple[int, int], Numeric]
+Matrix: TypeAlias = dict[tuple[int, int], Numeric]
 """The entries of a β that are not structurally zero."""
+
+Key = TypeVar("Key")
+AnyTerm = TypeVar("AnyTerm", bound="AbstractTerm")
 
 
 class AbstractTerm(eqx.Module):
     """A parameter, and the statistics that it multiplies in the log density."""
 
     name: eqx.AbstractVar[str]
-    value: eqx.AbstractVar[Numeric]
-    weight: eqx.AbstractVar[Numeric]
+    value: eqx.AbstractVar[Numeric | None]
+    weight: eqx.AbstractVar[AnyArray | None]
     bounds: eqx.AbstractVar[tuple[float, float]]
     shared: eqx.AbstractVar[bool]
     fixed: eqx.AbstractVar[bool]
 
-    def replace(self, **changes: Any) -> Self:
+    def __check_init__(self) -> None:
+        lower, upper = self.bounds
+        value = self.value
+        weight = self.weight
+        if not lower <= upper:
+            raise ModelError(f"term {self.name!r} has empty bounds {self.bounds}")
+        if value is None and self.fixed:
+            raise ModelError(f"term {self.name!r} is fixed, so it needs a value")
+        if value is not None and self.shared and np.ndim(value) > 0:
+            raise ModelError(
+                f"term {self.name!r} is shared, so its value is one number, "
+                f"not shape {np.shape(value)}; "
+                "pass shared=False for a value per site or edge"
+            )
+        # Concrete values are NumPy arrays. Traced ones cannot be checked.
+        if isinstance(weight, np.ndarray):
+            _require(np.isfinite(weight), self.name, "weight", weight, "be finite")
+        if isinstance(value, np.ndarray):
+            # −∞ forbids a label. The model checks that its family has labels.
+            _require(value < math.inf, self.name, "value", value, "be finite")
+            inside = (value >= lower) & (value <= upper)
+            rule = f"lie in [{lower:g}, {upper:g}]"
+            _require(inside, self.name, "value", value, rule)
+
+    def replace(self: AnyTerm, **changes: Any) -> AnyTerm:
         """A copy with some of the constructor's arguments changed."""
         return dataclasses.replace(self, **changes)
 
-    def with_unchecked(self, value: Numeric | None) -> Self:
+    def with_unchecked(self: AnyTerm, value: Numeric | None) -> AnyTerm:
         """A copy with another value, rebuilt as a pytree so that no check runs."""
         leaves, structure = jax.tree.flatten(self, is_leaf=lambda leaf: leaf is None)
         # The value is the first leaf of every term.
-        copy: Self = jax.tree.unflatten(structure, [value, *leaves[1:]])
+        copy: AnyTerm = jax.tree.unflatten(structure, [value, *leaves[1:]])
         return copy
 
     @property
     def strength(self) -> Numeric:
         """The value times the weight."""
-        return self.value if self.weight is None else self.value * self.weight
-
-    def __check_init__(self) -> None:
-        lower, upper = self.bounds
-        if not lower <= upper:
-            raise ModelError(f"term {self.name!r} has empty bounds {self.bounds}")
-        if self.value is None and self.fixed:
-            raise ModelError(f"term {self.name!r} is fixed, so it needs a value")
-        if self.shared and np.ndim(self.value) > 0:
-            raise ModelError(
-                f"term {self.name!r} is shared, so its value is one number, not shape {np.shape(self.value)}; "
-                "pass shared=False for a value per site or edge"
-            )
-        if self.weight is not None and not is_traced(self.weight):
-            self._require(
-                np.isfinite(self.weight), self.weight, "weight", "must be finite"
-            )
-        if self.value is not None and not is_traced(self.value):
-            # −∞ is allowed here, because it forbids a label; the model checks that the family has labels.
-            self._require(self.value < math.inf, self.value, "value", "must be finite")
-            inside = (self.value >= lower) & (self.value <= upper)
-            self._require(
-                inside, self.value, "value", f"must lie in [{lower:g}, {upper:g}]"
-            )
-
-    def _require(self, good: Numeric, values: Numeric, what: str, rule: str) -> None:
-        if not good.all():
-            at = first_index(~good)
-            where = f" at {at}" if at else ""
-            raise ModelError(
-                f"the {what} of term {self.name!r} {rule}, but it is {values[at]:g}{where}"
-            )
+        value = self.value
+        if value is None:
+            raise ModelError(f"term {self.name!r} has no value")
+        if self.weight is None:
+            return value
+        # A traced float32 value may meet a weight that is held in float64.
+        with jax.numpy_dtype_promotion("standard"):
+            return value * self.weight
 
 
 class SiteTerm(AbstractTerm):
@@ -82,18 +94,20 @@ class SiteTerm(AbstractTerm):
 
     Args:
         name: The parameter's name.
-        statistics: The name of a statistic, or a mapping from names to coefficients for a combination.
+        statistics: The name of a statistic, or a mapping from names to coefficients
+            for a linear combination.
         value: None until the model is fitted.
         weight: A covariate, in the shape of the field.
         bounds: The range that the value must stay in.
-        shared: Whether one value serves all sites. Otherwise it has the shape of the field.
+        shared: Whether one value serves all sites. Otherwise the value has the shape
+            of the field.
         fixed: Whether fits leave the value as it is.
     """
 
     name: str = eqx.field(static=True)
     statistics: tuple[tuple[str, float], ...] = eqx.field(static=True)
-    value: Numeric
-    weight: Numeric
+    value: Numeric | None
+    weight: AnyArray | None
     bounds: tuple[float, float] = eqx.field(static=True)
     shared: bool = eqx.field(static=True)
     fixed: bool = eqx.field(static=True)
@@ -101,49 +115,47 @@ class SiteTerm(AbstractTerm):
     def __init__(
         self,
         name: str,
-        statistics: str | Mapping[str, float] | Iterable[tuple[str, float]],
-        value: Numeric = None,
+        statistics: str | Mapping[str, float | int] | Iterable[Sequence[Any]],
+        value: Data | None = None,
         *,
-        weight: Numeric = None,
-        bounds: tuple[float, float] = (-math.inf, math.inf),
+        weight: Data | None = None,
+        bounds: Sequence[float | int] = REAL_LINE,
         shared: bool = True,
         fixed: bool = False,
     ) -> None:
-        combination = (
-            {statistics: 1.0} if isinstance(statistics, str) else dict(statistics)
-        )
-        self.statistics = tuple((u, float(c)) for u, c in combination.items())
-        self.value, self.weight = as_parameter(value), as_parameter(weight)
-        self.name, self.bounds, self.shared, self.fixed = (
-            name,
-            (bounds[0], bounds[1]),
-            shared,
-            fixed,
-        )
+        self.name = name
+        self.statistics = _site_combination(statistics)
+        self.value = as_parameter(value)
+        self.weight = as_parameter(weight)
+        self.bounds = (bounds[0], bounds[1])
+        self.shared = shared
+        self.fixed = fixed
 
 
 class EdgeTerm(AbstractTerm):
-    """Adds value · weightᵢⱼ · Sᵤ(xᵢ) · Sᵥ(xⱼ) to the log density for every edge from i to j.
+    """Adds value · weightᵢⱼ · Sᵤ(xᵢ) · Sᵥ(xⱼ) to the log density for every edge i → j.
 
     Args:
         name: The parameter's name.
-        statistics: A pair of names (u, v), or a mapping from pairs to coefficients for a combination.
-            A pair of different names depends on the direction of the edge; list both orders to
-            make the term symmetric.
+        statistics: A pair of names (u, v), or a mapping from pairs to coefficients for
+            a linear combination. A pair of different names depends on the direction of
+            the edge; list both orders to make the term symmetric.
         value: None until the model is fitted.
-        offsets: The lattice offsets that share this term; by default every edge does.
-        weight: A covariate of each edge. On a lattice its shape is (offsets, *field), and entry
-            [k, i] is the edge from i to i + offsets[k]. On a graph it follows `Graph.pairs`.
+        offsets: The lattice offsets that share this term. By default every edge does.
+        weight: A covariate of each edge. On a lattice its shape is (offsets, *field),
+            and entry [k, i] is the edge from i to i + offsets[k]. On a graph it
+            follows `Graph.pairs`.
         bounds: The range that the value must stay in.
-        shared: Whether one value serves all edges. Otherwise it is shaped like a weight.
+        shared: Whether one value serves all edges. Otherwise the value is shaped like
+            a weight.
         fixed: Whether fits leave the value as it is.
     """
 
     name: str = eqx.field(static=True)
     statistics: tuple[tuple[StatisticPair, float], ...] = eqx.field(static=True)
-    value: Numeric
+    value: Numeric | None
     offsets: tuple[Offset, ...] | None = eqx.field(static=True)
-    weight: Numeric
+    weight: AnyArray | None
     bounds: tuple[float, float] = eqx.field(static=True)
     shared: bool = eqx.field(static=True)
     fixed: bool = eqx.field(static=True)
@@ -151,47 +163,35 @@ class EdgeTerm(AbstractTerm):
     def __init__(
         self,
         name: str,
-        statistics: StatisticPair
-        | Mapping[StatisticPair, float]
-        | Iterable[tuple[StatisticPair, float]],
-        value: Numeric = None,
+        statistics: Mapping[StatisticPair, float | int] | Iterable[Sequence[Any]],
+        value: Data | None = None,
         *,
-        offsets: Sequence[Sequence[int] | int] | None = None,
-        weight: Numeric = None,
-        bounds: tuple[float, float] = (-math.inf, math.inf),
+        offsets: Iterable[Data] | None = None,
+        weight: Data | None = None,
+        bounds: Sequence[float | int] = REAL_LINE,
         shared: bool = True,
         fixed: bool = False,
     ) -> None:
-        items: list[Any] = list(
-            statistics.items() if isinstance(statistics, Mapping) else statistics
-        )
-        if items and isinstance(items[0], str):
-            items = [(items, 1.0)]
-        if (
-            isinstance(statistics, str)
-            or not items
-            or any(len(pair) != 2 for pair, _ in items)
-        ):
-            raise ModelError(
-                f"edge term {name!r} needs a pair of statistics, such as ('x', 'x')"
-            )
-        self.statistics = tuple(((u, v), float(c)) for (u, v), c in items)
-        self.offsets = None if offsets is None else tuple(map(as_offset, offsets))
-        self.value, self.weight = as_parameter(value), as_parameter(weight)
-        self.name, self.bounds, self.shared, self.fixed = (
-            name,
-            (bounds[0], bounds[1]),
-            shared,
-            fixed,
-        )
+        self.name = name
+        self.statistics = _edge_combination(name, statistics)
+        self.value = as_parameter(value)
+        if offsets is None:
+            self.offsets = None
+        else:
+            self.offsets = tuple(as_offset(offset) for offset in offsets)
+        self.weight = as_parameter(weight)
+        self.bounds = (bounds[0], bounds[1])
+        self.shared = shared
+        self.fixed = fixed
 
     @property
     def symmetric(self) -> bool:
         """Whether the term is the same in either direction along an edge."""
-        return dict(self.statistics) == {(v, u): c for (u, v), c in self.statistics}
+        reverse = {(v, u): coefficient for (u, v), coefficient in self.statistics}
+        return dict(self.statistics) == reverse
 
 
-Term = SiteTerm | EdgeTerm
+Term: TypeAlias = SiteTerm | EdgeTerm
 
 
 class NaturalParameters(eqx.Module):
@@ -199,8 +199,8 @@ class NaturalParameters(eqx.Module):
 
     Attributes:
         alpha: For each statistic's index, a scalar or one value per site.
-        beta: For each edge class, a mapping from (u, v) to a scalar or one value per edge. It
-            multiplies statistic u at the edge's head and statistic v at its tail.
+        beta: For each edge class, a mapping from (u, v) to a scalar or one value per
+            edge. It multiplies statistic u at the edge's head and v at its tail.
     """
 
     alpha: dict[int, Numeric]
@@ -213,44 +213,32 @@ class NaturalParameters(eqx.Module):
         """Add up the terms."""
         alpha: dict[int, Numeric] = {}
         beta: tuple[Matrix, ...] = tuple({} for _ in graph.classes)
-        for term in terms:
-            strength = term.strength
-            if isinstance(term, SiteTerm):
-                for u, c in term.statistics:
-                    accumulate(
-                        alpha, family.index(u), strength if c == 1 else c * strength
-                    )
-                continue
-            classes = graph.select(term.offsets)
-            parts = (
-                graph.split(strength)
-                if np.ndim(strength)
-                else [strength] * len(classes)
-            )
-            for k, part in zip(classes, parts):
-                for (u, v), c in term.statistics:
-                    accumulate(
-                        beta[k],
-                        (family.index(u), family.index(v)),
-                        part if c == 1 else c * part,
-                    )
+        # Concrete values are float64 and traced ones may be float32. A sum of both
+        # takes the wider type, and its user casts it to the precision of the field.
+        with jax.numpy_dtype_promotion("standard"):
+            for term in terms:
+                if isinstance(term, SiteTerm):
+                    _add_site_term(alpha, term, family)
+                else:
+                    _add_edge_term(beta, term, family, graph)
         return cls(alpha, beta)
 
     def conditional(
-        self, graph: AbstractGraph, statistics: Components
+        self, graph: AbstractGraph, statistics: Sequence[AnyArray]
     ) -> dict[int, Numeric]:
-        """θᵢ = αᵢ + Σⱼ βᵢⱼ S(xⱼ) at every site, for the components that are not structurally zero."""
+        """θᵢ = αᵢ + Σⱼ βᵢⱼ S(xⱼ) at every site, without its structural zeros."""
         theta = dict(self.alpha)
         for k, matrix in enumerate(self.beta):
             heads, tails = zip(*(graph.ends(k, s) for s in statistics))
-            forward, backward = apply(matrix, tails), apply(transposed(matrix), heads)
-            for u in sorted(forward.keys() | backward.keys()):
-                nothing = 0 * heads[0]
-                accumulate(
-                    theta,
-                    u,
-                    graph.collect(k, forward.get(u, nothing), backward.get(u, nothing)),
-                )
+            to_heads = apply(matrix, tails)
+            to_tails = apply(transposed(matrix), heads)
+            if to_heads.keys() != to_tails.keys():
+                # An asymmetric β sends some components in one direction only.
+                zeros = namespace(heads).zeros_like(heads[0])
+                to_heads = dict.fromkeys(to_tails, zeros) | to_heads
+                to_tails = dict.fromkeys(to_heads, zeros) | to_tails
+            for u in sorted(to_heads):
+                accumulate(theta, u, graph.collect(k, to_heads[u], to_tails[u]))
         return theta
 
 
@@ -260,15 +248,89 @@ def transposed(matrix: Matrix) -> Matrix:
 
 
 def apply(
-    matrix: Matrix, statistics: Components, onto: Mapping[int, Numeric] | None = None
+    matrix: Matrix,
+    statistics: Sequence[Numeric],
+    onto: Mapping[int, Numeric] | None = None,
 ) -> dict[int, Numeric]:
-    """The product β·S, added to `onto`."""
+    """The product β·S, added to `onto`. The statistics may have leading batch axes."""
     total = dict(onto or {})
     for (u, v), value in matrix.items():
-        accumulate(total, u, value * statistics[v])
+        accumulate(total, u, add_batch_axes(value, statistics[v]) * statistics[v])
     return total
 
 
-def accumulate(totals: dict[Any, Numeric], key: object, value: Numeric) -> None:
-    """Add to an entry that is zero until first set."""
-    totals[key] = totals[key] + value if key in totals else value
+def accumulate(totals: dict[Key, Numeric], key: Key, value: Numeric) -> None:
+    """Add to an entry that is zero until it is first set. Either may be a batch."""
+    if key in totals:
+        total = totals[key]
+        totals[key] = add_batch_axes(total, value) + add_batch_axes(value, total)
+    else:
+        totals[key] = value
+
+
+def _add_site_term(
+    alpha: dict[int, Numeric], term: SiteTerm, family: AbstractFamily
+) -> None:
+    strength = term.strength
+    for u, coefficient in term.statistics:
+        accumulate(alpha, family.index(u), _scaled(strength, coefficient))
+
+
+def _add_edge_term(
+    beta: Sequence[Matrix], term: EdgeTerm, family: AbstractFamily, graph: AbstractGraph
+) -> None:
+    strength = term.strength
+    classes = graph.select(term.offsets)
+    parts: Sequence[Numeric] = [strength] * len(classes)
+    if isinstance(strength, AnyArray) and strength.ndim > 0:
+        parts = graph.split(strength)
+    for k, part in zip(classes, parts):
+        for (u, v), coefficient in term.statistics:
+            entry = (family.index(u), family.index(v))
+            accumulate(beta[k], entry, _scaled(part, coefficient))
+
+
+def _scaled(value: Numeric, coefficient: float) -> Numeric:
+    """The product, without copying an array whose coefficient is one."""
+    if coefficient == 1:
+        return value
+    return coefficient * value
+
+
+def _site_combination(statistics: Any) -> tuple[tuple[str, float], ...]:
+    """(name, coefficient) pairs, from one name, a mapping, or such pairs."""
+    if isinstance(statistics, str):
+        return ((statistics, 1.0),)
+    return tuple((u, float(coefficient)) for u, coefficient in dict(statistics).items())
+
+
+def _edge_combination(
+    name: str, statistics: Iterable[Any]
+) -> tuple[tuple[StatisticPair, float], ...]:
+    """((u, v), coefficient) items, from one pair of names, a mapping, or such items."""
+    items: list[Any]
+    if isinstance(statistics, Mapping):
+        items = list(statistics.items())
+    else:
+        items = list(statistics)
+    if items and isinstance(items[0], str):
+        items = [(items, 1.0)]
+    all_pairs = all(len(pair) == 2 for pair, _ in items)
+    if isinstance(statistics, str) or not items or not all_pairs:
+        raise ModelError(
+            f"edge term {name!r} needs a pair of statistics, such as ('x', 'x')"
+        )
+    return tuple(((u, v), float(coefficient)) for (u, v), coefficient in items)
+
+
+def _require(
+    valid: Host | np.bool_, term: str, what: str, values: Host, rule: str
+) -> None:
+    """Refuse a term's value or weight, naming the first entry that breaks the rule."""
+    if valid.all():
+        return
+    at = first_index(~valid)
+    message = f"the {what} of term {term!r} must {rule}, but it is {values[at]:g}"
+    if at:
+        message += f" at {at}"
+    raise ModelError(message)

@@ -157,9 +157,15 @@ class AbstractFamily(eqx.Module):
     def log_prob(self, x: Numeric, theta: Components) -> Array:
         """The log density of x, or its log probability at an atom; −∞ outside the support."""
         x = as_float(x)
-        linear = sum(t * s for t, s in zip(theta, self.statistics(x)))
-        inside = linear + self.log_base_measure(x) - self.log_normalizer(theta)
-        return jnp.where(self.contains(x), inside, -jnp.inf)
+        supported = self.contains(x)
+        log_prob = self.log_base_measure(x)
+        linear: Numeric = 0.0
+        for parameter, statistic in zip(theta, self.statistics(x)):
+            # S may be NaN outside the support, and it is the gradient in θ.
+            finite = jnp.where(supported, statistic, 0)
+            linear = linear + parameter * finite
+        log_prob = linear + log_prob - self.log_normalizer(theta)
+        return jnp.where(supported, log_prob, -jnp.inf)
 
     def mean(self, theta: Components) -> Components:
         """E[S] = ∇Ψ."""

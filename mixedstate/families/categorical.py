@@ -70,7 +70,7 @@ class AbstractFinite(AbstractFamily):
     def fisher(self, theta: Components) -> tuple[Components, ...]:
         mean = self.mean(theta)
         return tuple(
-            tuple(p * ((u == v) - q) for v, q in enumerate(mean))
+            tuple(p * (float(u == v) - q) for v, q in enumerate(mean))
             for u, p in enumerate(mean)
         )
 
@@ -89,7 +89,7 @@ class AbstractFinite(AbstractFamily):
         label = below = jnp.zeros(noise.shape, noise.dtype)
         for weight in weights:
             below = below + weight
-            label = label + (below < level)
+            label = label + (below < level).astype(noise.dtype)
         return label
 
     def conditions(self, joint: Couplings) -> list[Condition]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from mixedstate.arrays import Host, Numeric, Shape
+from mixedstate.arrays import AnyArray, Host, Numeric, Shape
 
 Offset = tuple[int, ...]
 
@@ -48,13 +48,20 @@ class AbstractGraph(eqx.Module):
         def shape(self) -> Shape | None: ...
 
         @property
-        def mask(self) -> Numeric: ...
+        def mask(self) -> AnyArray | None: ...
 
     else:
         ndim: eqx.AbstractVar[int]
         classes: eqx.AbstractVar[tuple[str, ...]]
         shape: eqx.AbstractVar[Shape | None]
         mask: eqx.AbstractVar[Numeric]
+
+    def require_joint(self, purpose: str) -> None:
+        """Raise if the graph defines conditionals only, and so cannot serve."""
+
+    def without_reflection(self) -> "AbstractGraph":
+        """The graph with free borders in place of reflecting ones, if it has those."""
+        return self
 
     @abc.abstractmethod
     def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:

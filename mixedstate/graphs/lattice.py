@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import equinox as eqx
 import numpy as np
 
-from mixedstate.arrays import Numeric, Shape, is_traced, namespace
+from mixedstate.arrays import AnyArray, Data, Numeric, Shape, is_traced, namespace
 from mixedstate.errors import DataError, ModelError
 from mixedstate.graphs.base import AbstractGraph, Edges, Offset
 
@@ -33,7 +33,7 @@ class Lattice(AbstractGraph):
     offsets: tuple[Offset, ...] = eqx.field(static=True)
     periodic: bool = eqx.field(static=True)
     reflect: bool = eqx.field(static=True)
-    mask: Numeric
+    mask: AnyArray | None
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Lattice(AbstractGraph):
         *,
         periodic: bool = False,
         reflect: bool = False,
-        mask: Numeric = None,
+        mask: Data | None = None,
     ) -> None:
         self.offsets = tuple(as_offset(offset) for offset in offsets)
         self.periodic = bool(periodic)
@@ -55,6 +55,8 @@ class Lattice(AbstractGraph):
             )
         if self.periodic and self.reflect:
             raise ModelError("a lattice either wraps around or reflects, not both")
+        if self.mask is not None:
+            self.require_joint("a mask")
         for k, offset in enumerate(self.offsets):
             if not any(offset):
                 raise ModelError(
@@ -76,13 +78,17 @@ class Lattice(AbstractGraph):
         *,
         ndim: int = 2,
         periodic: bool = False,
-        mask: Numeric = None,
+        reflect: bool = False,
+        mask: Data | None = None,
     ) -> "Lattice":
         """Join sites up to a Euclidean distance: in 2-D, 1 gives 4 neighbours, 1.5 gives 8, 2.9 gives 24."""
         box = itertools.product(range(-int(radius), int(radius) + 1), repeat=ndim)
         offsets = [e for e in box if e > opposite(e) and math.hypot(*e) <= radius]
         return cls(
-            sorted(offsets, key=lambda e: math.hypot(*e)), periodic=periodic, mask=mask
+            sorted(offsets, key=lambda e: math.hypot(*e)),
+            periodic=periodic,
+            reflect=reflect,
+            mask=mask,
         )
 
     @property
@@ -101,6 +107,18 @@ class Lattice(AbstractGraph):
     def reach(self) -> tuple[int, ...]:
         """How far an edge extends along each axis."""
         return tuple(max(map(abs, steps)) for steps in zip(*self.offsets))
+
+    def require_joint(self, purpose: str) -> None:
+        if self.reflect:
+            raise ModelError(
+                f"{purpose} needs a joint law, but a reflecting lattice defines only "
+                "conditionals; use model.on(Lattice(offsets))"
+            )
+
+    def without_reflection(self) -> "Lattice":
+        if self.reflect:
+            return Lattice(self.offsets)
+        return self
 
     def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:
         for offset in offsets or ():
@@ -135,6 +153,7 @@ class Lattice(AbstractGraph):
         return to_heads + self.shift(to_tails, opposite(self.offsets[k]))
 
     def edges(self, k: int, shape: Shape) -> Edges:
+        self.require_joint("a list of edges")
         numbers = np.arange(1, math.prod(shape) + 1).reshape(shape)
         if self.mask is not None:
             numbers = numbers * np.asarray(self.mask)
@@ -170,6 +189,7 @@ class Lattice(AbstractGraph):
 
         Where the period does not divide a side of a torus, the leftover rows get colours of their own.
         """
+        self.require_joint("a colouring")
         axes = []
         for n, p in zip(shape, self.period(shape)):
             seam = n - n % p if self.periodic else n
@@ -194,6 +214,11 @@ class Lattice(AbstractGraph):
         if self.shape not in (None, shape):
             raise DataError(
                 f"the field has shape {shape}, but the lattice's mask has shape {self.shape}"
+            )
+        if self.reflect and any(map(operator.le, shape, self.reach)):
+            raise ModelError(
+                f"a reflecting lattice needs sides longer than {self.reach}, "
+                f"not {shape}; use model.on(Lattice(offsets))"
             )
         smallest = tuple(2 * r + 1 for r in self.reach)
         if self.periodic and any(map(operator.lt, shape, smallest)):

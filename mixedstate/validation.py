@@ -1,0 +1,86 @@
+"""Checks that a model's terms suit its family and its graph."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mixedstate.arrays import AnyArray, Shape, first_index
+from mixedstate.errors import ModelError
+from mixedstate.families.base import AbstractFamily
+from mixedstate.families.categorical import AbstractFinite
+from mixedstate.graphs.base import AbstractGraph
+from mixedstate.terms import EdgeTerm, SiteTerm, Term
+
+
+def check_terms(
+    terms: Sequence[Term], family: AbstractFamily, graph: AbstractGraph
+) -> None:
+    """Raise unless the terms have distinct names, and use what the model has."""
+    names = [term.name for term in terms]
+    if len(set(names)) < len(names):
+        raise ModelError(f"two terms are named {max(names, key=names.count)!r}")
+    # Looking up an unknown statistic or offset raises.
+    index = family.index
+    for term in terms:
+        if isinstance(term, SiteTerm):
+            for u, _ in term.statistics:
+                index(u)
+            # A label is forbidden by α = −∞.
+            if not isinstance(family, AbstractFinite):
+                _check_finite(term)
+        else:
+            for (u, v), _ in term.statistics:
+                index(u)
+                index(v)
+            graph.select(term.offsets)
+            _check_finite(term)
+            _check_per_edge(term, graph)
+
+
+def check_term_shapes(
+    terms: Sequence[Term], graph: AbstractGraph, sites: Shape
+) -> None:
+    """Raise unless each weight, and each array of values, has one per site or edge."""
+    for term in terms:
+        if term.weight is not None:
+            _check_shape(term, "weight", term.weight, graph, sites)
+        if isinstance(term.value, AnyArray) and term.value.ndim > 0:
+            _check_shape(term, "value", term.value, graph, sites)
+
+
+def term_shape(term: Term, graph: AbstractGraph, sites: Shape) -> Shape:
+    """The shape of a term's weight, and of its value if that is not shared."""
+    if isinstance(term, SiteTerm):
+        return sites
+    return graph.edge_shape(len(graph.select(term.offsets)), sites)
+
+
+def _check_finite(term: Term) -> None:
+    """Refuse −∞, which is the one non-finite value that a term accepts by itself."""
+    if not isinstance(term.value, np.ndarray):
+        return
+    finite = np.isfinite(term.value)
+    if finite.all():
+        return
+    message = f"the value of term {term.name!r} must be finite, but it is -inf"
+    if finite.ndim:
+        message += f" at {first_index(~finite)}"
+    raise ModelError(message)
+
+
+def _check_per_edge(term: EdgeTerm, graph: AbstractGraph) -> None:
+    """A mirror image is not an edge, so it has no weight or value of its own."""
+    if term.weight is not None or not term.shared:
+        graph.require_joint(f"a weight or value per edge, as in term {term.name!r},")
+
+
+def _check_shape(
+    term: Term, what: str, array: AnyArray, graph: AbstractGraph, sites: Shape
+) -> None:
+    expected = term_shape(term, graph, sites)
+    if array.shape != expected:
+        kind = "site" if isinstance(term, SiteTerm) else "edge"
+        raise ModelError(
+            f"the {what} of term {term.name!r} has shape {array.shape}, "
+            f"but one per {kind} needs shape {expected}"
+        )
