@@ -1,7 +1,6 @@
 """What the two segmentation tasks share: any label engine, and identities that hold over time."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,8 @@ import numpy as np
 from mixedstate import inference, limits
 from mixedstate.arrays import Host
 from mixedstate.errors import DataError
+from mixedstate.inference.assignment import best_labels as best_labels
+from mixedstate.inference.assignment import one_hot as one_hot
 from mixedstate.model import AutoModel
 
 PRESETS = ("default", "published")
@@ -59,20 +60,6 @@ class Labeller:
 
 def _gives_marginals(engine: Any) -> bool:
     return hasattr(engine, "marginals") or hasattr(engine, "start")
-
-
-def one_hot(labels: Host, count: int) -> Host:
-    """Axes (label, ...) of zeros and ones."""
-    return np.equal.outer(np.arange(count), labels).astype(np.float32)
-
-
-def best_labels(scores: Sequence[Host] | Host) -> Host:
-    """The argmax over a short first axis, which NumPy's own does slowly."""
-    labels, top = np.zeros(scores[0].shape, np.int32), scores[0]
-    for label in range(1, len(scores)):
-        labels = np.where(scores[label] > top, np.int32(label), labels)
-        top = np.maximum(top, scores[label])
-    return labels
 
 
 def matching_order(previous: Host, labels: Host, count: int) -> Host:
