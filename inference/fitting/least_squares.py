@@ -1,0 +1,264 @@
+"""Fitting Gaussian-type models in closed form."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from mixedstate import inference
+from mixedstate.arrays import Host, is_traced, namespace
+from mixedstate.errors import DataError, ModelError
+from mixedstate.fields import Fields
+from mixedstate.graphs.lattice import Lattice, opposite
+from mixedstate.inference.fitting import regression_errors
+from mixedstate.inference.fitting.moments import Moments
+from mixedstate.inference.fitting.regressors import variables
+from mixedstate.inference.fitting.result import Fit
+from mixedstate.inference.fitting.settings import Settings
+from mixedstate.inference.fitting.site_regression import (
+    Regression,
+    Roles,
+    residual_vector,
+    roles_of,
+    with_values,
+)
+from mixedstate.inference.guarantee import Guarantee
+from mixedstate.inference.status import Status
+from mixedstate.model import AutoModel
+
+# The share of an atom stays this far from 0 and 1, so that its log odds are finite.
+_SMALLEST_SHARE = 1e-6
+# Beyond this condition number, float64 leaves a regression fewer than six digits.
+_WORST_CONDITION = 1e10
+
+
+@dataclasses.dataclass(frozen=True)
+class LeastSquares:
+    """Fits a Gaussian-type lattice model in closed form, from its `Moments`.
+
+    The law off the atom is estimated by regressing each value on its neighbours' sums
+    and its covariates, and the atom by its share of the sites. For a family with no
+    atom that is exactly the pseudo-likelihood estimate. With an atom it is consistent
+    but less precise, since it ignores what the places of the atoms say about the rest.
+
+    It serves `Gaussian`, `LogNormal` and `Transformed` Gaussians, alone or with one
+    atom. The model needs one free site term on the square, and one on `s` if there is
+    an atom. All its other terms must be shared and act on the value alone, so
+    couplings between atoms, as in `MotionTexture`, need `PseudoLikelihood`.
+
+    Args:
+        shrinkage: A ridge penalty on the slopes, as a share of the value's sum of
+            squares. It steadies the fits to small or nearly constant regions.
+        variance_floor: Added to the residual variance, in the value's squared unit.
+
+    Example:
+        >>> import numpy as np
+        >>> import mixedstate as ms
+        >>> from mixedstate.inference import LeastSquares, Moments
+        >>> model = ms.AutoModel(ms.Gaussian(), ms.Lattice.within(1))
+        >>> x = np.random.default_rng(0).normal(size=(64, 64))
+        >>> tiles = LeastSquares().solve(model, Moments.by_cell(model, x, 32))
+        >>> tiles.params["alpha[-x^2]"].round(1).tolist()
+        [0.5, 0.5, 0.5, 0.5]
+    """
+
+    shrinkage: float = 0.0
+    variance_floor: float = 0.0
+    guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.shrinkage < math.inf and 0 <= self.variance_floor < math.inf):
+            raise DataError(f"need shrinkage ≥ 0 and variance_floor ≥ 0: {self}")
+
+    @staticmethod
+    def serves(model: AutoModel) -> bool:
+        """Whether this engine can fit the model."""
+        try:
+            roles_of(model)
+        except ModelError:
+            return False
+        return True
+
+    def solve(self, model: AutoModel, moments: Moments) -> AutoModel:
+        """The model with values estimated from moments, which may have leading axes.
+
+        Each value then has those axes, for use with `vmap`. Nothing is checked: the
+        result describes conditionals, and may break a bound or not be integrable.
+
+        Moments do not tell which sites were likely to be on the atom. Its share is
+        therefore matched at a site whose regressors are all zero, which is exact for
+        independent sites. `fit` matches it on average over the sites.
+        """
+        roles = roles_of(model)
+        if moments.products.shape[-1] != 1 + len(roles.mean):
+            raise DataError(
+                f"these moments are of {moments.products.shape[-1]} variables, but "
+                f"this model's are of {1 + len(roles.mean)}"
+            )
+        return with_values(model, self._regression(roles, moments).values(roles))
+
+    def _regression(self, roles: Roles, moments: Moments) -> Regression:
+        xp = namespace(moments)
+        products = moments.products
+        if xp is np:
+            products = products.astype(np.float64)
+        limits = np.finfo(products.dtype)
+        size = len(roles.mean)
+
+        def per_regressor(values: Any) -> Any:
+            shape = (*products.shape[:-2], size)
+            return xp.broadcast_to(xp.asarray(values, products.dtype), shape)
+
+        # A regressor that no free term multiplies is replaced by zeros.
+        used = per_regressor([role is not None for role in roles.mean])
+        gram = products[..., 1:, 1:] * used[..., None] * used[..., None, :]
+        target = products[..., 1:, 0] * used
+
+        is_slope = per_regressor(np.arange(size) > 0)
+        squares = products[..., :1, 0] + self.variance_floor
+        ridge = self.shrinkage * squares * is_slope
+        # A ridge at the level of rounding keeps an empty region's system regular.
+        ridge += 4 * limits.eps * gram.diagonal(0, -2, -1) + np.sqrt(limits.tiny)
+        identity = xp.broadcast_to(xp.eye(size, dtype=gram.dtype), gram.shape)
+        penalised = gram + ridge[..., None] * identity
+        coefficients = xp.linalg.solve(penalised, target[..., None])[..., 0]
+
+        residual = residual_vector(coefficients)
+        terms = residual[..., None] * products * residual[..., None, :]
+        unexplained = xp.maximum(terms.sum((-2, -1)), 0)
+        count = xp.maximum(products[..., 1, 1], np.sqrt(limits.tiny))
+        floor = max(self.variance_floor, np.sqrt(limits.tiny).item())
+        atom_share = 1 - count / xp.maximum(moments.sites, count)
+        return Regression(
+            coefficients,
+            unexplained / count + floor,
+            xp.clip(atom_share, _SMALLEST_SHARE, 1 - _SMALLEST_SHARE),
+        )
+
+    def fit(
+        self,
+        model: AutoModel,
+        fields: Fields,
+        settings: Settings,
+        key: PRNGKeyArray | None,
+    ) -> Fit:
+        """Fit checked data, leaving out missing sites and their neighbours.
+
+        Standard errors are sandwich estimates that allow for the dependence between
+        neighbours. If the regression is undetermined, breaks a bound or is not
+        integrable, `PseudoLikelihood` fits the model, as the result's `method` says.
+        """
+        if settings.optimizer is not None or settings.ridge:
+            raise ModelError(
+                "LeastSquares takes no optimizer or ridge, since it has a closed form; "
+                "for a penalty use LeastSquares(shrinkage=...)"
+            )
+        if is_traced((model, fields.values)):
+            raise ModelError(
+                "LeastSquares checks its result, so it cannot fit under jit, vmap or "
+                "grad; there, use LeastSquares().solve(model, Moments.of(model, x))"
+            )
+        result = self._closed_form(model, fields)
+        if result is None:
+            return inference.PseudoLikelihood().fit(model, fields, settings, key)
+        return result
+
+    def _closed_form(self, model: AutoModel, fields: Fields) -> Fit | None:
+        """The fit by regression, or None if it is not a valid one."""
+        roles = roles_of(model)
+        lattice = model.graph
+        assert isinstance(lattice, Lattice)
+        values = np.asarray(fields.values, np.float64)
+        z = variables(model, values, present=fields.observed, on_atoms=True)
+        weights = _site_weights(lattice, fields)
+        flat = z.reshape(len(z), -1)
+        off_atom_weights = (weights * z[1]).ravel()
+        moments = Moments((flat * off_atom_weights) @ flat.T, weights.sum())
+        if not _is_determined(roles, moments):
+            return None
+
+        regression = self._regression(roles, moments)
+        estimates = regression.values(roles)
+        log_odds = None
+        if roles.atom is not None:
+            log_odds = _log_masses(regression, z)
+            level = _matching_level(log_odds, weights, moments)
+            estimates[roles.atom.name] = level / roles.atom.factor
+            log_odds += level
+        try:
+            fitted = model.with_params(estimates)
+            fitted.require_integrable(fields.shape)
+        except ModelError:
+            return None
+
+        names = [term.name for term in model.terms if not term.fixed]
+        sites = regression_errors.Sites(z, weights, log_odds)
+        covariance = regression_errors.covariance(
+            lattice, roles, regression, sites, names
+        )
+        if covariance is None:
+            return None
+        return Fit(
+            model=fitted,
+            stderr=dict(zip(names, np.sqrt(covariance.diagonal()).tolist())),
+            status=Status.CONVERGED,
+            steps=1,
+            method="least squares",
+            n_sites=round(float(moments.sites)),
+            undetermined=(),
+            constrained=(),
+            log_likelihood=None,
+            effective_parameters=float(len(names)),
+            covariance=covariance,
+        )
+
+
+def _site_weights(lattice: Lattice, fields: Fields) -> Float[Host, "replicates *sites"]:
+    """The weight of each site; zero if it is absent, missing or beside a gap."""
+    used = fields.observed
+    if fields.missing is not None:
+        for offset in lattice.offsets:
+            used = used & ~lattice.shift(fields.missing, offset)
+            used = used & ~lattice.shift(fields.missing, opposite(offset))
+    weights = used.astype(np.float64)
+    if getattr(fields, "weights", None) is not None:
+        weights *= fields.weights
+    return weights
+
+
+def _is_determined(roles: Roles, moments: Moments) -> bool:
+    """Whether the data determines every coefficient, the variance and the share."""
+    if roles.atom is not None and moments.off_atoms >= (1 - 1e-12) * moments.sites:
+        return False
+    # With the value among the columns, a perfect fit also makes the matrix singular.
+    columns = [0, *(1 + k for k, role in enumerate(roles.mean) if role is not None)]
+    products = moments.products[np.ix_(columns, columns)]
+    sizes = np.sqrt(products.diagonal())
+    if not sizes.all():
+        return False
+    eigenvalues = np.linalg.eigvalsh(products / np.outer(sizes, sizes))
+    return bool(eigenvalues[0] * _WORST_CONDITION > eigenvalues[-1])
+
+
+def _log_masses(regression: Regression, z: Float[Host, "z ..."]) -> Float[Host, "..."]:
+    """log ∫ exp(−b·y² + θ·y) dy at each site: the Gaussian's part of its log odds."""
+    slopes = np.tensordot(regression.coefficients[1:], z[2:], 1)
+    mean = regression.coefficients[0] + slopes
+    variance = regression.variance
+    return np.asarray(mean**2 / (2 * variance) + np.log(2 * np.pi * variance) / 2)
+
+
+def _matching_level(log_masses: Host, weights: Host, moments: Moments) -> float:
+    """The a at which Σ w·sigmoid(a + log mass) equals the weight off the atom."""
+    from scipy import optimize, special
+
+    def excess(level: float) -> float:
+        expected = np.vdot(weights, special.expit(level + log_masses))
+        return float(expected - moments.off_atoms)
+
+    overall = special.logit(moments.off_atoms / moments.sites)
+    lowest = overall - log_masses.max() - 1
+    highest = overall - log_masses.min() + 1
+    return float(optimize.brentq(excess, lowest, highest))
