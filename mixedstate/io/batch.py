@@ -1,21 +1,68 @@
-"""One job on many files, here or on a cluster, with results that survive an interruption."""
+"""One job on many files, with results that survive an interruption."""
 
 import collections
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, Protocol, TextIO, TypeAlias, runtime_checkable
 
 from mixedstate.errors import DataError, MixedStateError
 from mixedstate.io.files import PathLike, members, to_json
 
-Job = Callable[[str], Mapping[str, Any]]
-Record = dict[str, Any]
-_OPENING = b'{"file": '
-_IN_FLIGHT = 512
+Job: TypeAlias = Callable[[str], Mapping[str, Any]]
+"""A function from a path to a mapping of plain data."""
+Record: TypeAlias = dict[str, Any]
+"""One file's line of a results file."""
+
+# How every line of a results file begins.
+_RECORD_START = b'{"file": '
+# Enough tasks to keep a cluster busy, and few enough to bound the results held.
+_MAX_PENDING = 512
+# How many hexadecimal digits of the hash make a record's key.
+_KEY_LENGTH = 24
+
+
+@runtime_checkable
+class Future(Protocol):
+    """What the futures of `concurrent.futures` and of Dask have in common."""
+
+    def result(self) -> Record: ...
+    def done(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def cancel(self) -> object: ...
+
+
+@runtime_checkable
+class Executor(Protocol):
+    """A `concurrent.futures` executor or a Dask client."""
+
+    def submit(self, function: Callable[..., Record], /, *args: Any) -> Future: ...
+
+
+class _Task(NamedTuple):
+    """One file's work. It has a future only if it was sent to an executor."""
+
+    name: str
+    key: str
+    future: Future | None
+
+
+class _Results:
+    """The finished records by their keys, and the file to which new ones are added."""
+
+    def __init__(self, records: dict[str, Record], file: TextIO | None) -> None:
+        self.records = records
+        self._file = file
+
+    def add(self, record: Record) -> None:
+        self.records[record["key"]] = record
+        if self._file is not None:
+            self._file.write(to_json(record) + "\n")
+            self._file.flush()
 
 
 def process(
@@ -23,134 +70,159 @@ def process(
     paths: Iterable[PathLike],
     *,
     results: PathLike | None = None,
-    executor: Any = None,
+    executor: Executor | None = None,
 ) -> Iterator[Record]:
     """Run a job on each file, and yield one record for each, in order.
 
-    A record is the job's output with "file" added, or has "error" if that file could not be used.
+    A record is the job's output with "file" added, or has "error" if that file could
+    not be used.
 
     Args:
-        job: A picklable function from a path to a mapping of plain data. Its `repr` must show its settings,
-            and an attribute `other_inputs` may list further files that it reads.
+        job: A picklable function from a path to a mapping of plain data. Its `repr`
+            must show its settings, and an attribute `other_inputs` may list further
+            files that it reads.
         paths: The files. Workers must see them at the same absolute paths.
-        results: A JSON Lines file that records are appended to as they finish. A rerun takes from it
-            those whose file and settings are unchanged, and tries failures again.
-        executor: A `concurrent.futures` executor or a Dask client. By default the work is done here.
+        results: A JSON Lines file that records are appended to as they finish. A rerun
+            takes from it those whose file and settings are unchanged, and tries
+            failures again.
+        executor: A `concurrent.futures` executor or a Dask client. By default the work
+            is done in this process.
     """
-    names = list(dict.fromkeys(os.fspath(path) for path in paths))
-    with _journal(results) as (done, journal):
+    unique_names = dict.fromkeys(os.fspath(path) for path in paths)
+    names = iter(unique_names)
+    max_pending = 1 if executor is None else _MAX_PENDING
+    pending: collections.deque[_Task] = collections.deque()
 
-        def begin(name: str) -> tuple[str, str, Any]:
-            key = _fingerprint(job, name)
-            waiting = executor is not None and key not in done
-            return (
-                name,
-                key,
-                executor.submit(_attempt, job, os.path.abspath(name), key)
-                if waiting
-                else None,
-            )
-
-        def keep(name: str, key: str, future: Any) -> None:
-            if key not in done:
-                done[key] = {
-                    "file": name,
-                    **(
-                        _attempt(job, name, key) if future is None else _outcome(future)
-                    ),
-                    "key": key,
-                }
-                if journal is not None:
-                    journal.write(to_json(done[key]) + "\n")
-                    journal.flush()
-
-        queue, pending = iter(names), collections.deque[tuple[str, str, Any]]()
+    with _open_results(results) as finished:
         try:
             while True:
-                while (
-                    len(pending) < (1 if executor is None else _IN_FLIGHT)
-                    and (name := next(queue, None)) is not None
-                ):
-                    pending.append(begin(name))
+                for name in itertools.islice(names, max_pending - len(pending)):
+                    pending.append(_start(job, name, executor, finished))
                 if not pending:
                     return
-                keep(*pending[0])
-                name, key, _ = pending.popleft()
-                yield {**done.pop(key), "file": name}
+                # The task stays in the queue while we wait, so that an interruption
+                # cancels it with the others.
+                _finish(job, pending[0], finished)
+                task = pending.popleft()
+                record = finished.records.pop(task.key)
+                yield {**record, "file": task.name}
         finally:
-            for (
-                name,
-                key,
-                future,
-            ) in pending:  # finished out of turn, so still worth keeping
-                if future is not None and future.done() and not future.cancelled():
-                    keep(name, key, future)
-                elif future is not None:
-                    future.cancel()
+            _keep_or_cancel(job, pending, finished)
+
+
+def _start(job: Job, name: str, executor: Executor | None, finished: _Results) -> _Task:
+    """Send a file to the executor, if there is one and the result is not yet known."""
+    key = _fingerprint(job, name)
+    if executor is None or key in finished.records:
+        return _Task(name, key, None)
+    future = executor.submit(_attempt, job, os.path.abspath(name), key)
+    return _Task(name, key, future)
+
+
+def _finish(job: Job, task: _Task, finished: _Results) -> None:
+    """Run a task or wait for it, and add its record to the results."""
+    if task.key in finished.records:
+        return
+    if task.future is None:
+        output = _attempt(job, task.name, task.key)
+    else:
+        output = _wait_for(task.future)
+    finished.add({"file": task.name, **output, "key": task.key})
+
+
+def _keep_or_cancel(job: Job, tasks: Iterable[_Task], finished: _Results) -> None:
+    """After an early end, keep the results that are ready and cancel the rest."""
+    for task in tasks:
+        if task.future is None:
+            continue
+        if task.future.done() and not task.future.cancelled():
+            _finish(job, task, finished)
+        else:
+            task.future.cancel()
 
 
 def _attempt(job: Job, path: str, key: str) -> Record:
-    """The job's output as JSON would return it, so that fresh and resumed records are alike.
+    """Run the job on one file, and turn a bad input into an "error" entry.
 
-    The key is unused but for Dask, which would take an equal call for an answer that it already has.
+    The key is passed only for Dask, which reuses the result of a call with equal
+    arguments, and so would miss that the file has changed.
     """
     try:
-        return dict(json.loads(to_json(dict(job(path)))))
+        output = dict(job(path))
+        # Going through JSON makes a fresh record equal to one read back by a rerun.
+        return dict(json.loads(to_json(output)))
     except (MixedStateError, OSError, MemoryError) as error:
-        return {"error": str(error) if path in str(error) else f"{path}: {error}"}
+        message = str(error)
+        if path not in message:
+            message = f"{path}: {message}"
+        return {"error": message}
 
 
-def _outcome(future: Any) -> Record:
+def _wait_for(future: Future) -> Record:
     try:
         return dict(future.result())
     except Exception as error:
+        # Dask is optional, so its exception is recognised by name.
         if type(error).__name__ != "KilledWorker":
             raise
         return {"error": "every worker that tried this file died"}
 
 
 def _fingerprint(job: Job, name: str) -> str:
-    paths = [
-        os.path.abspath(path) for path in (name, *getattr(job, "other_inputs", ()))
-    ]
-    files = [file for path in paths for file in members(path) if file.exists()]
-    stamps = [
-        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files
-    ]
-    return hashlib.sha256(
-        repr((job, paths, stamps)).encode(errors="backslashreplace")
-    ).hexdigest()[:24]
+    """A hash of the job's settings, and of the size and date of each input file."""
+    inputs = (name, *getattr(job, "other_inputs", ()))
+    paths = [os.path.abspath(path) for path in inputs]
+    stamps = []
+    for path in paths:
+        for file in members(path):
+            if file.exists():
+                status = file.stat()
+                stamps.append((file.name, status.st_size, status.st_mtime_ns))
+    description = repr((job, paths, stamps)).encode(errors="backslashreplace")
+    return hashlib.sha256(description).hexdigest()[:_KEY_LENGTH]
 
 
 @contextlib.contextmanager
-def _journal(
-    path: PathLike | None,
-) -> Iterator[tuple[dict[str, Record], TextIO | None]]:
-    """The successful records in a results file, and the file opened for appending."""
+def _open_results(path: PathLike | None) -> Iterator[_Results]:
+    """Read the records of earlier runs, and open their file for appending."""
     if path is None:
-        yield {}, None
+        yield _Results({}, None)
         return
-    done, whole = dict[str, Record](), 0
-    if Path(path).exists():
-        with open(path, "rb") as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    record = json.loads(line)
-                    key = record["key"]
-                    if not line.endswith(b"\n"):
-                        break
-                    done |= {} if "error" in record else {key: record}
-                except (ValueError, KeyError, TypeError) as error:
-                    if (
-                        isinstance(error, ValueError)
-                        and line[-1:] != b"\n"
-                        and _OPENING.startswith(line[:9])
-                    ):
-                        break  # a record cut off by a crash
-                    raise DataError(
-                        f"{path}: line {number} is not a result, so the file is left as it is"
-                    ) from None
-                whole += len(line)
-    with open(path, "a", encoding="utf-8") as journal:
-        journal.truncate(whole)
-        yield done, journal
+    records, intact_bytes = _read_records(path)
+    with open(path, "a", encoding="utf-8") as file:
+        # Drop a last line that a crash cut off.
+        file.truncate(intact_bytes)
+        yield _Results(records, file)
+
+
+def _read_records(path: PathLike) -> tuple[dict[str, Record], int]:
+    """The successful records in a results file, and the size of its complete lines."""
+    records: dict[str, Record] = {}
+    intact_bytes = 0
+    if not Path(path).exists():
+        return records, intact_bytes
+
+    with open(path, "rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                record = json.loads(line)
+                key = record["key"]
+                if not line.endswith(b"\n"):
+                    break
+                if "error" not in record:
+                    records[key] = record
+            except (ValueError, KeyError, TypeError) as error:
+                if isinstance(error, ValueError) and _is_cut_off_record(line):
+                    break
+                raise DataError(
+                    f"{path}: line {number} is not a result, "
+                    "so the file is left as it is"
+                ) from None
+            intact_bytes += len(line)
+    return records, intact_bytes
+
+
+def _is_cut_off_record(line: bytes) -> bool:
+    """Whether a line begins as a record does, and lacks its end."""
+    start = line[: len(_RECORD_START)]
+    return _RECORD_START.startswith(start) and not line.endswith(b"\n")

@@ -7,36 +7,34 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from mixedstate.errors import DataError, MixedStateError
 
-PathLike = str | os.PathLike[str]
+PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def local_file(path: PathLike) -> Path:
-    """The path of a regular, non-empty local file."""
+    """Check that a path names a regular, non-empty local file, and return it."""
     file = Path(path)
-    if "://" in str(path) and not file.exists():
-        raise DataError(f"{path}: only local files can be read")
+    if not file.exists():
+        if "://" in str(path):
+            raise DataError(f"{path}: only local files can be read")
+        raise DataError(f"{path}: no such file")
     if not file.is_file():
-        raise DataError(
-            f"{path}: {'not a regular file' if file.exists() else 'no such file'}"
-        )
+        raise DataError(f"{path}: not a regular file")
     if file.stat().st_size == 0:
         raise DataError(f"{path}: the file is empty")
     return file
 
 
 def members(path: PathLike) -> list[Path]:
-    """The files that a path stands for: itself, those in a folder, or those that a glob matches."""
+    """The files that a path stands for: a folder's, its own, or a glob's matches."""
     if Path(path).is_dir():
         return sorted(Path(path).iterdir())
-    return (
-        [Path(path)]
-        if Path(path).exists()
-        else sorted(map(Path, glob.glob(os.fspath(path))))
-    )
+    if Path(path).exists():
+        return [Path(path)]
+    return sorted(Path(match) for match in glob.glob(os.fspath(path)))
 
 
 @contextlib.contextmanager
@@ -45,26 +43,36 @@ def naming(path: PathLike) -> Iterator[None]:
     try:
         yield
     except MixedStateError as error:
-        raise (
-            error if str(path) in str(error) else type(error)(f"{path}: {error}")
-        ) from None
+        if str(path) in str(error):
+            raise error from None
+        raise type(error)(f"{path}: {error}") from None
 
 
 @contextlib.contextmanager
 def reading(path: PathLike, kind: str) -> Iterator[None]:
-    """The same, and turn whatever a decoder raises into one such line."""
+    """Turn whatever a decoder raises into a one-line error that names the file.
+
+    Args:
+        path: The file that the block reads.
+        kind: What it is read as, such as "an image".
+    """
     with naming(path):
         try:
             yield
         except MixedStateError:
             raise
         except Exception as error:
-            reason = (
-                getattr(error, "strerror", None)
-                or str(error).partition("\n")[0]
-                or type(error).__name__
-            )
+            reason = _reason(error)
             raise DataError(f"{path}: cannot be read as {kind}: {reason}") from error
+
+
+def _reason(error: Exception) -> str:
+    """One line that says what went wrong in another library."""
+    system_message = getattr(error, "strerror", None)
+    if system_message:
+        return str(system_message)
+    first_line, _, _ = str(error).partition("\n")
+    return first_line or type(error).__name__
 
 
 def check_output(
@@ -72,28 +80,28 @@ def check_output(
 ) -> Path:
     """Refuse, before any work, a path that is an input or that may not be written."""
     target = Path(path)
-    if target.exists():
-        if any(
-            file.exists() and target.samefile(file)
-            for source in inputs
-            for file in members(source)
-        ):
+    if not target.exists():
+        if not target.parent.is_dir():
+            raise DataError(f"{path}: the folder {target.parent} does not exist")
+        return target
+
+    for source in inputs:
+        if any(file.exists() and target.samefile(file) for file in members(source)):
             raise DataError(f"{path}: this is an input, and is never overwritten")
-        if not target.is_file():
-            raise DataError(f"{path}: exists and is not a regular file")
-        if not overwrite:
-            raise DataError(
-                f"{path}: already exists; pass --overwrite (overwrite=True) to replace it"
-            )
-    elif not target.parent.is_dir():
-        raise DataError(f"{path}: the folder {target.parent} does not exist")
+    if not target.is_file():
+        raise DataError(f"{path}: exists and is not a regular file")
+    if not overwrite:
+        raise DataError(
+            f"{path}: already exists; pass --overwrite (overwrite=True) to replace it"
+        )
     return target
 
 
 @contextlib.contextmanager
 def atomic(path: PathLike, overwrite: bool) -> Iterator[Path]:
-    """A temporary path with the same suffix, which replaces `path` only if the block succeeds."""
+    """Give a temporary path, which replaces `path` only if the block succeeds."""
     target = check_output(path, overwrite).resolve()
+    # Writers choose their format by the suffix, so the temporary path keeps it.
     temporary = target.with_name(f".partial-{secrets.token_hex(6)}{Path(path).suffix}")
     try:
         yield temporary
@@ -101,6 +109,7 @@ def atomic(path: PathLike, overwrite: bool) -> Iterator[Path]:
             os.fsync(written.fileno())
         temporary.replace(target)
     except OSError as error:
+        # The block may also print, and a closed pipe is no fault of this file.
         if error.filename is None or isinstance(error, BrokenPipeError):
             raise
         raise DataError(f"{path}: cannot be written: {error.strerror}") from error
@@ -126,38 +135,52 @@ def to_json(content: object, indent: int | None = None) -> str:
 def write_document(
     path: PathLike, kind: str, version: int, content: Mapping[str, Any], overwrite: bool
 ) -> None:
-    """Write versioned JSON, one top-level entry a line."""
+    """Write versioned JSON, with one top-level entry on each line."""
     document = {"format": f"mixedstate.{kind}", "version": version, **content}
+    entries = [
+        f"  {to_json(key)}: {_format_entry(value)}" for key, value in document.items()
+    ]
+    text = "{\n" + ",\n".join(entries) + "\n}\n"
+    write_text(path, text, overwrite=overwrite)
 
-    def entry(value: object) -> str:
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            return (
-                "[\n" + ",\n".join(f"    {to_json(item)}" for item in value) + "\n  ]"
-            )
-        return to_json(value)
 
-    lines = ",\n".join(
-        f"  {to_json(key)}: {entry(value)}" for key, value in document.items()
-    )
-    write_text(path, f"{{\n{lines}\n}}\n", overwrite=overwrite)
+def _format_entry(value: object) -> str:
+    """JSON on one line, except that a list of objects gets a line for each."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        lines = [f"    {to_json(item)}" for item in value]
+        return "[\n" + ",\n".join(lines) + "\n  ]"
+    return to_json(value)
 
 
 @contextlib.contextmanager
 def read_document(path: PathLike, kind: str, newest: int) -> Iterator[dict[str, Any]]:
-    """The content of a versioned JSON file. An error within the block is reported as damage to it."""
+    """Give the content of a versioned JSON file.
+
+    An error within the block, such as a missing key, is reported as damage to the file.
+
+    Args:
+        path: The file.
+        kind: What it must hold, such as "model".
+        newest: The latest version of the format that the caller can read.
+    """
     with reading(path, f"a {kind} file"):
         document = json.loads(local_file(path).read_bytes())
-        found = document.get("format") if isinstance(document, dict) else None
-        if found != f"mixedstate.{kind}":
-            raise DataError(
-                f"not a mixedstate {kind} file"
-                + (f": its format is {found!r}" if found else "")
-            )
+        _check_kind(document, kind)
         try:
-            if document["version"] not in range(1, newest + 1):
+            version = document["version"]
+            if version not in range(1, newest + 1):
                 raise DataError(
-                    f"its format version is {document['version']!r}, but this release reads up to {newest}"
+                    f"its format version is {version!r}, "
+                    f"but this release reads up to {newest}"
                 )
             yield document
         except KeyError as error:
             raise DataError(f"the {kind} file is damaged: it lacks {error}") from error
+
+
+def _check_kind(document: object, kind: str) -> None:
+    if not isinstance(document, dict) or not document.get("format"):
+        raise DataError(f"not a mixedstate {kind} file")
+    found = document["format"]
+    if found != f"mixedstate.{kind}":
+        raise DataError(f"not a mixedstate {kind} file: its format is {found!r}")

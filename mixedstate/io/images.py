@@ -1,13 +1,16 @@
 """Still images, image stacks and per-frame outputs."""
 
+import contextlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
+from jaxtyping import Bool, Integer, Shaped, UInt8
 
 from mixedstate import limits
-from mixedstate.arrays import Host
+from mixedstate.arrays import AnyArray, Data, Host
 from mixedstate.errors import DataError
 from mixedstate.io.files import PathLike, atomic, local_file, reading
 
@@ -26,155 +29,193 @@ COLOURS = np.array(
     ],
     np.uint8,
 )
-"""The colour of each label in turn: Okabe and Ito's set, which colour-blind readers can tell apart."""
+"""The colour of each label in turn, from Okabe and Ito's set for colour blindness."""
+
+# The weights of red, green and blue in ITU-R BT.601.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+# The number with which a Middlebury `.flo` file begins.
 _FLO_TAG = 202021.25
 
 
-def to_grey(picture: Host) -> Host:
-    """The luma of a picture with 1 to 4 channels last, in its own type. Transparency shows black."""
+def check_frame_size(width: int, height: int) -> None:
+    """Refuse a frame that has more pixels than the limit."""
+    limits.require(width * height, limits.FRAME_PIXELS, "pixels in a frame")
+
+
+def to_grey(picture: Shaped[Host, "rows cols *channels"]) -> Shaped[Host, "rows cols"]:
+    """The luma of a picture with up to 4 channels, in the picture's own dtype.
+
+    Transparent parts are black.
+    """
     if picture.ndim == 2:
         return picture
-    channels, whole = picture.shape[-1], picture.dtype.kind in "iu"
-    grey = picture[..., :3] @ _LUMA if channels >= 3 else picture[..., 0]
-    if channels in (2, 4) and np.ptp(alpha := picture[..., -1].astype(np.float32)) > 0:
-        grey = grey * (alpha / alpha.max())
-    return np.asarray((np.rint(grey) if whole else grey).astype(picture.dtype))
+    channels = picture.shape[-1]
+    grey = picture[..., 0]
+    if channels >= 3:
+        grey = picture[..., :3] @ _LUMA
+    if channels in (2, 4):
+        alpha = picture[..., -1].astype(np.float32)
+        # A constant alpha channel, even one of zeros, is only padding.
+        if np.ptp(alpha) > 0:
+            grey = grey * (alpha / alpha.max())
+    if picture.dtype.kind in "iu":
+        grey = np.rint(grey)
+    return grey.astype(picture.dtype)
 
 
-def read_pictures(path: PathLike) -> Iterator[Host]:
-    """Each grey picture of a still or a stack."""
+def read_pictures(path: PathLike) -> Iterator[Shaped[Host, "rows cols"]]:
+    """Yield each picture of a still or a stack, in grey."""
     file = local_file(path)
     with reading(path, "an image"):
-        yield from (_read_tiff if file.suffix.lower() in TIFF else _read_with_pillow)(
-            file
-        )
+        if file.suffix.lower() in TIFF:
+            yield from _read_tiff(file)
+        else:
+            yield from _read_with_pillow(file)
 
 
-def _read_with_pillow(file: PathLike) -> Iterator[Host]:
+def _read_with_pillow(file: Path) -> Iterator[Host]:
     from PIL import Image, ImageOps, ImageSequence
 
-    with warnings.catch_warnings(
-        action="ignore", category=Image.DecompressionBombWarning
-    ):
+    # Our own limit on a frame's size takes the place of Pillow's warning.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         image = Image.open(file, formats=["PNG", "JPEG", "BMP", "PPM", "WEBP", "TIFF"])
     with image:
-        limits.require(
-            image.width * image.height, limits.FRAME_PIXELS, "pixels in a frame"
-        )
-        # A camera's JPEG can hold a preview as a second picture.
-        for page in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
+        check_frame_size(image.width, image.height)
+        pages: Iterable[Image.Image] = [image]
+        # In MPO, a camera's kind of JPEG, any further picture is only a preview.
+        if image.format != "MPO":
+            pages = ImageSequence.Iterator(image)
+        for page in pages:
             upright = ImageOps.exif_transpose(page)
-            plain = upright.mode in ("L", "F") or upright.mode.startswith("I")
-            yield to_grey(np.asarray(upright if plain else upright.convert("RGBA")))
+            is_grey = upright.mode in ("L", "F") or upright.mode.startswith("I")
+            if not is_grey:
+                upright = upright.convert("RGBA")
+            yield to_grey(np.asarray(upright))
 
 
-def _read_tiff(file: PathLike) -> Iterator[Host]:
+def _read_tiff(file: Path) -> Iterator[Host]:
     import tifffile
 
-    complaints = _Complaints()
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(complaints)
-    try:
-        with tifffile.TiffFile(file) as tiff:
-            series, first = tiff.series[0], tiff.pages.first
-            limits.require(
-                first.imagewidth * first.imagelength,
-                limits.FRAME_PIXELS,
-                "pixels in a frame",
+    with _tiff_errors() as errors, tifffile.TiffFile(file) as tiff:
+        series = tiff.series[0]
+        first = tiff.pages.first
+        check_frame_size(first.imagewidth, first.imagelength)
+        # Y, X and S are the rows, the columns and the colours of one picture.
+        stack_axes = {
+            axis: length
+            for axis, length in zip(series.axes, series.shape)
+            if axis not in "YXS" and length > 1
+        }
+        if len(stack_axes) > 1:
+            raise DataError(
+                f"the stack has the axes {stack_axes}; "
+                "save one channel and plane over time"
             )
-            stacked = {
-                axis: n
-                for axis, n in zip(series.axes, series.shape)
-                if axis not in "YXS" and n > 1
-            }
-            if len(stacked) > 1:
-                raise DataError(
-                    f"the stack has the axes {stacked}; save one channel and plane over time"
-                )
-            complaints.check()
-            if (
-                first.compression not in tifffile.TIFF.DECOMPRESSORS
-                or first.photometric not in (1, 2)
-            ):
-                yield from _read_with_pillow(
-                    file
-                )  # it has LZW, JPEG and palettes built in
-            elif (
-                len(tiff.pages) == 1 and stacked
-            ):  # ImageJ lists only the first page of a long stack
-                yield from map(to_grey, series.asarray(out="memmap"))
-            else:
-                for page in tiff.pages:
-                    picture = page.asarray()
-                    yield to_grey(
-                        np.moveaxis(picture, 0, -1)
-                        if page.axes.startswith("S")
-                        else picture
-                    )
-            complaints.check()
-    finally:
-        logger.removeFilter(complaints)
+        errors.check()
+
+        grey_or_rgb = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+        can_decompress = first.compression in tifffile.TIFF.DECOMPRESSORS
+        if not can_decompress or first.photometric not in grey_or_rgb:
+            # Pillow has LZW, JPEG and palettes built in.
+            yield from _read_with_pillow(file)
+        elif len(tiff.pages) == 1 and stack_axes:
+            # ImageJ lists only the first page of a long stack.
+            yield from map(to_grey, series.asarray(out="memmap"))
+        else:
+            for page in tiff.pages:
+                picture = page.asarray()
+                if page.axes.startswith("S"):
+                    picture = np.moveaxis(picture, 0, -1)
+                yield to_grey(picture)
+        errors.check()
 
 
-class _Complaints(logging.Filter):
-    """tifffile only logs a broken chain of pages, and then reads the part before it."""
+class _LoggedErrors(logging.Filter):
+    """A filter that silences a logger, and remembers its first error."""
 
     first: str | None = None
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.ERROR:
-            self.first = self.first or record.getMessage()
+        if record.levelno >= logging.ERROR and not self.first:
+            self.first = record.getMessage()
         return False
 
     def check(self) -> None:
+        """Raise if an error has been logged."""
         if self.first is not None:
             raise DataError(f"damaged or truncated: {self.first}")
 
 
-def read_mask(path: PathLike) -> Host:
-    """True where an image is bright, or where a `.npy` array is not zero."""
+@contextlib.contextmanager
+def _tiff_errors() -> Iterator[_LoggedErrors]:
+    """Watch tifffile's log, the only place where it reports a broken chain of pages."""
+    errors = _LoggedErrors()
+    logger = logging.getLogger("tifffile")
+    logger.addFilter(errors)
+    try:
+        yield errors
+    finally:
+        logger.removeFilter(errors)
+
+
+def read_mask(path: PathLike) -> Bool[Host, "*sites"]:
+    """Read a mask: true where an image is bright, or a `.npy` array is not zero."""
     if str(path).lower().endswith(".npy"):
         with reading(path, "an array"):
-            return np.asarray(np.load(local_file(path), allow_pickle=False) != 0)
+            array = np.load(local_file(path), allow_pickle=False)
+            return np.asarray(array != 0)
     picture = next(read_pictures(path))
     return np.asarray(picture > picture.max() / 2)
 
 
-def overlay(frame: Host, labels: Host, opacity: float = 0.4) -> Host:
+def overlay(
+    frame: Shaped[AnyArray, "rows cols"],
+    labels: Integer[AnyArray, "rows cols"],
+    opacity: float = 0.4,
+) -> UInt8[Host, "rows cols 3"]:
     """An RGB picture of a frame tinted by its labels. Negative labels are left grey."""
-    low, high = float(frame.min()), float(frame.max())
-    grey = ((frame.astype(np.float32) - low) * (255 / (high - low or 1)))[..., None]
+    darkest = float(frame.min())
+    span = float(frame.max()) - darkest
+    if span == 0:
+        span = 1.0
+    stretched = (frame.astype(np.float32) - darkest) * (255 / span)
+    grey = stretched[..., None]
     tinted = (1 - opacity) * grey + opacity * COLOURS[labels % len(COLOURS)]
     return np.where(labels[..., None] < 0, grey, tinted).astype(np.uint8)
 
 
-def write_labels(path: PathLike, labels: Host, *, overwrite: bool = False) -> None:
-    """Write a palette PNG: it shows colours, and its pixel values are the labels (255 for none)."""
+def write_labels(path: PathLike, labels: Data, *, overwrite: bool = False) -> None:
+    """Write labels of shape (rows, cols) as a palette PNG.
+
+    The image shows colours, and its pixel values are the labels, with 255 for none.
+    """
     from PIL import Image
 
     image = Image.fromarray(np.asarray(labels).astype(np.uint8))
-    image.putpalette(np.resize(COLOURS, (255, 3)).tobytes() + bytes(3))
+    black = bytes(3)
+    image.putpalette(np.resize(COLOURS, (255, 3)).tobytes() + black)
     with atomic(path, overwrite) as temporary:
+        # One is written for every frame, so speed matters more than size.
         image.save(temporary, "PNG", compress_level=1)
 
 
-def read_labels(path: PathLike) -> Host:
-    """What `write_labels` wrote."""
+def read_labels(path: PathLike) -> Integer[Host, "rows cols"]:
+    """Read the labels that `write_labels` wrote."""
     from PIL import Image
 
-    with (
-        reading(path, "a label image"),
-        Image.open(local_file(path), formats=["PNG"]) as image,
-    ):
-        return np.asarray(image)
+    with reading(path, "a label image"):
+        file = local_file(path)
+        with Image.open(file, formats=["PNG"]) as image:
+            return np.asarray(image)
 
 
-def write_flo(path: PathLike, flow: Host, *, overwrite: bool = False) -> None:
-    """Write flow of shape (rows, cols, 2) in the Middlebury `.flo` format."""
-    header = (
-        np.array(_FLO_TAG, "<f4").tobytes()
-        + np.array(flow.shape[1::-1], "<i4").tobytes()
-    )
+def write_flo(
+    path: PathLike, flow: Shaped[AnyArray, "rows cols 2"], *, overwrite: bool = False
+) -> None:
+    """Write flow in the Middlebury `.flo` format."""
+    rows, cols = flow.shape[:2]
+    tag = np.array(_FLO_TAG, "<f4").tobytes()
+    size = np.array([cols, rows], "<i4").tobytes()
     with atomic(path, overwrite) as temporary:
-        temporary.write_bytes(header + np.asarray(flow, "<f4").tobytes())
+        temporary.write_bytes(tag + size + np.asarray(flow, "<f4").tobytes())

@@ -1,4 +1,7 @@
-"""Models as versioned JSON. Loading builds only the library's own classes, so it runs no code."""
+"""Models as versioned JSON.
+
+Loading builds only the library's own classes, so it runs no code from the file.
+"""
 
 import dataclasses
 import math
@@ -9,9 +12,7 @@ import equinox as eqx
 import numpy as np
 
 import mixedstate
-from mixedstate.arrays import Numeric
 from mixedstate.errors import DataError
-from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.graph import Graph
 from mixedstate.graphs.lattice import Lattice
@@ -20,6 +21,10 @@ from mixedstate.model import AutoModel
 from mixedstate.terms import EdgeTerm, SiteTerm, Term
 
 VERSION = 1
+
+# These mark a user's own class or function, which a file can name but not rebuild.
+_CUSTOM = "custom "
+_CUSTOM_FUNCTION = "custom function"
 
 
 def save(
@@ -33,17 +38,19 @@ def save(
 
     Args:
         path: Where to write.
-        model: The model.
-        measurement: The settings with which its data was measured; fits compare only at equal settings.
+        model: The model, such as the `model` of a fit.
+        measurement: The settings with which its data was measured. Fits can be compared
+            only at equal settings.
         overwrite: Whether to replace an existing file.
     """
     if not isinstance(model, AutoModel):
         raise DataError(
-            f"save takes a path and then an AutoModel, such as fit.model, not {type(model).__name__}"
+            "save takes a path and then an AutoModel, such as fit.model, "
+            f"not {type(model).__name__}"
         )
     content = {
         "name": model.name,
-        "family": _describe(model.family),
+        "family": _describe_family(model.family),
         "graph": _describe_graph(model.graph),
         "terms": [_describe_term(term) for term in model.terms],
         "measurement": None if measurement is None else dict(measurement),
@@ -52,112 +59,139 @@ def save(
 
 
 def load(path: PathLike, like: AutoModel | None = None) -> AutoModel:
-    """Read a model. One whose family is your own needs `like`, any model of that family."""
+    """Read a model.
+
+    Args:
+        path: A file that `save` wrote.
+        like: Any model of the same family. It is needed if that family is your own.
+    """
     with read_document(path, "model", VERSION) as document:
         if like is None:
-            family = _build(document["family"])
-        elif (own := _describe(family := like.family)) != document["family"]:
-            raise DataError(
-                f"its family is {document['family']}, but that of `like` is {own}"
-            )
+            family = _build_family(document["family"])
+        else:
+            family = like.family
+            expected = _describe_family(family)
+            if document["family"] != expected:
+                raise DataError(
+                    f"its family is {document['family']}, "
+                    f"but that of `like` is {expected}"
+                )
         terms = [_build_term(term) for term in document["terms"]]
-        return AutoModel(
-            family, _build_graph(document["graph"]), terms, name=str(document["name"])
-        )
+        graph = _build_graph(document["graph"])
+        return AutoModel(family, graph, terms, name=str(document["name"]))
 
 
 def load_measurement(path: PathLike) -> dict[str, Any] | None:
-    """The measurement settings that were saved with a model."""
+    """Read the measurement settings that were saved with a model, if any were."""
     with read_document(path, "model", VERSION) as document:
-        return (
-            None if document["measurement"] is None else dict(document["measurement"])
-        )
+        if document["measurement"] is None:
+            return None
+        return dict(document["measurement"])
 
 
-def _describe(part: object) -> Any:
-    """A family, or one of its settings."""
+def _describe_family(part: object) -> object:
+    """A family as plain data, or by recursion one of its settings."""
     if isinstance(part, eqx.Module):
-        kind = type(part)
-        own = kind.__module__.startswith("mixedstate.families.")
-        settings = {
-            field.name: _describe(getattr(part, field.name))
-            for field in dataclasses.fields(part)
-        }
-        return {"type": kind.__name__ if own else f"custom {kind.__name__}", **settings}
+        name = type(part).__name__
+        if not _is_library_family(type(part)):
+            name = _CUSTOM + name
+        description: dict[str, object] = {"type": name}
+        for field in dataclasses.fields(part):
+            description[field.name] = _describe_family(getattr(part, field.name))
+        return description
     if isinstance(part, tuple | list):
-        return [_describe(item) for item in part]
-    if isinstance(part, str | None):
+        return [_describe_family(item) for item in part]
+    if isinstance(part, str):
         return part
-    return "custom function" if callable(part) else _numbers(part)
+    if callable(part):
+        return _CUSTOM_FUNCTION
+    return _describe_numbers(part)
 
 
-def _build(description: Any) -> Any:
+def _build_family(description: object) -> Any:
+    """The family, or the setting of one, that `_describe_family` described."""
+    if isinstance(description, list):
+        return tuple(description)
     if not isinstance(description, dict):
-        return tuple(description) if isinstance(description, list) else description
-    name, settings = (
-        description["type"],
-        {k: v for k, v in description.items() if k != "type"},
-    )
-    if name.startswith("custom ") or "custom function" in settings.values():
+        return description
+
+    name = description["type"]
+    settings = {key: value for key, value in description.items() if key != "type"}
+    if name.startswith(_CUSTOM) or _CUSTOM_FUNCTION in settings.values():
         raise DataError(
-            f"its family uses your own {name.removeprefix('custom ')}; load it with like=model"
+            f"its family uses your own {name.removeprefix(_CUSTOM)}; "
+            "load it with like=model"
         )
-    kind = (
-        getattr(mixedstate, name)
-        if name in mixedstate.__all__ and name[0].isupper()
-        else None
-    )
-    if kind is None or not kind.__module__.startswith(
-        AbstractFamily.__module__.rpartition(".")[0]
-    ):
-        raise DataError(f"unknown family {name!r}")
-    return kind(**{key: _build(value) for key, value in settings.items()})
+    family_class = _family_class(name)
+    arguments = {key: _build_family(value) for key, value in settings.items()}
+    return family_class(**arguments)
 
 
-def _numbers(values: Numeric) -> Any:
+def _family_class(name: str) -> type:
+    """The public class of that name, which must be a family or a part of one."""
+    # A name in lower case may be a subpackage, which looking it up would import.
+    if name in dir(mixedstate) and name[0].isupper():
+        candidate = getattr(mixedstate, name)
+        if isinstance(candidate, type) and _is_library_family(candidate):
+            return candidate
+    raise DataError(f"unknown family {name!r}")
+
+
+def _is_library_family(kind: type) -> bool:
+    return kind.__module__.startswith("mixedstate.families.")
+
+
+def _describe_numbers(values: object) -> object:
     """Nested lists in which infinities are strings, as strict JSON needs."""
+    if values is None:
+        return None
     array = np.asarray(values)
-    if values is None or array.dtype.kind != "f" or np.isfinite(array).all():
+    if array.dtype.kind != "f" or np.isfinite(array).all():
         return array.tolist()
-    return np.where(
-        np.isfinite(array), array.astype(object), array.astype(str)
-    ).tolist()
+    cells = np.where(np.isfinite(array), array.astype(object), array.astype(str))
+    return cells.tolist()
 
 
-def _describe_graph(graph: AbstractGraph) -> dict[str, Any]:
+def _describe_graph(graph: AbstractGraph) -> dict[str, object]:
     if isinstance(graph, Graph):
         return {"type": "Graph", "sites": graph.n_sites, "edges": graph.pairs}
     assert isinstance(graph, Lattice)
-    mask = None if graph.mask is None else np.asarray(graph.mask, np.uint8)
-    return {
+    description: dict[str, object] = {
         "type": "Lattice",
         "offsets": graph.offsets,
         "periodic": graph.periodic,
-        "mask": mask,
+        "mask": None if graph.mask is None else np.asarray(graph.mask, np.uint8),
     }
+    return description
 
 
 def _build_graph(description: Mapping[str, Any]) -> AbstractGraph:
     if description["type"] == "Graph":
         return Graph.from_edges(description["edges"], description["sites"])
-    if description["type"] != "Lattice":
-        raise DataError(f"unknown graph {description['type']!r}")
-    return Lattice(
-        description["offsets"],
-        periodic=description["periodic"],
-        mask=description["mask"],
-    )
+    if description["type"] == "Lattice":
+        return Lattice(
+            description["offsets"],
+            periodic=description["periodic"],
+            mask=description["mask"],
+        )
+    raise DataError(f"unknown graph {description['type']!r}")
 
 
-def _describe_term(term: Term) -> dict[str, Any]:
-    return {
+def _describe_term(term: Term) -> dict[str, object]:
+    description = {
         "name": term.name,
-        "value": _numbers(term.value),
+        "value": _describe_numbers(term.value),
         "on": "sites" if isinstance(term, SiteTerm) else "edges",
         "statistics": term.statistics,
-        **({"offsets": term.offsets} if isinstance(term, EdgeTerm) else {}),
-        "weight": _numbers(term.weight),
-        "bounds": [float(end) if math.isfinite(end) else None for end in term.bounds],
+    }
+    if isinstance(term, EdgeTerm):
+        description["offsets"] = term.offsets
+    # An infinite bound is written as null.
+    bounds = [float(end) if math.isfinite(end) else None for end in term.bounds]
+    return {
+        **description,
+        "weight": _describe_numbers(term.weight),
+        "bounds": bounds,
         "shared": bool(term.shared),
         "fixed": bool(term.fixed),
     }
@@ -165,12 +199,19 @@ def _describe_term(term: Term) -> dict[str, Any]:
 
 def _build_term(description: Mapping[str, Any]) -> Term:
     lower, upper = description["bounds"]
-    options = {key: description[key] for key in ("value", "weight", "shared", "fixed")}
-    options["bounds"] = (
-        -math.inf if lower is None else lower,
-        math.inf if upper is None else upper,
-    )
-    name, statistics = str(description["name"]), description["statistics"]
+    if lower is None:
+        lower = -math.inf
+    if upper is None:
+        upper = math.inf
+    options = {
+        "value": description["value"],
+        "weight": description["weight"],
+        "shared": description["shared"],
+        "fixed": description["fixed"],
+        "bounds": (lower, upper),
+    }
+    name = str(description["name"])
+    statistics = description["statistics"]
     if description["on"] == "sites":
         return SiteTerm(name, statistics, **options)
     return EdgeTerm(name, statistics, offsets=description["offsets"], **options)

@@ -1,14 +1,16 @@
-"""Which part of a clip to use, as one value that can be applied to many files."""
+"""Which files are clips, and which part of each clip to use."""
 
 import dataclasses
 import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
+from jaxtyping import Bool
 
-from mixedstate.arrays import Host, Numeric, Shape
+from mixedstate.arrays import Data, Host, Shape
 from mixedstate.errors import DataError
 from mixedstate.io import images
 from mixedstate.io.fields import read_field
@@ -17,23 +19,40 @@ from mixedstate.io.frames import (
     ARRAYS,
     Frames,
     FrameSource,
-    Region,
-    natural_order,
+    Rectangle,
+    block_means,
+    crop,
     read_frames,
-    reduce,
-    stills_among,
+)
+from mixedstate.io.stills import natural_order, stills_among
+
+Clip: TypeAlias = str | list[str]
+"""The path of a clip, or the paths of the stills that are its frames."""
+
+# The files in a class's folder that are taken for videos.
+_VIDEOS = (
+    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".vob", ".gif", ".flv", ".wmv", ".ogv"),
+    *(".mxf", ".dv", ".3gp", ".y4m", ".h264", ".hevc", ".ivf"),
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """The options of `read_frames`, and the path of a mask that is bright where pixels are to be used.
+    """A part of a clip, as one value that can be applied to many files.
 
-    `variable` names the array to read from a file that holds several.
+    Attributes:
+        downscale: Average blocks of this many pixels each way.
+        roi: Keep only (left, top, width, height), in pixels before downscaling.
+        start: The first frame to keep.
+        stop: The frame to stop before.
+        stride: Keep every this many frames.
+        mask: The path of a picture that is bright where pixels are to be used.
+        variable: Which array to read from a file that holds several.
     """
 
     downscale: int = 1
-    roi: Region | None = None
+    roi: Rectangle | None = None
     start: int = 0
     stop: int | None = None
     stride: int = 1
@@ -43,7 +62,7 @@ class Selection:
     def frames(self, source: FrameSource) -> Frames:
         """The chosen frames."""
         return read_frames(
-            self._opened(source),
+            self._with_variable(source),
             downscale=self.downscale,
             roi=self.roi,
             start=self.start,
@@ -51,146 +70,134 @@ class Selection:
             stride=self.stride,
         )
 
-    def _opened(self, source: FrameSource) -> FrameSource:
-        if self.variable is None or not isinstance(source, str | os.PathLike):
-            return source
-        return dataclasses.replace(
-            read_frames(read_field(source, self.variable)), name=os.fspath(source)
-        )
+    def region(self, source: FrameSource) -> Bool[Host, "rows cols"] | None:
+        """The mask, cut and reduced as the frames are.
 
-    def region(self, source: FrameSource) -> Host | None:
-        """The mask, cut and reduced as the frames are. Its own size may be any multiple of theirs."""
-        return (
-            None
-            if self.mask is None
-            else self._region(
-                self.mask, next(iter(read_frames(self._opened(source)))).shape
-            )
-        )
+        The mask's own size may be any multiple of theirs.
+        """
+        if self.mask is None:
+            return None
+        whole_frames = read_frames(self._with_variable(source))
+        first_frame = next(iter(whole_frames))
+        return self._read_mask(self.mask, first_frame.shape)
 
-    def fields(self, array: Numeric, name: str) -> tuple[Host, Host | None]:
-        """The chosen part of fields with axes ([time], row, col), and the mask."""
+    def fields(
+        self, array: Data, name: str
+    ) -> tuple[Host, Bool[Host, "rows cols"] | None]:
+        """The chosen part of fields with axes ([time], rows, cols), and the mask.
+
+        Args:
+            array: The fields.
+            name: Where they come from, for messages.
+        """
         values = np.asarray(array)
-        if self == Selection(variable=self.variable):
+        selects_everything = self == Selection(variable=self.variable)
+        if selects_everything:
             return values, None
         if self.downscale > 1 or values.ndim not in (2, 3):
             raise DataError(
-                f"{name}: only 2-D fields can be cut, and none reduced, as averaging would lose the atoms"
+                f"{name}: only 2-D fields can be cut, and none reduced, "
+                "as averaging would lose the atoms"
             )
-        chosen = (
-            values[self.start : self.stop : self.stride]
-            if values.ndim == 3
-            else values[None]
-        )
-        cut = np.array([reduce(field, self.roi, 1, name) for field in chosen])
-        return cut if values.ndim == 3 else cut[
-            0
-        ], None if self.mask is None else self._region(self.mask, values.shape[-2:])
 
-    def _region(self, path: str, shape: Shape) -> Host:
+        if values.ndim == 2:
+            chosen = np.array(crop(values, self.roi, name), order="C")
+        else:
+            in_range = values[self.start : self.stop : self.stride]
+            chosen = np.array([crop(field, self.roi, name) for field in in_range])
+        if self.mask is None:
+            return chosen, None
+        return chosen, self._read_mask(self.mask, values.shape[-2:])
+
+    def _with_variable(self, source: FrameSource) -> FrameSource:
+        """The frames of the chosen array, or the source itself if none is chosen."""
+        if self.variable is None or not isinstance(source, str | os.PathLike):
+            return source
+        frames = read_frames(read_field(source, self.variable))
+        return dataclasses.replace(frames, name=os.fspath(source))
+
+    def _read_mask(self, path: str, frame_shape: Shape) -> Bool[Host, "rows cols"]:
         mask = images.read_mask(path)
-        factor = max(mask.shape[0] // shape[0], 1)
-        if mask.shape != (factor * shape[0], factor * shape[1]):
+        rows, cols = frame_shape
+        factor = max(mask.shape[0] // rows, 1)
+        if mask.shape != (factor * rows, factor * cols):
             raise DataError(
-                f"{path}: the mask has shape {mask.shape}, but the frames have shape {shape}"
+                f"{path}: the mask has shape {mask.shape}, "
+                f"but the frames have shape {frame_shape}"
             )
-        region = (
-            reduce(
-                reduce(mask.astype(np.uint8), None, factor, path),
-                self.roi,
-                self.downscale,
-                path,
-            )
-            > 0.5
-        )
-        if not region.any():
+        # A reduced pixel is selected if the mask covers more than half of it.
+        coverage = block_means(mask.astype(np.uint8), factor, path)
+        coverage = crop(coverage, self.roi, path)
+        coverage = block_means(coverage, self.downscale, path)
+        selected = coverage > 0.5
+        if not selected.any():
             raise DataError(f"{path}: the mask selects no pixel")
-        return region
+        return selected
 
 
-def as_clips(paths: Sequence[PathLike]) -> list[str | list[str]]:
-    """Each path as a clip, unless all are single stills: those are the frames of one clip.
+def as_clips(paths: Sequence[PathLike]) -> list[Clip]:
+    """Take each path as a clip, unless all are single stills, which make one clip.
 
     More than two stills are put in natural order, because a shell lists 10 before 2.
     """
     names = [os.fspath(path) for path in paths]
+    if len(names) < 2 or not all(_is_single_still(name) for name in names):
+        return list(names)
+    if len(names) == 2:
+        return [names]
+    stills = stills_among(map(Path, names), names[0])
+    return [[str(path) for path in stills]]
 
-    def still(name: str) -> bool:
-        pictures = Path(name).suffix.lower() in images.STILLS and Path(name).is_file()
-        try:
-            return (
-                pictures
-                and len(list(itertools.islice(images.read_pictures(name), 2))) == 1
-            )
-        except DataError:  # it is reported when its turn comes
-            return Path(name).suffix.lower() not in images.TIFF
 
-    if len(names) > 1 and all(map(still, names)):
-        return [
-            names
-            if len(names) == 2
-            else list(map(str, stills_among(map(Path, names), names[0])))
-        ]
-    return list(names)
+def _is_single_still(path: PathLike) -> bool:
+    """Whether a file holds one picture, as opposed to a stack or a video."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in images.STILLS or not Path(path).is_file():
+        return False
+    try:
+        first_two = list(itertools.islice(images.read_pictures(path), 2))
+    except DataError:
+        # The damage is reported when the file is read. Until then, go by its suffix.
+        return suffix not in images.TIFF
+    return len(first_two) == 1
 
 
 def labelled_clips(folder: PathLike) -> dict[str, str]:
     """The class of each clip in a folder that has one subfolder for each class.
 
-    A class holds videos, stacks or folders of frames, or is itself one folder of frames.
+    A class holds videos, stacks or folders of frames, or is one folder of frames.
     """
-
-    def visible(parent: Path) -> list[Path]:
-        return sorted(
-            (p for p in parent.iterdir() if not p.name.startswith((".", "__MACOSX"))),
-            key=natural_order,
-        )
-
     if not Path(folder).is_dir():
         raise DataError(f"{folder}: no such folder")
-    found: dict[str, str] = {}
-    for kind in filter(Path.is_dir, visible(Path(folder))):
-        entries = visible(kind)
-        clips = [p for p in entries if p.is_dir() or p.suffix.lower() in _CLIPS]
-        stills = [p for p in entries if p.suffix.lower() in images.STILLS]
-        stacks = [p for p in stills if p.suffix.lower() in images.TIFF]
-        if not clips and len(stills) > 1 and isinstance(as_clips(stills[:2])[0], list):
-            clips, stacks = [kind], []
-        if not clips + stacks:
-            raise DataError(f"{kind}: the class folder holds no clip")
-        found |= dict.fromkeys(map(str, clips + stacks), kind.name)
-    if not found:
+    classes = {}
+    for subfolder in _visible_entries(Path(folder)):
+        if subfolder.is_dir():
+            for clip in _clips_of_class(subfolder):
+                classes[str(clip)] = subfolder.name
+    if not classes:
         raise DataError(f"{folder}: needs one subfolder of clips for each class")
-    return found
+    return classes
 
 
-_CLIPS = (
-    *(
-        ".mp4",
-        ".m4v",
-        ".mov",
-        ".avi",
-        ".mkv",
-        ".webm",
-        ".mpg",
-        ".mpeg",
-        ".ts",
-        ".mts",
-        ".m2ts",
-        ".vob",
-    ),
-    *(
-        ".gif",
-        ".flv",
-        ".wmv",
-        ".ogv",
-        ".mxf",
-        ".dv",
-        ".3gp",
-        ".y4m",
-        ".h264",
-        ".hevc",
-        ".ivf",
-    ),
-    *ARRAYS,
-)
+def _clips_of_class(folder: Path) -> list[Path]:
+    entries = _visible_entries(folder)
+    clips = [
+        path
+        for path in entries
+        if path.is_dir() or path.suffix.lower() in _VIDEOS + ARRAYS
+    ]
+    pictures = [path for path in entries if path.suffix.lower() in images.STILLS]
+    if not clips and len(pictures) > 1 and all(map(_is_single_still, pictures[:2])):
+        # The folder is itself one clip, and the pictures are its frames.
+        return [folder]
+
+    stacks = [path for path in pictures if path.suffix.lower() in images.TIFF]
+    if not clips and not stacks:
+        raise DataError(f"{folder}: the class folder holds no clip")
+    return clips + stacks
+
+
+def _visible_entries(folder: Path) -> list[Path]:
+    hidden = (".", "__MACOSX")
+    entries = [path for path in folder.iterdir() if not path.name.startswith(hidden)]
+    return sorted(entries, key=natural_order)

@@ -5,208 +5,299 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+from jaxtyping import Integer, UInt8
 
-from mixedstate import limits
 from mixedstate.arrays import Host
 from mixedstate.errors import DataError
 from mixedstate.io.files import PathLike, atomic, local_file, reading
+from mixedstate.io.images import check_frame_size
 
-# Playlists and other formats that name further files or addresses are left out on purpose. The sound
-# formats are here so that the message can say that there is no video.
+# Playlists and other formats that name further files or addresses are left out on
+# purpose. The sound formats are here so that the message can say there is no video.
 _FORMATS = (
-    "mov,avi,matroska,webm,mpeg,mpegts,mpegvideo,m4v,h264,hevc,ivf,gif,apng,flv,asf,ogg,mxf,dv,nut,"
-    "yuv4mpegpipe,wav,mp3,flac,aac"
+    "mov,avi,matroska,webm,mpeg,mpegts,mpegvideo,m4v,h264,hevc,ivf,gif,apng,flv,asf,"
+    "ogg,mxf,dv,nut,yuv4mpegpipe,wav,mp3,flac,aac"
 )
-# PyAV 18 refuses a file whose tags are not UTF-8 unless told otherwise; later releases lack the option.
-_LENIENT_TAGS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
-)
+# These state no length and may be cut anywhere, so a damaged end is normal in them.
+_OPEN_ENDED_FORMATS = ("mpeg", "mpegts", "mpegvideo")
+# How many frames may follow a damaged one, if the damage is to count as such an end.
+_FRAMES_AFTER_CUT = 2
+# A stated length is rounded, so a whole file may end this much before it.
+_SLACK_FRAMES = 1.5
+_SLACK_SECONDS = 0.05
+# The frames a second that are assumed for a stream that gives no rate.
+_DEFAULT_RATE = 25
+# Pixels up to this aspect ratio are taken as square. Resampling would disturb fine
+# motion more than the slight stretch of PAL and NTSC pixels does.
 _NEARLY_SQUARE = 1.125
+# How far from a GIF's end to look for its end marker, which padding may follow.
+_GIF_TAIL_BYTES = 256
 
 
-def decode(path: PathLike) -> Iterator[tuple[float | None, Host]]:
-    """The time and the upright, grey picture of each frame. Raises at the end if the file is cut short."""
+def decode(path: PathLike) -> Iterator[tuple[float | None, Integer[Host, "rows cols"]]]:
+    """Yield the time and the upright, grey picture of each frame.
+
+    Raises:
+        DataError: If the file is damaged, or after the last frame if it is cut short.
+    """
     file = local_file(path)
+    with reading(path, "video"), _open_container(file) as container:
+        stream = _video_stream(container)
+        if container.format.name == "gif" and not _has_gif_end_marker(file):
+            raise DataError("truncated: the GIF has no end marker")
+        stream.codec_context.thread_type = "AUTO"
+        to_grey = _GreyConverter(stream)
+        frames = _CheckedDecoder(container, stream, path).frames()
+        for frame in _deinterlaced(frames):
+            yield frame.time, to_grey(frame)
+
+
+def _open_container(file: Path) -> InputContainer:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "file"}
-    with reading(path, "video"):
-        try:
-            container = av.open(
-                f"file:{file.resolve()}", options=options, **_LENIENT_TAGS
-            )
-        except (av.InvalidDataError, av.ArgumentError, av.EOFError) as error:
-            raise DataError(
-                "not a video in a known format, or damaged or truncated"
-            ) from error
-        with container:
-            streams = [
-                s
-                for s in container.streams.video
-                if not s.disposition & s.disposition.attached_pic
-            ]
-            if not streams:
-                raise DataError(
-                    "has no video stream"
-                    + (", only audio" if container.streams.audio else "")
-                )
-            stream = streams[0]
-            if (codec := stream.codec_context) is None:
-                raise DataError("its video codec is not supported")
-            limits.require(
-                codec.width * codec.height, limits.FRAME_PIXELS, "pixels in a frame"
-            )
-            if container.format.name == "gif" and not _ends_with_trailer(file):
-                raise DataError("truncated: the GIF has no end marker")
-            codec.thread_type = "AUTO"
-            picture = _Picture(stream)
-            for frame in _deinterlaced(_sound_frames(container, stream, path)):
-                yield frame.time, picture(frame)
+    # PyAV 18 refuses a file whose tags are not UTF-8 unless it is told otherwise.
+    # Later releases lack the option.
+    lenient_tags: dict[str, Any] = {}
+    if av.__version__.startswith("18."):
+        lenient_tags["metadata_errors"] = "replace"
+    try:
+        container: InputContainer = av.open(
+            f"file:{file.resolve()}", options=options, **lenient_tags
+        )
+    except (av.InvalidDataError, av.ArgumentError, av.EOFError) as error:
+        raise DataError(
+            "not a video in a known format, or damaged or truncated"
+        ) from error
+    return container
 
 
-def _ends_with_trailer(file: Any) -> bool:
+def _video_stream(container: InputContainer) -> av.VideoStream:
+    """The first video stream that is not cover art, if it can be decoded."""
+    streams = [
+        stream
+        for stream in container.streams.video
+        if not stream.disposition & stream.disposition.attached_pic
+    ]
+    if not streams:
+        if container.streams.audio:
+            raise DataError("has no video stream, only audio")
+        raise DataError("has no video stream")
+    codec = streams[0].codec_context
+    if codec is None:
+        raise DataError("its video codec is not supported")
+    check_frame_size(codec.width, codec.height)
+    return streams[0]
+
+
+def _has_gif_end_marker(file: Path) -> bool:
     with file.open("rb") as content:
-        content.seek(max(file.stat().st_size - 256, 0))
-        return bool(content.read().rstrip(b"\0\r\n").endswith(b"\0;"))
+        content.seek(max(file.stat().st_size - _GIF_TAIL_BYTES, 0))
+        tail = content.read()
+    return tail.rstrip(b"\0\r\n").endswith(b"\0;")
 
 
-def _sound_frames(container: Any, stream: Any, path: PathLike) -> Iterator[Any]:
-    """Decoded frames, checked against what the container says it holds."""
-    # An MPEG stream states no length and may be cut anywhere, so a damaged end is normal there.
-    open_ended = container.format.name in ("mpeg", "mpegts", "mpegvideo")
-    packets, count, end, size, damaged = 0, 0, 0.0, None, None
-    for packet in container.demux():
-        if packet.pts is not None or packet.dts is not None:
-            ticks = max(t for t in (packet.pts, packet.dts) if t is not None) + (
-                packet.duration or 0
+class _CheckedDecoder:
+    """Decodes a stream once, and checks it against what its container declares."""
+
+    def __init__(
+        self, container: InputContainer, stream: av.VideoStream, path: PathLike
+    ) -> None:
+        self._container = container
+        self._stream = stream
+        self._path = path
+        self._open_ended = container.format.name in _OPEN_ENDED_FORMATS
+        # What has been seen so far.
+        self._n_packets = 0
+        self._n_frames = 0
+        self._end_time = 0.0
+        self._size: str | None = None
+        self._first_damaged: int | None = None
+
+    def frames(self) -> Iterator[av.VideoFrame]:
+        """Yield the frames that come before any damage."""
+        for packet in self._container.demux():
+            # The container's duration covers all of its streams, and so must this.
+            self._note_end_time(packet)
+            if packet.stream is not self._stream:
+                continue
+            for frame in self._decode(packet):
+                self._check_size(frame)
+                self._check_damage(frame)
+                if self._first_damaged is None:
+                    yield frame
+                self._n_frames += 1
+
+        if self._n_frames == 0:
+            raise DataError("holds no frame that can be decoded")
+        if self._first_damaged is not None:
+            warnings.warn(
+                f"{self._path}: the stream is cut within frame {self._first_damaged}; "
+                "it is read up to there",
+                stacklevel=1,
             )
-            end = max(end, float(ticks * packet.time_base))
-        if packet.stream is not stream:
-            continue
-        packets += packet.size > 0
+        self._check_length()
+
+    def _note_end_time(self, packet: "av.Packet[Any]") -> None:
+        stamps = [stamp for stamp in (packet.pts, packet.dts) if stamp is not None]
+        if stamps:
+            ticks = max(stamps) + (packet.duration or 0)
+            self._end_time = max(self._end_time, float(ticks * packet.time_base))
+
+    def _decode(self, packet: "av.Packet[Any]") -> list[av.VideoFrame]:
+        # An empty packet only flushes the decoder.
+        if packet.size > 0:
+            self._n_packets += 1
+        message = f"damaged or truncated after frame {self._n_frames}"
         try:
-            frames = packet.decode()
+            frames = self._stream.decode(packet)
         except av.InvalidDataError as error:
-            raise DataError(f"damaged or truncated after frame {count}") from error
-        if packet.is_corrupt and not open_ended:
-            raise DataError(f"damaged or truncated after frame {count}")
-        for frame in frames:
-            if (size := size or (frame.width, frame.height)) != (
-                frame.width,
-                frame.height,
-            ):
-                change = f"{size[0]}×{size[1]} to {frame.width}×{frame.height}"
+            raise DataError(message) from error
+        if packet.is_corrupt and not self._open_ended:
+            raise DataError(message)
+        return frames
+
+    def _check_size(self, frame: av.VideoFrame) -> None:
+        size = f"{frame.width}×{frame.height}"
+        if self._size is None:
+            self._size = size
+        if size != self._size:
+            raise DataError(
+                f"the frame size changes from {self._size} to {size} "
+                f"at frame {self._n_frames}"
+            )
+
+    def _check_damage(self, frame: av.VideoFrame) -> None:
+        """Refuse damage, except in the last frames of an open-ended stream."""
+        if frame.is_corrupt and self._first_damaged is None:
+            self._first_damaged = self._n_frames
+        if self._first_damaged is None:
+            return
+        frames_since = self._n_frames - self._first_damaged
+        if not self._open_ended or frames_since > _FRAMES_AFTER_CUT:
+            raise DataError(f"frame {self._first_damaged} is damaged")
+
+    def _check_length(self) -> None:
+        """Refuse a file that ended before its stated number of frames or duration."""
+        stream = self._stream
+        rate = float(stream.average_rate or stream.guessed_rate or _DEFAULT_RATE)
+        if stream.frames:
+            truncated = self._n_packets < stream.frames
+            if truncated and self._container.format.name == "avi":
+                # AVI also counts dropped frames, which have no packet.
+                truncated = self._end_time * rate < stream.frames - _SLACK_FRAMES
+            if truncated:
                 raise DataError(
-                    f"the frame size changes from {change} at frame {count}"
+                    f"truncated: it holds {self._n_packets} "
+                    f"of its {stream.frames} frames"
                 )
-            if frame.is_corrupt:
-                damaged = count if damaged is None else damaged
-            if damaged is None:
-                yield frame
-            elif not open_ended or count > damaged + 2:
-                raise DataError(f"frame {damaged} is damaged")
-            count += 1
-    if count == 0:
-        raise DataError("holds no frame that can be decoded")
-    if damaged is not None:
-        warnings.warn(
-            f"{path}: the stream is cut within frame {damaged}; it is read up to there",
-            stacklevel=1,
-        )
-    rate = float(stream.average_rate or stream.guessed_rate or 25)
-    if stream.frames > packets and (
-        container.format.name != "avi" or end * rate < stream.frames - 1.5
-    ):
-        raise DataError(f"truncated: it holds {packets} of its {stream.frames} frames")
-    stated = (container.duration or 0) / av.time_base
-    if not stream.frames and not open_ended and end < stated - 1.5 / rate - 0.05:
-        raise DataError(f"truncated: it ends at {end:.2f} s of {stated:.2f} s")
+        elif not self._open_ended:
+            duration = (self._container.duration or 0) / av.time_base
+            if self._end_time < duration - _SLACK_FRAMES / rate - _SLACK_SECONDS:
+                raise DataError(
+                    f"truncated: it ends at {self._end_time:.2f} s of {duration:.2f} s"
+                )
 
 
-def _deinterlaced(frames: Iterator[Any]) -> Iterator[Any]:
-    """From the first interlaced frame on, pass frames through FFmpeg's filter."""
+def _deinterlaced(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    """From the first interlaced frame on, pass frames through FFmpeg's yadif filter."""
     for first in frames:
-        if not first.interlaced_frame:
-            yield first
-            continue
-        graph = av.filter.Graph()
-        source = graph.add_buffer(
-            width=first.width,
-            height=first.height,
-            format=first.format,
-            time_base=first.time_base,
-        )
-        graph.link_nodes(
-            source, graph.add("yadif", "deint=interlaced"), graph.add("buffersink")
-        ).configure()
-        for frame in itertools.chain([first], frames, [None]):
-            graph.vpush(frame)
-            with contextlib.suppress(av.BlockingIOError, av.EOFError):
-                while True:
-                    yield graph.vpull()
+        if first.interlaced_frame:
+            break
+        yield first
+    else:
+        return
+
+    graph = av.filter.Graph()
+    source = graph.add_buffer(
+        width=first.width,
+        height=first.height,
+        format=first.format,
+        time_base=first.time_base,
+    )
+    yadif = graph.add("yadif", "deint=interlaced")
+    sink = graph.add("buffersink")
+    graph.link_nodes(source, yadif, sink).configure()
+    # None marks the end, which makes the filter give up the frames that it holds.
+    for frame in itertools.chain([first], frames, [None]):
+        graph.vpush(frame)
+        with contextlib.suppress(av.BlockingIOError, av.EOFError):
+            while True:
+                yield graph.vpull()
 
 
-class _Picture:
+class _GreyConverter:
     """Converts a stream's frames to upright grey arrays with square pixels."""
 
-    def __init__(self, stream: Any) -> None:
-        aspect = float(stream.sample_aspect_ratio or 1)
-        # Resampling would disturb fine motion more than the slight stretch of PAL and NTSC pixels does.
-        self._stretch = (
-            1.0 if 1 / _NEARLY_SQUARE <= aspect <= _NEARLY_SQUARE else aspect
-        )
-        self._converter = av.video.reformatter.VideoReformatter()
-        self._turns: int | None = None
+    def __init__(self, stream: av.VideoStream) -> None:
+        self._stretch = float(stream.sample_aspect_ratio or 1)
+        if 1 / _NEARLY_SQUARE <= self._stretch <= _NEARLY_SQUARE:
+            self._stretch = 1.0
+        self._reformatter = VideoReformatter()
+        self._quarter_turns: int | None = None
 
-    def __call__(self, frame: Any) -> Host:
-        if self._turns is None:
-            self._turns = round(frame.rotation / 90)
+    def __call__(self, frame: av.VideoFrame) -> Integer[Host, "rows cols"]:
+        # The first frame's rotation holds for the whole stream.
+        if self._quarter_turns is None:
+            self._quarter_turns = round(frame.rotation / 90)
         width = max(round(frame.width * self._stretch), 1)
-        limits.require(width * frame.height, limits.FRAME_PIXELS, "pixels in a frame")
-        deep = max(component.bits for component in frame.format.components) > 8
-        grey = self._converter.reformat(
-            frame,
-            width,
-            frame.height,
-            "gray16le" if deep else "gray",
-            interpolation="BICUBIC",
+        check_frame_size(width, frame.height)
+        bits = max(component.bits for component in frame.format.components)
+        grey_format = "gray16le" if bits > 8 else "gray"
+        grey = self._reformatter.reformat(
+            frame, width, frame.height, grey_format, interpolation="BICUBIC"
         )
-        return np.ascontiguousarray(np.rot90(grey.to_ndarray(), self._turns))
+        return np.ascontiguousarray(np.rot90(grey.to_ndarray(), self._quarter_turns))
 
 
 @contextlib.contextmanager
 def video_writer(
-    path: PathLike, rate: float = 25, *, overwrite: bool = False
-) -> Iterator[Callable[[Host], None]]:
-    """A function that appends a grey or RGB uint8 frame. The file appears when the block ends."""
+    path: PathLike, rate: float | int = 25, *, overwrite: bool = False
+) -> Iterator[Callable[[UInt8[Host, "rows cols *rgb"]], None]]:
+    """Give a function that appends a grey or RGB uint8 frame to an H.264 video.
+
+    The file appears when the block ends.
+
+    Args:
+        path: Where to write. The suffix chooses the container.
+        rate: The frames a second.
+        overwrite: Whether to replace an existing file.
+    """
+    # The rates of NTSC, such as 30000/1001, have the largest usual denominator.
+    exact_rate = Fraction(rate).limit_denominator(1001)
     with (
         atomic(path, overwrite) as temporary,
         av.open(f"file:{temporary}", "w") as container,
     ):
-        stream = container.add_stream(
-            "libx264",
-            rate=Fraction(rate).limit_denominator(1001),
-            options={"crf": "16"},
-        )
+        # A rate factor of 16 is close to lossless to the eye.
+        stream = container.add_stream("libx264", rate=exact_rate, options={"crf": "16"})
         started = False
 
         def write(picture: Host) -> None:
             nonlocal started
-            even = [(0, n % 2) for n in picture.shape[:2]] + [(0, 0)] * (
-                picture.ndim - 2
-            )
-            frame = av.VideoFrame.from_ndarray(
-                np.pad(picture, even, "edge"), "gray" if picture.ndim == 2 else "rgb24"
-            )
+            frame = _to_video_frame(picture)
             if not started:
-                stream.codec_context.width, stream.codec_context.height, started = (
-                    frame.width,
-                    frame.height,
-                    True,
-                )
+                stream.codec_context.width = frame.width
+                stream.codec_context.height = frame.height
+                started = True
             container.mux(stream.encode(frame))
 
         yield write
+        # Encoding None flushes the frames that the encoder still holds.
         container.mux(stream.encode(None))
+
+
+def _to_video_frame(picture: Host) -> av.VideoFrame:
+    """A frame whose sides are even, as the encoder needs, by repeating the edge."""
+    rows, cols = picture.shape[:2]
+    padding = [(0, rows % 2), (0, cols % 2)]
+    pixel_format = "gray"
+    if picture.ndim > 2:
+        padding.append((0, 0))
+        pixel_format = "rgb24"
+    return av.VideoFrame.from_ndarray(np.pad(picture, padding, "edge"), pixel_format)
