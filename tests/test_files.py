@@ -128,6 +128,35 @@ def test_models_round_trip_as_strict_json(model, tmp_path):
     assert io.load_measurement(path) == {"window": 3}
 
 
+def test_a_reflecting_lattice_is_saved_as_one(tmp_path):
+    model = ms.AutoModel(ms.Gaussian(), ms.Lattice([(0, 1)], reflect=True))
+    path = tmp_path / "m.json"
+    io.save(path, model)
+    assert json.loads(path.read_text())["graph"]["reflect"] is True
+    assert io.load(path).graph.reflect
+
+
+def test_a_version_1_model_is_saved_again_byte_for_byte(tmp_path):
+    original = DATA / "model-v1.json"
+    model = io.load(original)
+    assert not model.graph.reflect
+    copy = tmp_path / "m.json"
+    io.save(copy, model, measurement=io.load_measurement(original))
+    assert copy.read_bytes() == original.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["AutoModel", "Lattice", "DataError", "default_terms", "io", "Module", "__class__"],
+)
+def test_only_families_are_built_from_a_file(name, tmp_path):
+    text = (DATA / "model-v1.json").read_text()
+    path = tmp_path / "m.json"
+    path.write_text(text.replace('"Gaussian"', f'"{name}"'))
+    with pytest.raises(ms.DataError, match=f"unknown family '{name}'"):
+        io.load(path)
+
+
 def test_a_users_family_needs_like(tmp_path):
     class Mine(ms.Gaussian):
         pass

@@ -162,6 +162,9 @@ def _describe_graph(graph: AbstractGraph) -> dict[str, object]:
         "periodic": graph.periodic,
         "mask": None if graph.mask is None else np.asarray(graph.mask, np.uint8),
     }
+    # The key is optional, so it is written only where it differs from its default.
+    if graph.reflect:
+        description["reflect"] = True
     return description
 
 
@@ -172,6 +175,7 @@ def _build_graph(description: Mapping[str, Any]) -> AbstractGraph:
         return Lattice(
             description["offsets"],
             periodic=description["periodic"],
+            reflect=description.get("reflect", False),
             mask=description["mask"],
         )
     raise DataError(f"unknown graph {description['type']!r}")
