@@ -6,19 +6,22 @@ import sys
 
 from mixedstate.cli import app
 
+PLACEHOLDER = "<!-- commands -->"
+
 
 def on_page_markdown(markdown, **_):
-    if "<!-- commands -->" not in markdown:
+    """Replace the placeholder on a page by a section for each command."""
+    if PLACEHOLDER not in markdown:
         return markdown
     sections = []
-    for name in (command.callback.__name__ for command in app.registered_commands):
-        command = [sys.executable, "-m", "mixedstate", name, "--help"]
-        text = subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            check=True,
-            env={**os.environ, "COLUMNS": "100"},
-        )
-        sections.append(f"## {name}\n\n```text\n{text.stdout}```")
-    return markdown.replace("<!-- commands -->", "\n\n".join(sections))
+    for command in app.registered_commands:
+        name = command.callback.__name__
+        sections.append(f"## {name}\n\n```text\n{help_text(name)}```")
+    return markdown.replace(PLACEHOLDER, "\n\n".join(sections))
+
+
+def help_text(name):
+    command = [sys.executable, "-m", "mixedstate", name, "--help"]
+    # A fixed width keeps the page independent of the terminal that builds it.
+    env = {**os.environ, "COLUMNS": "100"}
+    return subprocess.check_output(command, text=True, env=env)

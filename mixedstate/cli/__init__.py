@@ -1,4 +1,7 @@
-"""The `mixedstate` command. Commands import the library only when they run, so `--help` loads no JAX."""
+"""The `mixedstate` command.
+
+Commands import the library only when they run, so that `--help` loads no JAX.
+"""
 
 import importlib.metadata
 import sys
@@ -27,37 +30,44 @@ for _command in (
     app.command()(_command)
 
 
-def _version(wanted: bool) -> None:
+def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"mixedstate {importlib.metadata.version('mixedstate')}")
         raise typer.Exit
 
 
+Version = Annotated[
+    bool,
+    typer.Option(
+        "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
+]
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_version, is_eager=True, help="Show the version."
-        ),
-    ] = False,
-) -> None:
-    """Mixed-state Markov random fields: fit and simulate them, and analyse motion in video.
+def _options(version: Version = False) -> None:
+    """Mixed-state Markov random fields: fit and simulate them, and analyse motion in
+    video.
 
     Start with: mixedstate demo
     """
 
 
 def main() -> None:
-    """Run the command line. A bad input ends in one line on standard error, and status 1."""
+    """Run the command line.
+
+    A bad input ends in one line on standard error, and status 1.
+    """
     runtime.set_up()
     try:
         app(prog_name="mixedstate")
     except (MixedStateError, OSError, MemoryError) as error:
-        named = isinstance(error, OSError) and error.filename
-        runtime.complain(
-            f"{error.filename}: {error.strerror}"
-            if named
-            else str(error) or "out of memory"
-        )  # type: ignore[union-attr]
+        runtime.complain(_error_message(error))
         sys.exit(1)
+
+
+def _error_message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    # A MemoryError often has no message.
+    return str(error) or "out of memory"

@@ -1,6 +1,8 @@
 """`mixedstate fit`."""
 
+import dataclasses
 import enum
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,8 +13,11 @@ from mixedstate.cli import fields, options, outputs, runtime
 from mixedstate.errors import DataError
 
 if TYPE_CHECKING:
+    from mixedstate.arrays import Host
+    from mixedstate.inference import Fit
     from mixedstate.io.frames import Frames
-    from mixedstate.models.motion_texture.jobs import FitJob
+    from mixedstate.io.selection import Clip, Selection
+    from mixedstate.models.motion_texture import Measurement
 
 
 class Kind(enum.StrEnum):
@@ -20,6 +25,33 @@ class Kind(enum.StrEnum):
 
     frames = "frames"
     fields = "fields"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Report:
+    """What the options ask to be done with a single fit."""
+
+    as_json: bool
+    output: Path | None
+    plot: Path | None
+    seed: int
+    overwrite: bool
+
+    def show_and_save(self, fitted: "Fit", settings: Mapping[str, Any] | None) -> None:
+        """Print a fit, and save its model with the settings of its measurement."""
+        from mixedstate import io
+
+        if self.as_json:
+            runtime.show({**fitted.to_record(), "measurement": settings}, as_json=True)
+        else:
+            runtime.show(fitted)
+        if self.output:
+            io.save(
+                self.output,
+                fitted.model,
+                measurement=settings,
+                overwrite=self.overwrite,
+            )
 
 
 def fit(
@@ -65,104 +97,124 @@ def fit(
     from mixedstate import io
     from mixedstate.io.selection import as_clips
     from mixedstate.models import motion_texture
-    from mixedstate.models.motion_texture.fitting import settings_of
 
-    clips, selection = (
-        as_clips(paths),
-        options.selection(downscale, roi, start, stop, stride, mask, variable),
-    )
-    outputs.claim(
-        runtime.flattened(clips, mask, model, results), overwrite, output, figure=plot
-    )
-    many = len(clips) > 1 or results is not None or scheduler is not None
-    if (many or per_frame) and (output or plot):
+    clips = as_clips(paths)
+    selection = options.selection(downscale, roi, start, stop, stride, mask, variable)
+    inputs = runtime.flattened(clips, mask, model, results)
+    outputs.claim(inputs, overwrite, output, figure=plot)
+    is_batch = len(clips) > 1 or results is not None or scheduler is not None
+    many_fits = is_batch or per_frame
+    if many_fits and (output or plot):
         raise typer.BadParameter("--output and --plot need one file, fitted as a whole")
-    arrays = {path: _array_kind(path, kind, variable, header) for path in paths}
-    if Kind.fields in arrays.values():
-        if many or per_frame:
+    report = _Report(json, output, plot, seed, overwrite)
+
+    kinds = {_kind_of(path, kind, variable, header) for path in paths}
+    if Kind.fields in kinds:
+        if many_fits:
             raise typer.BadParameter("fields are fitted one file at a time, as a whole")
-        data, region = selection.fields(
-            io.read_field(paths[0], variable, header=header), paths[0]
+        array = io.read_field(paths[0], variable, header=header)
+        data, region = selection.fields(array, paths[0])
+        fitted = fields.fit_field(paths[0], data, model, seed, region)
+        _report_fields(fitted, data, report)
+        return
+
+    if model is not None:
+        raise typer.BadParameter(
+            "--model is for fields; video is fitted with the motion-texture model"
         )
-        fitted, settings = fields.fit_field(paths[0], data, model, seed, region), None
+    measurement = motion_texture.Measurement(dead_band=dead_band)
+    if is_batch:
+        job = motion_texture.FitJob(selection, measurement, per_frame)
+        for record in runtime.each_file(job, clips, results, scheduler):
+            runtime.show(record, as_json=True)
+    elif per_frame:
+        _fit_each_pair(clips[0], selection, measurement, json)
     else:
-        if model is not None:
-            raise typer.BadParameter(
-                "--model is for fields; video is fitted with the motion-texture model"
-            )
-        job = motion_texture.FitJob(
-            selection, motion_texture.Measurement(dead_band=dead_band), per_frame
-        )
-        if many:
-            for record in runtime.each_file(job, clips, results, scheduler):
-                runtime.show(record, as_json=True)
-            return
-        source = clips[0]
-        with runtime.counted(selection.frames(source)) as frames:
-            if per_frame:
-                _each_pair(job, frames, selection.region(source), json)
-                return
-            fitted = motion_texture.fit_clip(
-                frames, mask=selection.region(source), measurement=job.measurement
-            )
-        settings = settings_of(frames, job.measurement)
-    runtime.show(
-        {**fitted.to_record(), "measurement": settings} if json else fitted, json
-    )
-    if output:
-        io.save(output, fitted.model, measurement=settings, overwrite=overwrite)
-    if plot:
-        frame, field = (
-            (None, data.reshape(-1, *data.shape[-2:])[0])
-            if settings is None
-            else _first_motion(job, frames)
-        )
-        with outputs.figure(plot, 1, 3 if frame is None else 4) as axes:
-            outputs.draw_fit(axes, frame, field, fitted.model, seed)
+        _fit_whole_clip(clips[0], selection, measurement, report)
 
 
-def _array_kind(
-    path: str, kind: Kind | None, variable: str | None, header: bool | None
+def _kind_of(
+    path: str, stated: Kind | None, variable: str | None, header: bool | None
 ) -> Kind:
-    """Only an array with an axis of time could be either, and then the user must say."""
+    """What a file holds. An array with an axis of time could hold either kind."""
     from mixedstate.io.fields import SUFFIXES, read_field
 
+    if stated is not None:
+        return stated
     if Path(path).suffix.lower() not in SUFFIXES:
-        return kind or Kind.frames
-    if kind is None and (shape := read_field(path, variable, header=header).shape)[:-2]:
+        return Kind.frames
+    shape = read_field(path, variable, header=header).shape
+    if len(shape) > 2:
         raise DataError(
-            f"{path}: an array of shape {shape} could be either; say --as frames or --as fields"
+            f"{path}: an array of shape {shape} could be either; "
+            "say --as frames or --as fields"
         )
-    return kind or Kind.fields
+    return Kind.fields
 
 
-def _each_pair(job: "FitJob", frames: "Frames", mask: Any, as_json: bool) -> None:
-    from mixedstate import models
-
-    for n, pair in enumerate(
-        models.motion_texture.fit_pairs(frames, mask=mask, measurement=job.measurement)
-    ):
-        if as_json:
-            runtime.show(pair.to_record(), as_json=True)
-            continue
-        if n == 0:
-            runtime.show(
-                "frame"
-                + "".join(f"{name:>11}" for name in models.MotionTexture().params)
-            )
-        values = (
-            "  no motion"
-            if pair.fit is None
-            else "".join(f"{value:11.4g}" for value in pair.fit.params.values())
-        )
-        runtime.show(f"{pair.frame:5}{values}")
+def _report_fields(fitted: "Fit", data: "Host", report: _Report) -> None:
+    report.show_and_save(fitted, settings=None)
+    if report.plot:
+        first_field = data.reshape(-1, *data.shape[-2:])[0]
+        with outputs.figure(report.plot, rows=1, columns=3) as axes:
+            outputs.draw_fit(axes, None, first_field, fitted.model, report.seed)
 
 
-def _first_motion(job: "FitJob", frames: "Frames") -> tuple[Any, Any]:
+def _fit_whole_clip(
+    clip: "Clip", selection: "Selection", measurement: "Measurement", report: _Report
+) -> None:
+    from mixedstate.models import motion_texture
+    from mixedstate.models.motion_texture.fitting import settings_of
+
+    with runtime.counted(selection.frames(clip)) as frames:
+        mask = selection.region(clip)
+        fitted = motion_texture.fit_clip(frames, mask=mask, measurement=measurement)
+    report.show_and_save(fitted, settings_of(frames, measurement))
+    if report.plot:
+        frame, motion_map = _first_motion(frames, measurement)
+        with outputs.figure(report.plot, rows=1, columns=4) as axes:
+            outputs.draw_fit(axes, frame, motion_map, fitted.model, report.seed)
+
+
+def _first_motion(frames: "Frames", measurement: "Measurement") -> "tuple[Host, Host]":
+    """The first frame after which anything moves, and its motion map."""
     from mixedstate.models.video.pairs import pairs_of
 
-    return next(
-        (pair.first, flow)
-        for pair in pairs_of(frames)
-        if (flow := job.measurement(pair)).any()
-    )
+    for pair in pairs_of(frames):
+        motion_map = measurement(pair)
+        if motion_map.any():
+            return pair.first, motion_map
+    raise AssertionError("a clip that could be fitted has motion")
+
+
+def _fit_each_pair(
+    clip: "Clip", selection: "Selection", measurement: "Measurement", as_json: bool
+) -> None:
+    """Print a line for each pair of frames, as soon as it is fitted."""
+    from mixedstate.models import motion_texture
+
+    with runtime.counted(selection.frames(clip)) as frames:
+        mask = selection.region(clip)
+        pairs = motion_texture.fit_pairs(frames, mask=mask, measurement=measurement)
+        for n, pair in enumerate(pairs):
+            if as_json:
+                runtime.show(pair.to_record(), as_json=True)
+                continue
+            # The heading waits for the first fit, so that a bad clip prints nothing.
+            if n == 0:
+                runtime.show(_table_heading())
+            runtime.show(_table_row(pair.frame, pair.fit))
+
+
+def _table_heading() -> str:
+    from mixedstate import models
+
+    names = models.MotionTexture().params
+    return "frame" + "".join(f"{name:>11}" for name in names)
+
+
+def _table_row(frame: int, fitted: "Fit | None") -> str:
+    if fitted is None:
+        return f"{frame:5}  no motion"
+    values = "".join(f"{value:11.4g}" for value in fitted.params.values())
+    return f"{frame:5}{values}"

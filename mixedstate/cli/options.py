@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Option
@@ -73,21 +73,29 @@ Header = Annotated[
 
 
 def whole_numbers(text: str, option: str, count: int | None = None) -> tuple[int, ...]:
-    """Numbers separated by commas or by x."""
+    """Parse numbers that are separated by commas or by x.
+
+    Args:
+        text: The option's value.
+        option: The option's name, for the message.
+        count: How many numbers there must be, or None for any number of them.
+    """
     parts = text.lower().replace("x", ",").replace("×", ",").split(",")
-    if not all(part.strip().isdecimal() for part in parts) or count not in (
-        None,
-        len(parts),
-    ):
+    all_numbers = all(part.strip().isdecimal() for part in parts)
+    right_count = count is None or len(parts) == count
+    if not all_numbers or not right_count:
         raise typer.BadParameter(
             f"needs {count or 'some'} whole numbers, not {text!r}", param_hint=option
         )
-    return tuple(map(int, parts))
+    return tuple(int(part) for part in parts)
 
 
-def count_or_auto(text: str, option: str) -> "int | str":
-    """A count, or the word auto."""
-    return text if text == "auto" else whole_numbers(text, option, 1)[0]
+def count_or_auto(text: str, option: str) -> int | Literal["auto"]:
+    """Parse a count, or the word auto."""
+    if text == "auto":
+        return "auto"
+    (count,) = whole_numbers(text, option, 1)
+    return count
 
 
 def selection(
@@ -102,13 +110,11 @@ def selection(
     """The part of a clip that the options choose."""
     from mixedstate.io.selection import Selection
 
-    region = None if roi is None else whole_numbers(roi, "--roi", 4)
-    return Selection(
-        downscale,
-        region,
-        start,
-        stop,
-        stride,
-        mask and str(Path(mask).absolute()),
-        variable,
-    )  # type: ignore[arg-type]
+    rectangle = None
+    if roi is not None:
+        left, top, width, height = whole_numbers(roi, "--roi", 4)
+        rectangle = (left, top, width, height)
+    if mask:
+        # A cluster's workers run in folders of their own.
+        mask = str(Path(mask).absolute())
+    return Selection(downscale, rectangle, start, stop, stride, mask, variable)

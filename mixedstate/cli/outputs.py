@@ -6,16 +6,27 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mixedstate.cli import runtime
 from mixedstate.errors import DataError
 
-_FIGURES = (".png", ".pdf", ".svg", ".jpg")
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from mixedstate.arrays import Host
+    from mixedstate.io.files import PathLike
+    from mixedstate.model import AutoModel
+
+_FIGURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
+# The sweeps of the simulation that a figure shows beside the data.
+_FIGURE_SWEEPS = 200
+# The sampler cannot hold the share of atoms at exactly 0 or 1.
+_ATOM_SHARE_RANGE = (0.001, 0.999)
 
 
 def claim(
-    inputs: Sequence[Any],
+    inputs: "Sequence[PathLike]",
     overwrite: bool,
     *files: Path | None,
     figure: Path | None = None,
@@ -23,98 +34,144 @@ def claim(
     """Refuse outputs that are inputs, that repeat, or that may not be written."""
     from mixedstate.io.files import check_output
 
-    if figure is not None and figure.suffix.lower() not in _FIGURES:
+    if figure is not None and figure.suffix.lower() not in _FIGURE_SUFFIXES:
         raise DataError(
-            f"{figure}: a figure's name ends in one of {', '.join(_FIGURES)}"
+            f"{figure}: a figure's name ends in one of {', '.join(_FIGURE_SUFFIXES)}"
         )
-    paths = [path for path in (*files, figure) if path is not None]
-    for n, path in enumerate(paths):
+    claimed = set()
+    for path in (*files, figure):
+        if path is None:
+            continue
         check_output(path, overwrite, inputs)
-        if any(path.resolve() == other.resolve() for other in paths[:n]):
+        if path.resolve() in claimed:
             raise DataError(f"{path}: two outputs cannot share this name")
+        claimed.add(path.resolve())
 
 
 class ResultFolder:
     """A folder of results whose names match a pattern.
 
-    Results appear as they are finished. But where an earlier run's are to be replaced, the new ones
-    wait in a hidden folder, and take their place only if the block succeeds.
+    Results appear as they are finished. But where an earlier run's are to be replaced,
+    the new ones wait in a hidden folder, and take their place only if the block
+    succeeds.
+
+    Args:
+        folder: Where the results go.
+        pattern: A regular expression that matches the name of every result.
+        inputs: The command's inputs, which are never replaced.
+        overwrite: Whether earlier results may be replaced.
     """
 
     def __init__(
-        self, folder: Path, pattern: str, inputs: Sequence[Any], overwrite: bool
+        self, folder: Path, pattern: str, inputs: "Sequence[PathLike]", overwrite: bool
     ) -> None:
-        from mixedstate.io.files import members
-        from mixedstate.io.images import STILLS
-
-        frames = [
-            file
-            for path in inputs
-            for file in members(path)
-            if file.suffix.lower() in STILLS
-        ]
-        if len(frames) > 2 and folder.resolve() in {
-            file.resolve().parent for file in frames
-        }:
-            raise DataError(
-                f"{folder}: this holds the input frames; choose another folder for the results"
-            )
+        _refuse_folder_of_frames(folder, inputs)
         self._earlier = [
             path for path in folder.glob("*") if re.fullmatch(pattern, path.name)
         ]
         for path in self._earlier:
             claim(inputs, overwrite, path)
-        self._folder = self._target = folder
+        self._folder = folder
+        self._working_folder = folder
 
     def __enter__(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         if self._earlier:
-            self._target = Path(tempfile.mkdtemp(prefix=".partial-", dir=self._folder))
+            hidden = tempfile.mkdtemp(prefix=".partial-", dir=self._folder)
+            self._working_folder = Path(hidden)
 
     def path(self, name: str) -> Path:
         """Where to write a result."""
-        return self._target / name
+        return self._working_folder / name
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        succeeded = error_type is None
         if self._earlier:
-            if failure is None:
-                for path in self._earlier:
-                    path.unlink()
-                for path in self._target.iterdir():
-                    path.replace(self._folder / path.name)
-            shutil.rmtree(self._target)
-        if failure is None:
+            if succeeded:
+                self._replace_earlier()
+            shutil.rmtree(self._working_folder)
+        if succeeded:
             runtime.tell(f"Saved the results in {self._folder}")
+
+    def _replace_earlier(self) -> None:
+        for path in self._earlier:
+            path.unlink()
+        for path in self._working_folder.iterdir():
+            path.replace(self._folder / path.name)
+
+
+def _refuse_folder_of_frames(folder: Path, inputs: "Sequence[PathLike]") -> None:
+    """Keep label images out of a folder of frames, where they would pass for frames."""
+    from mixedstate.io.files import members
+    from mixedstate.io.images import STILLS
+
+    stills = []
+    for path in inputs:
+        stills += [file for file in members(path) if file.suffix.lower() in STILLS]
+    parents = {file.resolve().parent for file in stills}
+    # A single pair of stills may have its results beside it.
+    if len(stills) > 2 and folder.resolve() in parents:
+        raise DataError(
+            f"{folder}: this holds the input frames; "
+            "choose another folder for the results"
+        )
 
 
 @contextlib.contextmanager
 def figure(
     path: Path, rows: int, columns: int, size: tuple[float, float] = (4.2, 3.2)
-) -> Iterator[Any]:
-    """A flat array of axes, saved to a claimed path when the block ends."""
+) -> "Iterator[list[Axes]]":
+    """Give a figure's axes, row by row, and save it when the block ends.
+
+    Args:
+        path: Where to save it. It must have been claimed.
+        rows: The rows of panels.
+        columns: The columns of panels.
+        size: The width and height of one panel, in inches.
+    """
     from matplotlib.figure import Figure
 
     from mixedstate.io.files import atomic
 
-    canvas = Figure((size[0] * columns, size[1] * rows), layout="constrained")
-    yield canvas.subplots(rows, columns, squeeze=False).ravel()
+    width, height = size
+    canvas = Figure((width * columns, height * rows), layout="constrained")
+    grid = canvas.subplots(rows, columns, squeeze=False)
+    yield list(grid.ravel())
     with atomic(path, overwrite=True) as temporary:
         canvas.savefig(temporary, dpi=100)
 
 
-def draw_fit(axes: Any, frame: Any, field: Any, model: Any, seed: int) -> None:
-    """A frame if there is one, its field, the histogram, and a simulation with as many atoms."""
+def draw_fit(
+    axes: "Sequence[Axes]",
+    frame: "Host | None",
+    field: "Host",
+    model: "AutoModel",
+    seed: int,
+) -> None:
+    """Draw a field, its histogram, and a simulation with the same share of atoms.
+
+    These take the last three axes. A frame, if there is one, takes the first.
+    """
     import jax
     import numpy as np
 
     from mixedstate import inference, plot
 
+    field_ax, histogram_ax, simulation_ax = axes[-3:]
+    field_title = "Data"
     if frame is not None:
-        plot.overlay(frame, np.full(frame.shape, -1), axes[0]).set_title("Frame")
-    share = float(np.clip(np.mean(field[np.isfinite(field)] == 0), 0.001, 0.999))
+        no_labels = np.full(frame.shape, -1)
+        plot.overlay(frame, no_labels, axes[0])
+        axes[0].set_title("Frame")
+        field_title = "Motion map (black: still)"
+
+    observed = field[np.isfinite(field)]
+    atom_share = float(np.clip(np.mean(observed == 0), *_ATOM_SHARE_RANGE))
+    key = jax.random.key(seed)
     simulated = inference.sample(
-        jax.random.key(seed), model, field.shape, sweeps=200, atom_share=share
+        key, model, field.shape, sweeps=_FIGURE_SWEEPS, atom_share=atom_share
     )
-    plot.comparison(field, simulated, [axes[-3], axes[-1]])
-    axes[-3].set_title("Data" if frame is None else "Motion map (black: still)")
-    plot.histogram(field, model, axes[-2]).set_title("Histogram and fitted law")
+    plot.comparison(field, simulated, [field_ax, simulation_ax])
+    field_ax.set_title(field_title)
+    plot.histogram(field, model, histogram_ax)
+    histogram_ax.set_title("Histogram and fitted law")

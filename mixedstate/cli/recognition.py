@@ -1,7 +1,8 @@
 """`mixedstate train`, `recognize` and `changes`."""
 
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -9,6 +10,10 @@ from typer import Argument, Option
 from mixedstate.cli import options, outputs, runtime
 from mixedstate.cli.options import PresetName
 from mixedstate.errors import DataError
+
+if TYPE_CHECKING:
+    from mixedstate import Table
+    from mixedstate.io.batch import Record
 
 _RECOGNIZER = Path("recognizer.json")
 
@@ -30,40 +35,46 @@ def train(
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Learn to recognise dynamic textures. A clip that cannot be read is reported and left out.
+    """Learn to recognise dynamic textures. A clip that cannot be read is reported and
+    left out.
 
     Example: mixedstate train clips/ -o recognizer.json
     """
-    from mixedstate import Table
     from mixedstate.io.selection import labelled_clips
     from mixedstate.models import motion_texture
 
-    classes = labelled_clips(folder)
-    outputs.claim(runtime.flattened(classes, mask, results), overwrite, output)
-    job = motion_texture.DescribeJob(
-        options.selection(downscale, roi, start, stop, stride, mask), preset.value, seed
-    )
-    records = list(
-        runtime.each_file(job, list(classes), results, scheduler, fail=False)
-    )
+    class_of = labelled_clips(folder)
+    clips = list(class_of)
+    outputs.claim(runtime.flattened(clips, mask, results), overwrite, output)
+    selection = options.selection(downscale, roi, start, stop, stride, mask)
+
+    job = motion_texture.DescribeJob(selection, preset.value, seed)
+    records = list(runtime.each_file(job, clips, results, scheduler, fail=False))
     usable = [record for record in records if "error" not in record]
-    names = [classes[record["file"]] for record in usable]
-    if lost := sorted(set(classes.values()) - set(names)):
-        raise DataError(f"{folder / lost[0]}: none of the class's clips could be used")
+    classes = [class_of[record["file"]] for record in usable]
+    empty_classes = set(class_of.values()) - set(classes)
+    if empty_classes:
+        subfolder = folder / min(empty_classes)
+        raise DataError(f"{subfolder}: none of the class's clips could be used")
+
+    descriptors = [motion_texture.Described.from_record(record) for record in usable]
     recognizer = motion_texture.Recognizer(preset.value, downscale=downscale, seed=seed)
-    recognizer.fit(map(motion_texture.Described.from_record, usable), names).save(
-        output, overwrite=overwrite
-    )
-    runtime.show(
-        Table(
-            {
-                "class": sorted(set(names)),
-                "clips": [names.count(name) for name in sorted(set(names))],
-            }
-        )
-    )
+    recognizer.fit(descriptors, classes)
+    recognizer.save(output, overwrite=overwrite)
+
+    runtime.show(_count_table(classes))
     runtime.tell(f"Saved {output}")
-    raise typer.Exit(int(len(usable) < len(records)))
+    if len(usable) < len(records):
+        raise typer.Exit(1)
+
+
+def _count_table(classes: list[str]) -> "Table":
+    """How many clips each class has."""
+    from mixedstate import Table
+
+    counts = Counter(classes)
+    names = sorted(counts)
+    return Table({"class": names, "clips": [counts[name] for name in names]})
 
 
 def recognize(
@@ -82,38 +93,39 @@ def recognize(
     results: options.Results = None,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Name the texture in each clip, or answer "none of these". Frames are reduced as in training.
+    """Name the texture in each clip, or answer "none of these". Frames are reduced as
+    in training.
 
     Example: mixedstate recognize recognizer.json new/*.mp4
     """
-    from mixedstate import Table
     from mixedstate.io.selection import as_clips
     from mixedstate.models import motion_texture
 
     trained = motion_texture.Recognizer.load(recognizer)
-    selection = options.selection(
-        trained.settings_["downscale"],
-        roi,
-        start,
-        stop,
-        trained.settings_["stride"],
-        mask,
-    )
-    for record in runtime.each_file(
-        motion_texture.RecognizeJob(trained, selection),
-        as_clips(paths),
-        results,
-        scheduler,
-    ):
+    downscale = trained.settings_["downscale"]
+    stride = trained.settings_["stride"]
+    selection = options.selection(downscale, roi, start, stop, stride, mask)
+
+    job = motion_texture.RecognizeJob(trained, selection)
+    for record in runtime.each_file(job, as_clips(paths), results, scheduler):
         if json:
             runtime.show(record, as_json=True)
         elif "error" not in record:
-            answer = "none of these" if record["class"] is None else record["class"]
-            columns = {
-                key: [entry[key] for entry in record["ranking"][:top]]
-                for key in ("class", "distance")
-            }
-            runtime.show(Table(dict(columns), f"{record['file']}: {answer}"))
+            runtime.show(_ranking_table(record, top))
+
+
+def _ranking_table(record: "Record", top: int) -> "Table":
+    """The classes nearest to a clip, under a title that gives the answer."""
+    from mixedstate import Table
+
+    answer = record["class"]
+    if answer is None:
+        answer = "none of these"
+    nearest = record["ranking"][:top]
+    classes = [entry["class"] for entry in nearest]
+    distances = [entry["distance"] for entry in nearest]
+    title = f"{record['file']}: {answer}"
+    return Table({"class": classes, "distance": distances}, title)
 
 
 def changes(
@@ -148,44 +160,46 @@ def changes(
     from mixedstate.io.selection import as_clips
     from mixedstate.models import motion_texture
 
-    clips, selection = (
-        as_clips(paths),
-        options.selection(downscale, roi, start, stop, stride, mask),
-    )
+    clips = as_clips(paths)
+    selection = options.selection(downscale, roi, start, stop, stride, mask)
     outputs.claim(runtime.flattened(clips, mask), overwrite, csv, figure=plot)
+    saves_readings = csv is not None or plot is not None
+
     if len(clips) > 1 or results or scheduler:
-        if csv or plot:
+        if saves_readings:
             raise typer.BadParameter("--csv and --plot need one file")
-        for record in runtime.each_file(
-            motion_texture.ChangesJob(selection, preset.value, sensitivity, seed),
-            clips,
-            results,
-            scheduler,
-        ):
+        job = motion_texture.ChangesJob(selection, preset.value, sensitivity, seed)
+        for record in runtime.each_file(job, clips, results, scheduler):
             runtime.show(record, as_json=True)
         return
+
+    (clip,) = clips
     found = motion_texture.Changes([])
-    with runtime.counted(selection.frames(clips[0])) as frames, naming(frames.name):
-        region = selection.region(clips[0])
-        for reading in motion_texture.watch(
+    with runtime.counted(selection.frames(clip)) as frames, naming(frames.name):
+        region = selection.region(clip)
+        readings = motion_texture.watch(
             frames, preset=preset.value, mask=region, sensitivity=sensitivity, seed=seed
-        ):
-            if reading.change or csv or plot:
+        )
+        for reading in readings:
+            # Keeping only the changes lets a clip of any length fit in memory.
+            if reading.change or saves_readings:
                 found.readings.append(reading)
             if reading.change and not json:
-                runtime.show(
-                    f"change at frame {reading.frame}"
-                    + ("" if reading.time is None else f", {reading.time:.3f} s")
-                )
-    if json or not found.frames:
-        runtime.show(
-            {"file": frames.name, "frames": found.frames, "times": found.times}
-            if json
-            else "no change",
-            json,
-        )
+                runtime.show(_change_line(reading.frame, reading.time))
+
+    if json:
+        record = {"file": frames.name, "frames": found.frames, "times": found.times}
+        runtime.show(record, as_json=True)
+    elif not found.frames:
+        runtime.show("no change")
     if csv:
         write_text(csv, found.to_table().to_csv(), overwrite=overwrite)
     if plot:
-        with outputs.figure(plot, 1, 1, (9, 4)) as (ax,):
+        with outputs.figure(plot, rows=1, columns=1, size=(9, 4)) as (ax,):
             ms.plot.changes(found, ax)
+
+
+def _change_line(frame: int, time: float | None) -> str:
+    if time is None:
+        return f"change at frame {frame}"
+    return f"change at frame {frame}, {time:.3f} s"

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import io
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import platformdirs
 import typer
@@ -15,89 +16,117 @@ import typer
 from mixedstate.errors import DataError
 
 if TYPE_CHECKING:
-    from mixedstate.io.batch import Job, Record
+    from mixedstate.io.batch import Executor, Record
+    from mixedstate.io.files import PathLike
     from mixedstate.io.frames import Frames, Timed
+    from mixedstate.io.selection import Clip
 
+# The most compiled code that is kept between runs.
 _CACHE_BYTES = 2**28
+# How long to wait for a Dask scheduler to answer.
+_CONNECT_SECONDS = 10
 
 
 def set_up() -> None:
-    """Keep compiled code between runs. JAX reads these settings when it is first imported."""
-    warnings.showwarning = lambda message, *_, **__: complain(str(message), "warning")
+    """Prepare the process. This must come before NumPy and JAX are imported."""
+    _set_up_messages()
+    # OpenBLAS's idle threads spin, and our matrices are too small to need them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A cache that cannot be used only costs time.
+    with contextlib.suppress(OSError):
+        _set_up_cache()
+
+
+def _set_up_messages() -> None:
+    """Make each warning one line, and silence those that a user cannot act on."""
+
+    def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+        complain(str(message), "warning")
+
+    warnings.showwarning = show_warning
     warnings.filterwarnings("ignore", ".*persistent compilation cache")
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault(
-        "OPENBLAS_NUM_THREADS", "1"
-    )  # its idle threads spin, and our matrices are small
+    # A file's name may hold characters that the terminal cannot encode.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _set_up_cache() -> None:
+    """Have JAX keep compiled code between runs."""
     folder = platformdirs.user_cache_path("mixedstate") / "compiled"
-    with contextlib.suppress(OSError):  # a cache that cannot be used only costs time
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        entries, total = (
-            sorted(
-                (-e.stat().st_mtime, e.stat().st_size, e.path)
-                for e in os.scandir(folder)
-            ),
-            0,
-        )
-        for _, size, path in entries:
-            if (total := total + size) > _CACHE_BYTES:
-                os.remove(path)
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _remove_oldest(folder, keep_bytes=_CACHE_BYTES)
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def _remove_oldest(folder: Path, keep_bytes: int) -> None:
+    entries = list(os.scandir(folder))
+    entries.sort(key=lambda entry: entry.stat().st_mtime, reverse=True)
+    total = 0
+    for entry in entries:
+        total += entry.stat().st_size
+        if total > keep_bytes:
+            os.remove(entry.path)
 
 
 def complain(message: str, kind: str = "error") -> None:
-    """One line on standard error."""
+    """Report an error or a warning, as one line on standard error."""
     tell(f"mixedstate: {kind}: {message}")
 
 
 def tell(message: str) -> None:
-    """A message on standard error, with any control characters in file names made visible."""
-    print(
-        "".join(c if c.isprintable() else repr(c)[1:-1] for c in message),
-        file=sys.stderr,
-    )
+    """Print a message on standard error, with any control characters made visible."""
+    escaped = "".join(_escape(character) for character in message)
+    print(escaped, file=sys.stderr)
+
+
+def _escape(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def show(result: object, as_json: bool = False) -> None:
-    """A result on standard output, at once."""
+    """Print a result on standard output, at once."""
     from mixedstate.io.files import to_json
 
-    print(to_json(result) if as_json else result, flush=True)
+    if as_json:
+        result = to_json(result)
+    print(result, flush=True)
 
 
 @contextlib.contextmanager
 def progress(
     description: str, total: int | None = None
 ) -> Iterator[Callable[[], None]]:
-    """A function that counts one unit of work. The bar appears only on a terminal."""
+    """Give a function that counts one unit of work. A bar shows only on a terminal."""
     if not sys.stderr.isatty():
         yield lambda: None
         return
-    from rich import console
-    from rich import progress as bars
 
-    columns = (
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
-        bars.TimeElapsedColumn(),
-    )
-    with bars.Progress(
-        *columns,
-        console=console.Console(stderr=True, soft_wrap=True),
+    import rich.console
+    import rich.progress
+
+    bar = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        console=rich.console.Console(stderr=True, soft_wrap=True),
         transient=True,
+        # Results that go to a file or a pipe must not be diverted to the terminal.
         redirect_stdout=sys.stdout.isatty(),
-    ) as bar:
+    )
+    with bar:
         task = bar.add_task(description, total=total)
         yield lambda: bar.advance(task)
 
 
 @contextlib.contextmanager
 def counted(frames: "Frames") -> Iterator["Frames"]:
-    """The same frames, with a bar that counts them as they are read."""
+    """Give the same frames, with a bar that counts them as they are read."""
     with progress("Frames read") as advance:
 
         def source() -> Iterator["Timed"]:
@@ -109,41 +138,56 @@ def counted(frames: "Frames") -> Iterator["Frames"]:
 
 
 def each_file(
-    job: "Job",
-    clips: Sequence[Any],
+    job: "Callable[[Clip], Record]",
+    clips: "Sequence[Clip]",
     results: Path | None,
     scheduler: str | None,
     fail: bool = True,
 ) -> Iterator["Record"]:
-    """The record of each clip. Failures are reported as they come, and end in status 1 if `fail`."""
+    """Run a job on each clip and yield its record, reporting failures as they come.
+
+    Args:
+        job: What to do with a clip.
+        clips: What `as_clips` returns: either paths, or one list of stills.
+        results: The value of `--results`.
+        scheduler: The value of `--scheduler`.
+        fail: Whether to exit with status 1 at the end if any clip failed.
+    """
     from mixedstate.io.batch import process
 
-    if not isinstance(clips[0], str):  # the stills of one clip
+    if isinstance(clips[0], list):
+        stills = clips[0]
         if results or scheduler:
             raise typer.BadParameter(
-                "with --results or --scheduler, give stills as a folder or a quoted glob"
+                "with --results or --scheduler, "
+                "give stills as a folder or a quoted glob"
             )
-        yield {"file": clips[0][0], **job(clips[0])}
+        yield {"file": stills[0], **job(stills)}
         return
-    failures = 0
-    with _cluster(scheduler) as executor, progress("Files", len(clips)) as advance:
-        for record in process(job, clips, results=results, executor=executor):
+
+    paths = [str(clip) for clip in clips]
+    any_failed = False
+    with _connect(scheduler) as executor, progress("Files", len(paths)) as advance:
+        for record in process(job, paths, results=results, executor=executor):
             if "error" in record:
                 complain(record["error"])
-                failures += 1
+                any_failed = True
             advance()
             yield record
-    if failures and fail:
+    if any_failed and fail:
         raise typer.Exit(1)
 
 
-def _cluster(address: str | None) -> Any:
+def _connect(
+    address: str | None,
+) -> "contextlib.AbstractContextManager[Executor | None]":
+    """A Dask client, or without an address a context that gives None."""
     if address is None:
         return contextlib.nullcontext()
     try:
         from distributed import Client
 
-        return Client(address, timeout=10, set_as_default=False)
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except ImportError as error:
         raise DataError(
             "--scheduler needs the dask extra: pip install '.[dask]'"
@@ -152,11 +196,14 @@ def _cluster(address: str | None) -> Any:
         raise DataError(f"{address}: no Dask scheduler answers there") from error
 
 
-def flattened(clips: Iterable[Any], *others: object) -> list[Any]:
-    """Every input path of a command."""
-    return [
-        path
-        for clip in (*clips, *others)
-        if clip
-        for path in (clip if isinstance(clip, list) else [clip])
-    ]
+def flattened(
+    clips: "Iterable[PathLike | list[str]]", *others: "PathLike | list[Path] | None"
+) -> "list[PathLike]":
+    """Every input path of a command, from its clips and the options that were given."""
+    paths: list[PathLike] = []
+    for value in (*clips, *others):
+        if isinstance(value, list):
+            paths.extend(value)
+        elif value:
+            paths.append(value)
+    return paths
