@@ -1,4 +1,7 @@
-"""Matplotlib figures. Each function draws on the axes that it is given, or on new ones, and returns them."""
+"""Matplotlib figures.
+
+Each function draws on the axes that it is given, or on new ones, and returns them.
+"""
 
 import lazy_loader
 

@@ -1,24 +1,29 @@
 """What every plot needs."""
 
-from typing import Any
-
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
+from matplotlib.image import AxesImage
+
+from mixedstate.arrays import Host
+
+NEAR_BLACK = "#2b2b2b"
 
 
 def axes_or_new(ax: Axes | None) -> Axes:
     """The caller's axes, or those of a new figure."""
-    return new_axes(1)[0] if ax is None else ax
+    if ax is None:
+        return new_axes(1)[0]
+    return ax
 
 
 def new_axes(columns: int) -> list[Axes]:
     """A row of axes on a new pyplot figure."""
+    # A caller who brings axes never needs pyplot, or the backend that it starts.
     from matplotlib import pyplot
 
-    return list(
-        pyplot.subplots(
-            1, columns, squeeze=False, layout="constrained", figsize=(5 * columns, 4)
-        )[1][0]
-    )
+    figure = pyplot.figure(figsize=(5 * columns, 4), layout="constrained")
+    grid = figure.subplots(1, columns, squeeze=False)
+    return list(grid.ravel())
 
 
 def plain(text: object) -> str:
@@ -26,7 +31,13 @@ def plain(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def picture(ax: Axes, image: Any, **options: Any) -> Any:
-    """Show pixels as they are, with no ticks."""
+def picture(
+    ax: Axes,
+    image: Host,
+    cmap: Colormap | str | None = None,
+    vmin: float | None = None,
+    vmax: float | None = None,
+) -> AxesImage:
+    """Show pixels as they are, with no ticks. The options are those of `imshow`."""
     ax.set(xticks=[], yticks=[])
-    return ax.imshow(image, interpolation="nearest", **options)
+    return ax.imshow(image, cmap=cmap, vmin=vmin, vmax=vmax, interpolation="nearest")
