@@ -16,7 +16,7 @@ Host: TypeAlias = np.ndarray
 """A NumPy array."""
 AnyArray: TypeAlias = jax.Array | np.ndarray
 """A NumPy array or a JAX array, traced or not."""
-Numeric: TypeAlias = jax.Array | np.ndarray | np.generic | float | int
+Numeric: TypeAlias = jax.Array | np.ndarray | np.floating | np.integer | float | int
 """An array or a single number."""
 Data: TypeAlias = Numeric | ArrayLike | Sequence[Any]
 """What a user may pass as an array: also nested lists, or a labelled array."""
@@ -26,6 +26,8 @@ Components: TypeAlias = tuple[Numeric, ...]
 
 Tree = TypeVar("Tree")
 Operand = TypeVar("Operand")
+SameArray = TypeVar("SameArray", jax.Array, np.ndarray, AnyArray)
+"""For a function that returns the kind of array that it is given."""
 
 
 def is_traced(tree: object) -> bool:

@@ -14,7 +14,7 @@ class ModelError(MixedStateError):
 
 
 class NotIntegrableError(ModelError):
-    """A model fails its integrability condition, so it may have no joint distribution."""
+    """A model fails its integrability condition, so it may have no joint law."""
 
 
 class LimitError(MixedStateError):

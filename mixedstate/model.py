@@ -17,7 +17,7 @@ from mixedstate.errors import DataError, ModelError, NotIntegrableError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.table import Table, Tabular, describe
+from mixedstate.table import Column, Table, Tabular, describe
 from mixedstate.terms import EdgeTerm, NaturalParameters, Term
 from mixedstate.validation import check_term_shapes, check_terms, term_shape
 from mixedstate.verdict import Integrability, check_integrability
@@ -310,7 +310,7 @@ class AutoModel(Tabular, eqx.Module):
         """One row for each term."""
         family = " ".join(eqx.tree_pformat(self.family, width=10_000).split())
         params = self.params
-        columns: dict[str, Sequence[object]] = {
+        columns: dict[str, Column] = {
             "parameter": list(params),
             "value": [describe(value) for value in params.values()],
             "multiplies": [_formula(term) for term in self.terms],

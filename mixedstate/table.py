@@ -4,19 +4,29 @@ import csv
 import dataclasses
 import html
 import io
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from mixedstate.arrays import AnyArray
+
+Column: TypeAlias = Sequence[Any] | AnyArray
+
 _SHOWN_ROWS = 60
+"""A longer table is shown without its middle rows."""
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+"""A spreadsheet runs a cell that starts with one of these."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """Named columns of equal length. `pandas.DataFrame(table.columns)` makes a data frame."""
+    """Named columns of equal length.
 
-    columns: dict[str, Sequence[Any]]
+    `pandas.DataFrame(table.columns)` makes a data frame of it.
+    """
+
+    columns: dict[str, Column]
     title: str = ""
     notes: Sequence[str] = ()
 
@@ -25,50 +35,41 @@ class Table:
         return [dict(zip(self.columns, row)) for row in zip(*self.columns.values())]
 
     def to_csv(self) -> str:
-        """CSV text. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
+        """CSV text, with an apostrophe before any cell that would run as a formula."""
         text = io.StringIO()
-        rows = [self.columns, *zip(*self.columns.values())]
-        csv.writer(text).writerows([inert(cell) for cell in row] for row in rows)
+        writer = csv.writer(text)
+        writer.writerow(map(inert, self.columns))
+        for row in zip(*self.columns.values()):
+            writer.writerow(map(inert, row))
         return text.getvalue()
 
     def _cells(self) -> list[list[str]]:
+        """The text of the header, and of the rows that are shown."""
+        header = list(map(_text, self.columns))
         rows = [list(map(_text, row)) for row in zip(*self.columns.values())]
         if len(rows) > _SHOWN_ROWS:
-            rows[_SHOWN_ROWS // 2 : -_SHOWN_ROWS // 2] = [["…"] * len(self.columns)]
-        return [list(map(_text, self.columns)), *rows]
+            half = _SHOWN_ROWS // 2
+            rows = [*rows[:half], ["…"] * len(header), *rows[-half:]]
+        return [header, *rows]
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells)]
-        numeric = [
-            any(isinstance(v, int | float | np.number) for v in c)
-            for c in self.columns.values()
-        ]
-        lines = [
-            "  ".join(
-                c.rjust(w) if right else c.ljust(w)
-                for c, w, right in zip(row, widths, numeric)
-            ).rstrip()
-            for row in cells
-        ]
-        return "\n".join(
-            filter(None, [_text(self.title), *lines, *map(_text, self.notes)])
-        )
+        aligned = []
+        for column, cells in zip(self.columns.values(), zip(*self._cells())):
+            width = max(map(len, cells))
+            if any(isinstance(value, int | float | np.number) for value in column):
+                aligned.append([cell.rjust(width) for cell in cells])
+            else:
+                aligned.append([cell.ljust(width) for cell in cells])
+        rows = ["  ".join(row).rstrip() for row in zip(*aligned)]
+        lines = [_text(self.title), *rows, *map(_text, self.notes)]
+        return "\n".join(line for line in lines if line)
 
     def _repr_html_(self) -> str:
-        def row(tag: str, cells: list[str]) -> str:
-            return (
-                "<tr>"
-                + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
-                + "</tr>"
-            )
-
         header, *body = self._cells()
-        rows = row("th", header) + "".join(row("td", cells) for cells in body)
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
-        return (
-            f"<table><caption>{html.escape(self.title)}</caption>{rows}</table>{notes}"
-        )
+        caption = _elements("caption", [self.title])
+        rows = [f"<tr>{_elements('th', header)}</tr>"]
+        rows += [f"<tr>{_elements('td', cells)}</tr>" for cells in body]
+        return f"<table>{caption}{''.join(rows)}</table>{_elements('p', self.notes)}"
 
 
 class Tabular:
@@ -93,28 +94,33 @@ def describe(value: Any) -> float | str:
         return f"array{np.shape(value)}"
     if np.ndim(value) == 0:
         return float(value)
-    return (
-        f"{np.size(value):,} in [{np.min(value):.3g}, {np.max(value):.3g}]"
-        if np.size(value)
-        else "none"
-    )
+    if np.size(value) == 0:
+        return "none"
+    return f"{np.size(value):,} in [{np.min(value):.3g}, {np.max(value):.3g}]"
 
 
-def _text(cell: Any) -> str:
+def inert(cell: object) -> object:
+    """A cell that a spreadsheet will not run as a formula."""
+    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return cell
+
+
+def _text(cell: object) -> str:
+    if cell is None:
+        return ""
     if isinstance(cell, float | np.floating):
         return f"{cell:.5g}"
-    # Escape control characters, so that a name can neither break a row nor command the terminal.
-    return (
-        ""
-        if cell is None
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(cell))
-    )
+    return "".join(map(_printable, str(cell)))
 
 
-def inert(cell: Any) -> Any:
-    """A cell that a spreadsheet will not run as a formula."""
-    return (
-        f"'{cell}"
-        if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else cell
-    )
+def _printable(character: str) -> str:
+    """Escape a control character, which could break a row or command the terminal."""
+    if character.isprintable():
+        return character
+    return repr(character)[1:-1]
+
+
+def _elements(tag: str, texts: Iterable[str]) -> str:
+    """One HTML element for each text."""
+    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)

@@ -230,8 +230,8 @@ class NaturalParameters(eqx.Module):
         theta = dict(self.alpha)
         for k, matrix in enumerate(self.beta):
             heads, tails = zip(*(graph.ends(k, s) for s in statistics))
-            to_heads = apply(matrix, tails)
-            to_tails = apply(transposed(matrix), heads)
+            to_heads: dict[int, Any] = apply(matrix, tails)
+            to_tails: dict[int, Any] = apply(transposed(matrix), heads)
             if to_heads.keys() != to_tails.keys():
                 # An asymmetric β sends some components in one direction only.
                 zeros = namespace(heads).zeros_like(heads[0])

@@ -3,16 +3,23 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
-_END: Any = object()
 
 
 def prefetched(items: Iterator[Item], depth: int = 2) -> Iterator[Item]:
-    """The same items, computed a few ahead on another thread."""
+    """The same items, computed up to `depth` ahead on another thread."""
+
+    def read() -> Item:
+        return next(items)
+
     with ThreadPoolExecutor(1) as reader:
-        ahead = deque(reader.submit(next, items, _END) for _ in range(depth))
-        while (item := ahead.popleft().result()) is not _END:
-            ahead.append(reader.submit(next, items, _END))
+        ahead = deque(reader.submit(read) for _ in range(depth))
+        while True:
+            try:
+                item = ahead.popleft().result()
+            except StopIteration:
+                return
+            ahead.append(reader.submit(read))
             yield item

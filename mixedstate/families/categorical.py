@@ -2,30 +2,26 @@
 
 import abc
 import functools
-from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Bool, Int
 
 from mixedstate import limits
-from mixedstate.arrays import Components, Numeric, as_float, namespace
+from mixedstate.arrays import AnyArray, Components, Data, as_float, namespace
 from mixedstate.errors import ModelError
-from mixedstate.families.base import AbstractFamily
+from mixedstate.families.base import AbstractFamily, PerSite, Statistics, Values
 from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
 
 
 class AbstractFinite(AbstractFamily):
-    """A law on the labels 0, 1, …; every joint model of one is integrable. Absent sites hold −1."""
+    """A law on the labels 0, 1, …, of which every joint model is integrable.
 
-    if TYPE_CHECKING:
+    Each statistic indicates one label. Absent sites hold −1.
+    """
 
-        @property
-        def n_labels(self) -> int: ...
-
-    else:
-        n_labels: eqx.AbstractVar[int]
+    n_labels: eqx.AbstractVar[int]
 
     vacant = -1.0
 
@@ -37,70 +33,79 @@ class AbstractFinite(AbstractFamily):
     def indicators(self) -> tuple[str, ...]:
         return self.names
 
-    def statistics(self, x: Array) -> Components:
-        return tuple(
-            (x == self.label_of(u)).astype(x.dtype) for u in range(len(self.names))
-        )
+    def statistics(self, x: Values) -> Statistics:
+        labels = map(self.label_of, range(len(self.names)))
+        return tuple((x == label).astype(x.dtype) for label in labels)
 
-    def logits(self, theta: Components) -> list[Array]:
+    def logits(self, theta: Components) -> list[PerSite]:
         """The unnormalised log probability of each label."""
         given = {self.label_of(u): value for u, value in enumerate(theta)}
         return [as_float(given.get(label, 0.0)) for label in range(self.n_labels)]
 
-    def _weights(self, theta: Components) -> tuple[Array, list[Array]]:
+    def _weights(self, theta: Components) -> tuple[PerSite, list[PerSite]]:
+        """The largest logit, and exp(logit − largest), which cannot overflow."""
         logits = self.logits(theta)
-        top = functools.reduce(jnp.maximum, logits)
-        return top, [jnp.exp(logit - top) for logit in logits]
+        largest = functools.reduce(jnp.maximum, logits)
+        return largest, [jnp.exp(logit - largest) for logit in logits]
 
-    def log_normalizer(self, theta: Components) -> Array:
-        top, weights = self._weights(theta)
-        return top + jnp.log(sum(weights))
+    def log_normalizer(self, theta: Components) -> PerSite:
+        largest, weights = self._weights(theta)
+        return largest + jnp.log(sum(weights))
 
-    def probabilities(self, theta: Components) -> Components:
+    def probabilities(self, theta: Components) -> tuple[PerSite, ...]:
         """The probability of each label."""
-        weights = self._weights(theta)[1]
+        _, weights = self._weights(theta)
         total = sum(weights)
         return tuple(weight / total for weight in weights)
 
-    def mean(self, theta: Components) -> Components:
-        # The closed forms keep tracing linear in the number of labels, and finite for forbidden ones.
+    def mean(self, theta: Components) -> tuple[PerSite, ...]:
+        # Unlike derivatives of Ψ, the closed forms take a time to trace that is linear
+        # in the number of labels, and stay finite for a forbidden label.
         probabilities = self.probabilities(theta)
         return tuple(probabilities[self.label_of(u)] for u in range(len(theta)))
 
-    def fisher(self, theta: Components) -> tuple[Components, ...]:
+    def fisher(self, theta: Components) -> tuple[tuple[PerSite, ...], ...]:
+        # Cov[Sᵤ, Sᵥ] = pᵤ·(δᵤᵥ − pᵥ).
         mean = self.mean(theta)
-        return tuple(
-            tuple(p * (float(u == v) - q) for v, q in enumerate(mean))
-            for u, p in enumerate(mean)
-        )
+        rows = []
+        for u, p in enumerate(mean):
+            rows.append(tuple(p * (float(u == v) - q) for v, q in enumerate(mean)))
+        return tuple(rows)
 
-    def log_prob(self, x: Numeric, theta: Components) -> Array:
-        chosen: Numeric = -jnp.inf
+    def log_prob(self, x: Data, theta: Components) -> PerSite:
+        labels = jnp.asarray(x)
+        chosen = jnp.asarray(-jnp.inf)
         for label, logit in enumerate(self.logits(theta)):
-            chosen = jnp.where(x == label, logit, chosen)
-        return jnp.asarray(chosen - self.log_normalizer(theta))
+            chosen = jnp.where(labels == label, logit, chosen)
+        return chosen - self.log_normalizer(theta)
 
-    def contains(self, x: Numeric) -> Numeric:
-        return (x >= 0) & (x < self.n_labels) & (x == namespace(x).floor(x))
+    def contains(self, x: AnyArray) -> Bool[AnyArray, "..."]:
+        whole: AnyArray = x == namespace(x).floor(x)
+        return (x >= 0) & (x < self.n_labels) & whole
 
-    def sample(self, noise: Noise, theta: Components) -> Array:
-        *weights, last = self._weights(theta)[1]
-        level = noise.uniform() * (sum(weights) + last)
-        label = below = jnp.zeros(noise.shape, noise.dtype)
-        for weight in weights:
-            below = below + weight
-            label = label + (below < level).astype(noise.dtype)
+    def sample(self, noise: Noise, theta: Components) -> Values:
+        # Invert the distribution function: count the labels that end below a level.
+        _, weights = self._weights(theta)
+        level = noise.uniform() * sum(weights)
+        label = jnp.zeros(noise.shape, noise.dtype)
+        cumulative = jnp.zeros(noise.shape, noise.dtype)
+        for weight in weights[:-1]:
+            cumulative = cumulative + weight
+            label = label + (cumulative < level).astype(noise.dtype)
         return label
 
     def conditions(self, joint: Couplings) -> list[Condition]:
         return []
 
-    def output(self, x: Array) -> Array:
+    def output(self, x: Values) -> Int[Array, "..."]:
         return x.astype(jnp.int32)
 
 
 class Categorical(AbstractFinite):
-    """One of `n_labels` labels, with a statistic `x=0`, `x=1`, … for each. α = −∞ forbids a label."""
+    """One of `n_labels` labels, with a statistic `x=0`, `x=1`, … for each.
+
+    α = −∞ forbids a label.
+    """
 
     n_labels: int = eqx.field(static=True)
 
@@ -120,10 +125,16 @@ class Categorical(AbstractFinite):
 
 
 class Bernoulli(AbstractFinite):
-    """0 or 1, with the single statistic `x`; its auto-model is the auto-logistic (Ising) model."""
+    """0 or 1, with the single statistic `x`.
+
+    Its auto-model is the auto-logistic model, or Ising model.
+    """
 
     names = ("x",)
     n_labels = 2
+
+    def __init__(self) -> None:
+        """It takes no arguments."""
 
     def label_of(self, u: int) -> int:
         return 1

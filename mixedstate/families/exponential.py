@@ -3,14 +3,16 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array
 
 from mixedstate.arrays import Components
 from mixedstate.families.base import (
     NON_POSITIVE,
     AbstractContinuous,
     Interval,
+    PerSite,
     StatisticPair,
+    Statistics,
+    Values,
 )
 from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
@@ -19,7 +21,8 @@ from mixedstate.noise import Noise
 class Exponential(AbstractContinuous):
     """Density λ·exp(−λx) for x > 0.
 
-    Values can only compete: a joint model needs their coupling to be ≤ 0, and λ > 0 at worst.
+    Values can only compete: a joint model needs their coupling to be ≤ 0, and λ > 0
+    whatever the neighbours.
     """
 
     names = ("-x",)
@@ -27,14 +30,16 @@ class Exponential(AbstractContinuous):
     positive = ("-x",)
     degrees = (1,)
 
-    def statistics(self, x: Array) -> Components:
+    def statistics(self, x: Values) -> Statistics:
         return (-x,)
 
-    def log_normalizer(self, theta: Components) -> Array:
-        return -jnp.log(theta[0])
+    def log_normalizer(self, theta: Components) -> PerSite:
+        (rate,) = theta
+        return -jnp.log(rate)
 
-    def sample(self, noise: Noise, theta: Components) -> Array:
-        return self.inside(-jnp.log(noise.uniform()) / theta[0])
+    def sample(self, noise: Noise, theta: Components) -> Values:
+        (rate,) = theta
+        return self.inside(-jnp.log(noise.uniform()) / rate)
 
     def couplings(self) -> dict[StatisticPair, Interval]:
         return {("-x", "-x"): NON_POSITIVE}

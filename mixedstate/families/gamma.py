@@ -1,45 +1,55 @@
 """The gamma family."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from mixedstate.arrays import Components, Numeric, as_float
 from mixedstate.families.base import (
     NON_POSITIVE,
     AbstractContinuous,
     Interval,
+    PerSite,
     StatisticPair,
+    Statistics,
+    Values,
 )
 from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
 
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+"""The coefficients of 1/z, 1/z³, … in Stirling's series for log Γ(z)."""
+_STIRLING_FROM = 8
+"""From this argument on, those terms reach the precision of float64."""
+_MAX_ROUNDS = 32
+"""A round accepts over 95% of draws, so only invalid parameters use this many."""
 
 
 class Gamma(AbstractContinuous):
     """Density ∝ x^(κ−1)·exp(−λx) for x > 0, with parameters (λ, κ).
 
-    A joint model is integrable if −x couples to itself with a weight ≤ 0, log x couples only to
-    indicators, and λ and κ are positive at worst.
+    A joint model is integrable if −x couples to itself with a weight ≤ 0, log x couples
+    only to indicators, and λ and κ are positive whatever the neighbours.
     """
 
     names = ("-x", "log x")
     support = (0.0, math.inf)
     positive = names
 
-    def statistics(self, x: Array) -> Components:
+    def statistics(self, x: Values) -> Statistics:
         return -x, jnp.log(x)
 
-    def log_base_measure(self, x: Array) -> Array:
+    def log_base_measure(self, x: Values) -> PerSite:
         return -jnp.log(x)
 
-    def log_normalizer(self, theta: Components) -> Array:
+    def log_normalizer(self, theta: Components) -> PerSite:
         rate, shape = theta
-        return jnp.asarray(log_gamma(shape) - shape * jnp.log(rate))
+        return log_gamma(shape) - jnp.log(rate) * shape
 
-    def sample(self, noise: Noise, theta: Components) -> Array:
+    def sample(self, noise: Noise, theta: Components) -> Values:
         rate, shape = theta
         return self.inside(gamma_variate(noise, shape) / rate)
 
@@ -50,49 +60,57 @@ class Gamma(AbstractContinuous):
         return joint.positive(*self.names) + joint.repulsive("-x")
 
 
-def log_gamma(shape: Numeric) -> Array:
-    """log Γ, and NaN where the argument is not positive.
+def log_gamma(shape: Numeric) -> PerSite:
+    """log Γ by Stirling's series, and NaN where the argument is not positive.
 
-    Stirling's series, eight steps up from a small argument. XLA's own also handles negative ones, with a
-    sine that it does not vectorise.
+    XLA's own function also serves negative arguments, with a sine that it does not
+    vectorise.
     """
     x = as_float(shape)
-    small = x < 8
-    low, z = jnp.where(small, x, 1), jnp.where(small, x + 8, x)
-    steps, inverse = jnp.where(small, math.prod(low + k for k in range(8)), 1), 1 / z
+    # A small argument is stepped up with Γ(x) = Γ(x + n) / (x·(x + 1)·…·(x + n − 1)).
+    small = x < _STIRLING_FROM
+    z = jnp.where(small, x + _STIRLING_FROM, x)
+    start = jnp.where(small, x, 1)
+    rising = math.prod(start + k for k in range(_STIRLING_FROM))
+    divisor = jnp.where(small, rising, 1)
+
+    inverse = 1 / z
     series = sum(c * inverse ** (2 * k + 1) for k, c in enumerate(_STIRLING))
-    return jnp.where(
-        x > 0,
-        (z - 0.5) * jnp.log(z)
-        - z
-        + math.log(2 * math.pi) / 2
-        + series
-        - jnp.log(steps),
-        jnp.nan,
-    )
+    stirling = (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series
+    return jnp.where(x > 0, stirling - jnp.log(divisor), jnp.nan)
 
 
-def gamma_variate(noise: Noise, shape: Numeric) -> Array:
-    """A gamma draw of unit rate, by Marsaglia and Tsang's rejection at shape + 1, scaled back down."""
+class _Rejection(NamedTuple):
+    """The state of a rejection loop. A draw is zero until one is accepted."""
+
+    n_rounds: Int[Array, ""]
+    draws: Float[Array, "*sites"]
+
+
+def gamma_variate(noise: Noise, shape: Numeric) -> Float[Array, "*sites"]:
+    """A gamma draw of unit rate, by Marsaglia and Tsang's rejection method.
+
+    The method needs a shape of at least 1, so it draws at shape + 1, and the draw is
+    scaled back down by U^(1/shape).
+    """
     d = jnp.asarray(shape + 2 / 3, noise.dtype)
     rounds = noise.split()
 
-    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        number, value = state
-        stream = rounds.attempt(number)
-        z = stream.normal()
-        w = z * lax.rsqrt(9 * d)
-        # d·(1 − v + log v) for v = (1 + w)³, with z²/2 cancelled by hand so that large shapes keep their digits.
+    def unfinished(state: _Rejection) -> Bool[Array, ""]:
+        return (state.draws.min() <= 0) & (state.n_rounds < _MAX_ROUNDS)
+
+    def retry(state: _Rejection) -> _Rejection:
+        stream = rounds.attempt(state.n_rounds)
+        w = stream.normal() * lax.rsqrt(9 * d)
+        # The log acceptance ratio is z²/2 + d·(1 − v + log v) for v = (1 + w)³. Its
+        # z²/2 is cancelled by hand, so that large shapes keep their digits.
         log_ratio = 3 * d * (jnp.log1p(w) - w * (1 - w * (1 / 2 - w / 3)))
-        proposal = jnp.where(jnp.log(stream.uniform()) < log_ratio, d * (1 + w) ** 3, 0)
-        return number + 1, jnp.where(value > 0, value, proposal)
+        accepted = jnp.log(stream.uniform()) < log_ratio
+        proposal = jnp.where(accepted, d * (1 + w) ** 3, 0)
+        draws = jnp.where(state.draws > 0, state.draws, proposal)
+        return _Rejection(state.n_rounds + 1, draws)
 
-    def unfinished(state: tuple[Array, Array]) -> Array:
-        return (state[1].min() <= 0) & (state[0] < 32)
-
-    value = lax.while_loop(
-        unfinished, retry, (jnp.int32(0), jnp.zeros(noise.shape, noise.dtype))
-    )[1]
-    return jnp.where(
-        shape > 0, value * jnp.exp(jnp.log(noise.uniform()) / shape), jnp.nan
-    )
+    start = _Rejection(jnp.int32(0), jnp.zeros(noise.shape, noise.dtype))
+    draws = lax.while_loop(unfinished, retry, start).draws
+    scale = jnp.exp(jnp.log(noise.uniform()) / shape)
+    return jnp.where(shape > 0, draws * scale, jnp.nan)

@@ -3,14 +3,17 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from mixedstate.arrays import Components
 from mixedstate.families.base import (
     REAL_LINE,
     AbstractContinuous,
     Interval,
+    PerSite,
     StatisticPair,
+    Statistics,
+    Values,
 )
 from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
@@ -19,7 +22,8 @@ from mixedstate.noise import Noise
 class Gaussian(AbstractContinuous):
     """Density ∝ exp(−b·x² + c·x) on the real line: mean c/2b and variance 1/2b.
 
-    A joint model is integrable when its precision matrix is positive definite on every support.
+    A joint model is integrable when its precision matrix is positive definite on
+    every set of sites that can be continuous together.
     """
 
     names = ("-x^2", "x")
@@ -27,24 +31,26 @@ class Gaussian(AbstractContinuous):
     positive = ("-x^2",)
     degrees = (2, 1)
 
-    def statistics(self, x: Array) -> Components:
+    def statistics(self, x: Values) -> Statistics:
         return -x * x, x
 
-    def log_normalizer(self, theta: Components) -> Array:
+    def log_normalizer(self, theta: Components) -> PerSite:
         b, c = theta
         return jnp.asarray(c * c * (0.25 / b) + 0.5 * jnp.log(math.pi / b))
 
-    def sample(self, noise: Noise, theta: Components) -> Array:
+    def sample(self, noise: Noise, theta: Components) -> Values:
         b, c = theta
         return jnp.asarray(c * (0.5 / b) + noise.normal() * lax.rsqrt(2.0 * b))
 
     def relax(
-        self, noise: Noise, theta: Components, x: Array, strength: float
-    ) -> tuple[Array, Array]:
-        fresh, mean = self.sample(noise, theta), theta[1] * (0.5 / theta[0])
-        return fresh, mean - strength * (x - mean) + math.sqrt(1 - strength**2) * (
-            fresh - mean
-        )  # Adler's move
+        self, noise: Noise, theta: Components, x: Values, strength: float
+    ) -> tuple[Values, Values]:
+        b, c = theta
+        fresh = self.sample(noise, theta)
+        mean = c * (0.5 / b)
+        # Adler's move: reflect x about the mean, and add noise to keep the variance.
+        reflected = jnp.asarray(mean - strength * (x - mean))
+        return fresh, reflected + math.sqrt(1 - strength**2) * (fresh - mean)
 
     def couplings(self) -> dict[StatisticPair, Interval]:
         return {("x", "x"): REAL_LINE}

@@ -3,14 +3,16 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array
 
 from mixedstate.arrays import Components
 from mixedstate.families.base import (
     REAL_LINE,
     AbstractContinuous,
     Interval,
+    PerSite,
     StatisticPair,
+    Statistics,
+    Values,
 )
 from mixedstate.families.gaussian import Gaussian
 from mixedstate.integrability import Condition, Couplings
@@ -20,7 +22,8 @@ from mixedstate.noise import Noise
 class LogNormal(AbstractContinuous):
     """log x is Gaussian, and a joint model is integrable when the Gaussian one is.
 
-    An atom acts on its neighbours as x = 1 would, so couple `s` with `log x` unless the unit is natural.
+    An atom acts on its neighbours as x = 1 would, so couple `s` with `log x` unless
+    the unit is natural.
     """
 
     names = ("-log^2 x", "log x")
@@ -28,16 +31,16 @@ class LogNormal(AbstractContinuous):
     positive = ("-log^2 x",)
     degrees = Gaussian.degrees
 
-    def statistics(self, x: Array) -> Components:
+    def statistics(self, x: Values) -> Statistics:
         return Gaussian().statistics(jnp.log(x))
 
-    def log_base_measure(self, x: Array) -> Array:
+    def log_base_measure(self, x: Values) -> PerSite:
         return -jnp.log(x)
 
-    def log_normalizer(self, theta: Components) -> Array:
+    def log_normalizer(self, theta: Components) -> PerSite:
         return Gaussian().log_normalizer(theta)
 
-    def sample(self, noise: Noise, theta: Components) -> Array:
+    def sample(self, noise: Noise, theta: Components) -> Values:
         return self.inside(jnp.exp(Gaussian().sample(noise, theta)))
 
     def couplings(self) -> dict[StatisticPair, Interval]:

@@ -3,39 +3,52 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Bool, Float
 
-from mixedstate.arrays import Components, Host, Numeric, Shape, namespace
+from mixedstate.arrays import (
+    AnyArray,
+    Components,
+    Data,
+    Host,
+    Numeric,
+    Shape,
+    namespace,
+)
 from mixedstate.errors import ModelError
 from mixedstate.families.base import (
     AbstractContinuous,
     AbstractFamily,
     Interval,
+    PerSite,
     StatisticPair,
+    Statistics,
+    Values,
 )
 from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
 
-_SYMBOL_STEP = -(2.0**100)  # exact in float32, and far from any measurement
+_SYMBOL_STEP = -(2.0**100)
+"""Symbolic atoms are held as multiples of this: exact in float32, and far from data."""
 
 
 class MixedState(AbstractFamily):
-    """A value that is exactly one of some atoms, or else drawn from a continuous family.
+    """A value that is exactly one of some atoms, or else follows a continuous family.
 
-    The statistics are an indicator `x=z` for each atom z but the first, the indicator `s` of the
-    continuous state, and the continuous family's statistics, which are zero on the atoms. The first
-    atom is the reference: all its statistics are zero.
+    The statistics are an indicator `x=z` for each atom z but the first, the indicator
+    `s` of the continuous state, and the continuous family's statistics, which are zero
+    on the atoms. The first atom is the reference: all its statistics are zero.
 
     Args:
         continuous: The law of the values that are not atoms.
-        atoms: Numbers, or strings for symbolic states. Fields hold a symbolic atom as a reserved
-            number; `encode` and `decode` translate. A vector is at an atom when all its coordinates are.
+        atoms: Numbers, or strings for symbolic states. Fields hold a symbolic atom as a
+            reserved number, which `encode` and `decode` translate. A vector is at an
+            atom when all its coordinates are.
 
     Example:
         >>> import mixedstate as ms
@@ -47,25 +60,27 @@ class MixedState(AbstractFamily):
     atoms: tuple[float | str, ...] = eqx.field(static=True)
 
     def __init__(
-        self, continuous: AbstractContinuous, atoms: Sequence[float | str] = (0.0,)
+        self,
+        continuous: AbstractContinuous,
+        atoms: Iterable[Numeric | str] = (0.0,),
     ) -> None:
         self.continuous = continuous
-        self.atoms = tuple(
-            atom if isinstance(atom, str) else float(atom) for atom in atoms
-        )
+        self.atoms = tuple(z if isinstance(z, str) else float(z) for z in atoms)
 
     def __check_init__(self) -> None:
         if not isinstance(self.continuous, AbstractContinuous):
             raise ModelError(
-                f"MixedState needs a continuous family such as Gaussian(), not {self.continuous!r}"
+                "MixedState needs a continuous family such as Gaussian(), "
+                f"not {self.continuous!r}"
             )
         if not self.atoms:
             raise ModelError(
-                "MixedState needs an atom; for none, use the continuous family by itself"
+                "MixedState needs an atom; "
+                "for none, use the continuous family by itself"
             )
-        if not all(map(math.isfinite, self.codes)) or len(
-            set(np.array(self.codes, np.float32))
-        ) < len(self.atoms):
+        finite = all(map(math.isfinite, self.codes))
+        n_distinct = len(set(np.array(self.codes, np.float32)))
+        if not finite or n_distinct < len(self.atoms):
             raise ModelError(
                 f"atoms must be finite and distinct, but they are {self.atoms}"
             )
@@ -73,17 +88,23 @@ class MixedState(AbstractFamily):
     @property
     def codes(self) -> tuple[float, ...]:
         """The number that stands for each atom in a field."""
-        return tuple(
-            _SYMBOL_STEP * (k + 1) if isinstance(z, str) else z
-            for k, z in enumerate(self.atoms)
-        )
+        codes = []
+        for position, atom in enumerate(self.atoms, 1):
+            if isinstance(atom, str):
+                codes.append(_SYMBOL_STEP * position)
+            else:
+                codes.append(atom)
+        return tuple(codes)
 
     @property
     def indicators(self) -> tuple[str, ...]:
-        return (
-            *(f"x={z}" if isinstance(z, str) else f"x={z:g}" for z in self.atoms[1:]),
-            "s",
-        )
+        names = []
+        for atom in self.atoms[1:]:
+            if isinstance(atom, str):
+                names.append(f"x={atom}")
+            else:
+                names.append(f"x={atom:g}")
+        return (*names, "s")
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -96,7 +117,9 @@ class MixedState(AbstractFamily):
     @property
     def degrees(self) -> tuple[int, ...] | None:
         inner = self.continuous.degrees
-        return None if inner is None else (0,) * len(self.atoms) + inner
+        if inner is None:
+            return None
+        return (0,) * len(self.atoms) + inner
 
     @property
     def event_shape(self) -> Shape:
@@ -106,97 +129,107 @@ class MixedState(AbstractFamily):
     def vacant(self) -> float:
         return self.codes[0]
 
-    def at_atoms(self, x: Numeric) -> list[Numeric]:
+    def at_atoms(self, x: AnyArray) -> list[Bool[AnyArray, "..."]]:
         """For each atom, where x equals it."""
-        xp = namespace(x)
-        equal = [x == code for code in self.codes]
-        # An atom such as 0.1 must still be found in float32 data that was widened afterwards.
-        equal = [
-            hit
-            if code == float(np.float32(code))
-            else hit | (x == float(np.float32(code)))
-            for hit, code in zip(equal, self.codes)
-        ]
-        return [
-            xp.all(hit, self.event_axes) if self.event_shape else hit for hit in equal
-        ]
+        matches = []
+        for code in self.codes:
+            equal = x == code
+            # An atom such as 0.1 must still be found in float32 data that was widened.
+            rounded = float(np.float32(code))
+            if rounded != code:
+                equal = equal | (x == rounded)
+            if self.event_shape:
+                equal = namespace(x).all(equal, self.event_axes)
+            matches.append(equal)
+        return matches
 
-    def is_atom(self, x: Numeric) -> Numeric:
+    def is_atom(self, x: AnyArray) -> Bool[AnyArray, "..."]:
         """Where x equals any atom."""
         return functools.reduce(operator.or_, self.at_atoms(x))
 
-    def statistics(self, x: Array) -> Components:
-        atom = self.is_atom(x)
-        flags = (hit.astype(x.dtype) for hit in (*self.at_atoms(x)[1:], ~atom))
-        values = self.continuous.statistics(self._off_atoms(x, atom))
-        return (*flags, *(jnp.where(atom, 0, value) for value in values))
-
-    def log_base_measure(self, x: Array) -> Numeric:
-        atom = self.is_atom(x)
-        return jnp.where(
-            atom, 0, self.continuous.log_base_measure(self._off_atoms(x, atom))
-        )
-
-    def _off_atoms(self, x: Array, atom: Array) -> Array:
-        # Selecting only afterwards would leave NaN in the gradients.
-        return jnp.where(self.per_event(atom), self.continuous.interior, x)
-
-    def contains(self, x: Numeric) -> Numeric:
+    def contains(self, x: AnyArray) -> Bool[AnyArray, "..."]:
         return self.is_atom(x) | self.continuous.contains(x)
 
-    def _logits(self, theta: Components) -> list[Array]:
-        """Log odds against the reference atom: each other atom, then the continuous state."""
-        k = len(self.atoms)
-        return [
-            *theta[: k - 1],
-            theta[k - 1] + self.continuous.log_normalizer(theta[k:]),
-        ]
+    def statistics(self, x: Values) -> Statistics:
+        on_atom = self.is_atom(x)
+        states = [*self.at_atoms(x)[1:], ~on_atom]
+        indicators = [jnp.asarray(state, x.dtype) for state in states]
+        inner = self.continuous.statistics(self._off_atoms(x, on_atom))
+        return (*indicators, *(jnp.where(on_atom, 0, s) for s in inner))
 
-    def log_normalizer(self, theta: Components) -> Array:
-        *others, last = self._logits(theta)
-        total = _softplus(last)
-        for logit in others:
-            total = total + _softplus(logit - total)
+    def log_base_measure(self, x: Values) -> PerSite:
+        on_atom = self.is_atom(x)
+        inner = self.continuous.log_base_measure(self._off_atoms(x, on_atom))
+        return jnp.where(on_atom, 0.0, inner)
+
+    def _off_atoms(self, x: Values, on_atom: Bool[AnyArray, "..."]) -> Values:
+        """x, with a value of the continuous family in place of each atom.
+
+        Selecting only after the continuous family has seen an atom would leave NaN in
+        the gradients.
+        """
+        return jnp.where(self.per_event(on_atom), self.continuous.interior, x)
+
+    def _continuous_part(self, theta: Components) -> Components:
+        """The parameters of the continuous family, which follow the indicators'."""
+        return theta[len(self.atoms) :]
+
+    def _logits(self, theta: Components) -> tuple[Components, PerSite]:
+        """The log odds against the reference of each other atom, and of no atom."""
+        *of_atoms, of_state = theta[: len(self.atoms)]
+        log_mass = self.continuous.log_normalizer(self._continuous_part(theta))
+        return tuple(of_atoms), jnp.add(of_state, log_mass)
+
+    def log_normalizer(self, theta: Components) -> PerSite:
+        # Ψ = log(1 + Σ exp(logit)), with one state added at a time.
+        atom_logits, continuous_logit = self._logits(theta)
+        total = _softplus(continuous_logit)
+        for logit in atom_logits:
+            total = total + _softplus(jnp.subtract(logit, total))
         return total
 
-    def probabilities(self, theta: Components) -> Components:
+    def probabilities(self, theta: Components) -> tuple[PerSite, ...]:
         """The probability of each atom, then that of the continuous state."""
         total = self.log_normalizer(theta)
-        return jnp.exp(-total), *(
-            jnp.exp(logit - total) for logit in self._logits(theta)
-        )
+        atom_logits, continuous_logit = self._logits(theta)
+        others = [jnp.exp(logit - total) for logit in (*atom_logits, continuous_logit)]
+        return (jnp.exp(-total), *others)
 
-    def sample(self, noise: Noise, theta: Components) -> Array:
+    def sample(self, noise: Noise, theta: Components) -> Values:
         on_atom, atom = self._draw_state(noise, theta)
-        return jnp.where(
-            on_atom, atom, self.continuous.sample(noise, theta[len(self.atoms) :])
-        ).astype(noise.dtype)
+        values = self.continuous.sample(noise, self._continuous_part(theta))
+        return jnp.where(on_atom, atom, values).astype(noise.dtype)
 
     def relax(
-        self, noise: Noise, theta: Components, x: Array, strength: float
-    ) -> tuple[Array, Array]:
-        (on_atom, atom), was_atom = self._draw_state(noise, theta), self.is_atom(x)
-        fresh, moved = self.continuous.relax(
-            noise, theta[len(self.atoms) :], self._off_atoms(x, was_atom), strength
-        )
+        self, noise: Noise, theta: Components, x: Values, strength: float
+    ) -> tuple[Values, Values]:
+        on_atom, atom = self._draw_state(noise, theta)
+        was_atom = self.is_atom(x)
+        start = self._off_atoms(x, was_atom)
+        inner = self._continuous_part(theta)
+        fresh, moved = self.continuous.relax(noise, inner, start, strength)
+        # A site that leaves an atom has no continuous value to move from.
         moved = jnp.where(self.per_event(was_atom), fresh, moved)
         return jnp.where(on_atom, atom, fresh), jnp.where(on_atom, atom, moved)
 
-    def _draw_state(self, noise: Noise, theta: Components) -> tuple[Array, Numeric]:
-        """Whether each site lands on an atom, and on which if so."""
-        logits = self._logits(theta)
-        others, last = logits[:-1], logits[-1]
-        atom: Numeric = self.codes[0]
-        if others:
-            total = jnp.zeros((), noise.dtype)
-            for k, logit in enumerate(others, 1):
-                atom = jnp.where(
-                    noise.uniform() < jax.nn.sigmoid(logit - total), self.codes[k], atom
-                )
-                total = jnp.logaddexp(total, logit)
-            last, atom = last - total, self.per_event(atom)
-        # Written as "not an atom", so that invalid parameters give NaN and not a silent atom.
-        return self.per_event(noise.uniform() * (1 + jnp.exp(last)) < 1), atom
+    def _draw_state(
+        self, noise: Noise, theta: Components
+    ) -> tuple[Bool[Array, "..."], Values | float]:
+        """Whether each site lands on an atom, and on which one if so."""
+        atom_logits, continuous_logit = self._logits(theta)
+        atom: Values | float = self.codes[0]
+        if atom_logits:
+            # Each atom in turn replaces the choice so far, with its share of their sum.
+            log_total = jnp.zeros((), noise.dtype)
+            for code, logit in zip(self.codes[1:], atom_logits):
+                replaces = noise.uniform() < jax.nn.sigmoid(logit - log_total)
+                atom = jnp.where(replaces, code, atom)
+                log_total = jnp.logaddexp(log_total, logit)
+            atom = self.per_event(jnp.asarray(atom))
+            continuous_logit = continuous_logit - log_total
+        # NaN fails this comparison, so invalid parameters give NaN and not an atom.
+        on_atom = noise.uniform() * (1 + jnp.exp(continuous_logit)) < 1
+        return self.per_event(on_atom), atom
 
     def squares(self) -> dict[str, StatisticPair]:
         return self.continuous.squares()
@@ -211,18 +244,19 @@ class MixedState(AbstractFamily):
         return _even_odds(self)
 
     def unit_shift(self, log_unit: float) -> tuple[float, ...]:
+        # The Jacobian of the change of unit scales the continuous state's mass only.
         shift = [0.0] * len(self.names)
         shift[self.index("s")] = math.prod(self.event_shape) * log_unit
         return tuple(shift)
 
-    def encode(self, values: Numeric) -> Host:
-        """A field of numbers from an array that mixes numbers with the names of symbolic atoms."""
+    def encode(self, values: Data) -> Float[Host, "..."]:
+        """A field of numbers, from an array of numbers and names of symbolic atoms."""
         field = np.array(values, dtype=object)
         for atom, code in zip(self.atoms, self.codes):
             field[field == atom] = code
         return field.astype(np.float64)
 
-    def decode(self, x: Numeric) -> Host:
+    def decode(self, x: Data) -> Host:
         """An object array in which symbolic atoms have their names again."""
         field = np.array(x, dtype=object)
         for atom, code in zip(self.atoms, self.codes):
@@ -232,32 +266,33 @@ class MixedState(AbstractFamily):
 
 @functools.cache
 def _even_odds(family: MixedState) -> tuple[float, ...]:
+    """The θ at which all states are equally likely, and continuous values typical."""
     inner = family.continuous.typical()
     with jax.ensure_compile_time_eval():
-        mass = float(
-            jax.jit(family.continuous.log_normalizer)(
-                tuple(np.array(inner, np.float32))
-            )
-        )
-    return (0.0,) * (len(family.atoms) - 1) + (-mass, *inner)
+        log_normalizer = jax.jit(family.continuous.log_normalizer)
+        log_mass = float(log_normalizer(tuple(np.array(inner, np.float32))))
+    return (0.0,) * (len(family.atoms) - 1) + (-log_mass, *inner)
+
+
+# Softplus and its first two derivatives are written with the same exponential, which
+# XLA then computes once. They also keep their digits where a probability is close to 1.
 
 
 @jax.custom_jvp
-def _softplus(z: Array) -> Array:
+def _softplus(z: PerSite) -> PerSite:
     return jnp.maximum(z, 0) + jnp.log(1 + jnp.exp(-jnp.abs(z)))
 
 
 @jax.custom_jvp
-def _sigmoid(z: Array) -> Array:
+def _sigmoid(z: PerSite) -> PerSite:
     small = jnp.exp(-jnp.abs(z))
     return jnp.where(z > 0, 1, small) / (1 + small)
 
 
-def _sigmoid_slope(z: Array) -> Array:
+def _sigmoid_slope(z: PerSite) -> PerSite:
     small = jnp.exp(-jnp.abs(z))
     return small / (1 + small) ** 2
 
 
-# These derivatives share one exponential, and keep their digits where a probability is close to 1.
 _softplus.defjvps(lambda tangent, _, z: tangent * _sigmoid(z))
 _sigmoid.defjvps(lambda tangent, _, z: tangent * _sigmoid_slope(z))

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mixedstate.arrays import Components, Numeric, namespace
+from mixedstate.arrays import Components, Data, Numeric, namespace
+
+_PSEUDO_COUNT = 0.5
+"""Jeffreys's prior: a summary of data adds this many values to each state."""
 
 
 class MixedGaussianLaw(NamedTuple):
@@ -20,32 +23,43 @@ class MixedGaussianLaw(NamedTuple):
         """The law that `MixedState(Gaussian())` has at θ."""
         a, b, c = theta
         xp = namespace(theta)
-        logit = a + c * c / (4 * b) + 0.5 * xp.log(math.pi / b)
-        return cls(xp.exp(-xp.logaddexp(0, logit)), c / (2 * b), xp.sqrt(0.5 / b))
+        log_odds = a + c * c / (4 * b) + 0.5 * xp.log(math.pi / b)
+        rho = xp.exp(-xp.logaddexp(0, log_odds))
+        return cls(rho, mean=c / (2 * b), sd=xp.sqrt(0.5 / b))
 
     @classmethod
     def of(
-        cls, values: Numeric, axis: int | tuple[int, ...] | None = None
+        cls, values: Data, axis: int | tuple[int, ...] | None = None
     ) -> "MixedGaussianLaw":
-        """The law of some data, smoothed so that all zeros, or none, still give finite divergences."""
+        """The law of some data, along the given axes.
+
+        It is smoothed, so that data with only zeros, or with none, still has finite
+        divergences.
+        """
         x = np.asarray(values, float)
-        moving, total = (x != 0).sum(axis), x.sum(axis)
-        pooled = (x * x).sum() / max((x != 0).sum(), 1) or 1.0
-        mean = total / np.maximum(moving, 1)
-        variance = ((x * x).sum(axis) - mean * total + pooled / 2) / (moving + 0.5)
-        return cls(
-            1 - (moving + 0.5) / (x.size / np.size(moving) + 1), mean, np.sqrt(variance)
-        )
+        n_nonzero = (x != 0).sum(axis)
+        n_values = x.size / np.size(n_nonzero)
+        smoothed_count = n_nonzero + _PSEUDO_COUNT
+        rho = 1 - smoothed_count / (n_values + 2 * _PSEUDO_COUNT)
+
+        total = x.sum(axis)
+        mean = total / np.maximum(n_nonzero, 1)
+
+        # The added value deviates by the root mean square of all non-zero data.
+        pooled_square = (x * x).sum() / max((x != 0).sum(), 1)
+        if pooled_square == 0:
+            pooled_square = 1.0
+        deviations = (x * x).sum(axis) - mean * total
+        variance = (deviations + _PSEUDO_COUNT * pooled_square) / smoothed_count
+        return cls(rho, mean, np.sqrt(variance))
 
     def natural(self) -> Components:
         """θ for the statistics (s, −x², x)."""
-        xp, precision = namespace(self), 1 / self.sd**2
-        odds = xp.log((1 - self.rho) / self.rho)
-        a = (
-            odds
-            - self.mean**2 * precision / 2
-            - xp.log(self.sd * math.sqrt(2 * math.pi))
-        )
+        xp = namespace(self)
+        precision = 1 / self.sd**2
+        log_odds = xp.log((1 - self.rho) / self.rho)
+        log_scale = xp.log(self.sd * math.sqrt(2 * math.pi))
+        a = log_odds - self.mean**2 * precision / 2 - log_scale
         return a, precision / 2, self.mean * precision
 
     def kl(self, other: "MixedGaussianLaw") -> Numeric:
@@ -53,8 +67,10 @@ class MixedGaussianLaw(NamedTuple):
         xp = namespace(self, other)
         spread = (self.sd**2 + (self.mean - other.mean) ** 2) / (2 * other.sd**2)
         gaussian = xp.log(other.sd / self.sd) + spread - 0.5
-        moving = xp.log((1 - self.rho) / (1 - other.rho)) + gaussian
-        return self.rho * xp.log(self.rho / other.rho) + (1 - self.rho) * moving
+        if_zero = xp.log(self.rho / other.rho)
+        if_nonzero = xp.log((1 - self.rho) / (1 - other.rho)) + gaussian
+        kl: Numeric = self.rho * if_zero + (1 - self.rho) * if_nonzero
+        return kl
 
     def divergence(self, other: "MixedGaussianLaw") -> Numeric:
         """The mean of the two Kullback–Leibler divergences."""

@@ -3,61 +3,69 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Bool, Integer
 
-from mixedstate.arrays import AnyArray, Host, Numeric, Shape
+from mixedstate.arrays import AnyArray, Host, SameArray, Shape
 
-Offset = tuple[int, ...]
+Offset: TypeAlias = tuple[int, ...]
+SparseArray: TypeAlias = Any
+"""A SciPy sparse array. SciPy has no types, and is imported only when it is needed."""
 
 
 class Edges(NamedTuple):
-    """The edges of one class, with sites numbered in row-major order."""
+    """The edges of one class, with sites numbered in row-major order.
 
-    heads: Host
-    tails: Host
-    slots: Host
-    """Where each edge stands in a flattened per-edge array of its class."""
+    Attributes:
+        heads: The site at which each edge starts.
+        tails: The site at which it ends.
+        slots: Where it stands in a flattened per-edge array of its class.
+    """
+
+    heads: Integer[Host, " edges"]
+    tails: Integer[Host, " edges"]
+    slots: Integer[Host, " edges"]
 
 
 class AbstractGraph(eqx.Module):
     """Sites joined by oriented edges, each counted once and grouped in classes.
 
-    Sites are the trailing axes of an array; any leading axes are a batch.
+    Sites are the trailing axes of an array, and any leading axes are a batch.
 
     Attributes:
-        ndim: The number of array axes that index sites.
-        classes: A label for each class of edges.
-        shape: The shape of a field, or None if the graph fits any.
         mask: Which sites exist, or None if all do.
     """
 
-    if (
-        TYPE_CHECKING
-    ):  # read-only, so that a field, a constant or a property may supply each
+    mask: eqx.AbstractVar[Bool[AnyArray, "*sites"] | None]
 
-        @property
-        def ndim(self) -> int: ...
+    @property
+    @abc.abstractmethod
+    def ndim(self) -> int:
+        """The number of array axes that index sites."""
 
-        @property
-        def classes(self) -> tuple[str, ...]: ...
+    @property
+    @abc.abstractmethod
+    def classes(self) -> tuple[str, ...]:
+        """A label for each class of edges."""
 
-        @property
-        def shape(self) -> Shape | None: ...
+    @property
+    @abc.abstractmethod
+    def shape(self) -> Shape | None:
+        """The shape of a field, or None if the graph fits any."""
 
-        @property
-        def mask(self) -> AnyArray | None: ...
-
-    else:
-        ndim: eqx.AbstractVar[int]
-        classes: eqx.AbstractVar[tuple[str, ...]]
-        shape: eqx.AbstractVar[Shape | None]
-        mask: eqx.AbstractVar[Numeric]
+    @abc.abstractmethod
+    def check_shape(self, shape: Shape) -> None:
+        """Raise unless a field on this graph can have the shape."""
 
     def require_joint(self, purpose: str) -> None:
-        """Raise if the graph defines conditionals only, and so cannot serve."""
+        """Raise if the graph defines only conditionals, and no joint law.
+
+        Args:
+            purpose: What needs the joint law, as the subject of the message.
+        """
 
     def without_reflection(self) -> "AbstractGraph":
         """The graph with free borders in place of reflecting ones, if it has those."""
@@ -65,22 +73,22 @@ class AbstractGraph(eqx.Module):
 
     @abc.abstractmethod
     def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:
-        """The edge classes that have the given offsets; all of them for None."""
+        """The edge classes that have the given offsets, or all of them for None."""
 
     @abc.abstractmethod
-    def ends(self, k: int, values: Numeric) -> tuple[Numeric, Numeric]:
+    def ends(self, k: int, values: SameArray) -> tuple[SameArray, SameArray]:
         """Per-site values at the head and at the tail of each edge of class k."""
 
     @abc.abstractmethod
-    def collect(self, k: int, to_heads: Numeric, to_tails: Numeric) -> Numeric:
+    def collect(self, k: int, to_heads: AnyArray, to_tails: AnyArray) -> AnyArray:
         """The sum at each site of what the edges of class k send to their two ends."""
 
     @abc.abstractmethod
     def edges(self, k: int, shape: Shape) -> Edges:
         """The edges of class k that join existing sites."""
 
-    def adjacency(self, shape: Shape) -> Any:
-        """The symmetric matrix of the edges, as a SciPy sparse array."""
+    def adjacency(self, shape: Shape) -> SparseArray:
+        """The symmetric matrix of the edges."""
         from scipy import sparse
 
         edges = [self.edges(k, shape) for k in range(len(self.classes))]
@@ -97,21 +105,18 @@ class AbstractGraph(eqx.Module):
         """The shape of a per-edge array over that many classes."""
 
     @abc.abstractmethod
-    def split(self, per_edge: Numeric) -> Sequence[Numeric]:
+    def split(self, per_edge: SameArray) -> Sequence[SameArray]:
         """The part of a per-edge array that belongs to each of its classes."""
 
     @abc.abstractmethod
-    def join(self, parts: Sequence[Numeric]) -> Numeric:
+    def join(self, parts: Sequence[SameArray]) -> SameArray:
         """The inverse of `split`, for parts that may have leading batch axes."""
 
     @abc.abstractmethod
-    def colours(self, shape: Shape) -> tuple[Numeric, int]:
-        """A colour for each site, such that no neighbours share one, and the number of colours."""
+    def colours(self, shape: Shape) -> tuple[Integer[AnyArray, "*sites"], int]:
+        """A colour for each site that no neighbour shares, and how many there are."""
 
-    def colouring(self, shape: Shape | None = None) -> Host:
-        """The colours as a NumPy array."""
-        return np.asarray(self.colours(shape or self.shape or ())[0])
-
-    @abc.abstractmethod
-    def check_shape(self, shape: Shape) -> None:
-        """Raise unless a field on this graph can have the shape."""
+    def colouring(self, shape: Shape | None = None) -> Integer[Host, "*sites"]:
+        """The colour of each site, as a NumPy array."""
+        colours, _ = self.colours(shape or self.shape or ())
+        return np.asarray(colours)

@@ -1,26 +1,31 @@
 """Arbitrary sparse graphs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Integer
 
 from mixedstate import limits
-from mixedstate.arrays import Host, Numeric, Shape, namespace
+from mixedstate.arrays import AnyArray, Data, Host, SameArray, Shape, namespace
 from mixedstate.errors import DataError, ModelError
-from mixedstate.graphs.base import AbstractGraph, Edges, Offset
+from mixedstate.graphs.base import AbstractGraph, Edges, Offset, SparseArray
 from mixedstate.graphs.schedule import Schedule
+
+_ASYMMETRY = 1e-9
+"""The relative difference between mirrored entries that is put down to rounding."""
 
 
 class Graph(AbstractGraph):
     """Sites 0 to n − 1 joined by any edges. Isolated sites are allowed.
 
     Args:
-        adjacency: A symmetric SciPy sparse or NumPy matrix, a NetworkX graph, or libpysal weights.
-            Non-zero entries are edges; to use their values, pass `edge_values(matrix)` as a term's
-            weight. Sites follow the object's own order of nodes.
+        adjacency: A symmetric SciPy sparse or NumPy matrix, a NetworkX graph, or
+            libpysal weights. Non-zero entries are edges; to use their values, pass
+            `edge_values(matrix)` as a term's weight. Sites follow the object's own
+            order of nodes.
 
     Example:
         >>> import mixedstate as ms
@@ -28,83 +33,89 @@ class Graph(AbstractGraph):
         [[0, 1], [1, 2]]
     """
 
-    heads: Numeric
-    tails: Numeric
+    heads: Integer[AnyArray, " edges"]
+    tails: Integer[AnyArray, " edges"]
     schedule: Schedule
     n_sites: int = eqx.field(static=True)
 
+    ndim = 1
+    classes = ("",)
+    mask = None
+
     def __init__(self, adjacency: Any) -> None:
+        matrix = None
         if isinstance(adjacency, _EdgeList):
-            self.heads, self.tails, self.n_sites = (
-                adjacency.heads,
-                adjacency.tails,
-                adjacency.n_sites,
-            )
-            self.schedule = Schedule.of(self.heads, self.tails, self.n_sites)
-            return
-        matrix = _as_matrix(adjacency)
-        self.n_sites = matrix.shape[0]
-        rows = np.repeat(
-            np.arange(self.n_sites, dtype=np.int32), np.diff(matrix.indptr)
-        )
-        columns = matrix.indices.astype(np.int32, copy=False)
-        _refuse_loops(rows, columns)
-        upper = np.flatnonzero(rows < columns)
-        self.heads, self.tails = rows[upper], columns[upper]
-        self.schedule = Schedule.of(self.heads, self.tails, self.n_sites)
-        # The schedule holds the upper triangle mirrored, which equals a matrix that is symmetric.
-        same = np.array_equal(self.schedule.starts, matrix.indptr) and np.array_equal(
-            self.schedule.others, columns
-        )
-        if not same or (matrix.nnz and matrix.data.min() != matrix.data.max()):
-            _refuse_asymmetry(matrix)
+            edges = adjacency
+        else:
+            matrix = _as_matrix(adjacency)
+            edges = _upper_triangle(matrix)
+        self.heads = edges.heads
+        self.tails = edges.tails
+        self.n_sites = edges.n_sites
+        self.schedule = Schedule.of(edges.heads, edges.tails, edges.n_sites)
+        if matrix is not None:
+            _check_symmetry(matrix, self.schedule)
 
     @classmethod
-    def from_edges(cls, pairs: Numeric, n_sites: int | None = None) -> "Graph":
-        """From rows (i, j), whose order and direction are kept. Of repeats either way, the first is kept."""
-        pairs = np.asarray(pairs) if np.size(pairs) else np.zeros((0, 2), int)
-        if pairs.ndim != 2 or pairs.shape[1] != 2 or (pairs != np.floor(pairs)).any():
+    def from_edges(cls, pairs: Data, n_sites: int | None = None) -> "Graph":
+        """A graph from rows (i, j), whose order and direction are kept.
+
+        Of an edge that is repeated in either direction, the first is kept.
+        """
+        rows = np.asarray(pairs)
+        if rows.size == 0:
+            rows = np.zeros((0, 2), int)
+        if rows.ndim != 2 or rows.shape[1] != 2 or (rows != np.floor(rows)).any():
             raise ModelError(
-                f"an edge list is whole numbers in shape (edges, 2), not {pairs.dtype} {pairs.shape}"
+                "an edge list is whole numbers in shape (edges, 2), "
+                f"not {rows.dtype} {rows.shape}"
             )
-        n = int(pairs.max(initial=-1)) + 1 if n_sites is None else n_sites
-        _check_size(n, len(pairs))
-        if (outside := ((pairs < 0) | (pairs >= n)).any(1)).any():
-            row = int(np.argmax(outside))
+        if n_sites is None:
+            n_sites = int(rows.max(initial=-1)) + 1
+        _check_size(n_sites, len(rows))
+        outside = ((rows < 0) | (rows >= n_sites)).any(1)
+        if outside.any():
+            edge = int(np.argmax(outside))
             raise ModelError(
-                f"edge {row} joins sites {pairs[row].tolist()}, but the sites are 0 to {n - 1}"
+                f"edge {edge} joins sites {rows[edge].tolist()}, "
+                f"but the sites are 0 to {n_sites - 1}"
             )
-        heads, tails = pairs.T.astype(np.int32, order="C")
-        _refuse_loops(heads, tails)
-        codes = np.minimum(heads, tails).astype(np.int64) * n + np.maximum(heads, tails)
-        if (np.diff(np.sort(codes)) == 0).any():
-            first = np.sort(np.unique(codes, return_index=True)[1])
-            heads, tails = heads[first], tails[first]
-        return cls(_EdgeList(heads, tails, n))
+        heads, tails = rows.T.astype(np.int32, order="C")
+        _check_no_loops(heads, tails)
+        return cls(_without_repeats(_EdgeList(heads, tails, n_sites)))
 
     @classmethod
-    def from_coordinates(cls, coordinates: Numeric, neighbours: int = 8) -> "Graph":
-        """Join each point, a row of `coordinates`, to its nearest others in Euclidean distance."""
+    def from_coordinates(cls, coordinates: Data, neighbours: int = 8) -> "Graph":
+        """Join each point, a row of `coordinates`, to its nearest other points.
+
+        The distance is Euclidean.
+        """
         from scipy.spatial import KDTree
 
         points = np.asarray(coordinates, float)
         if points.ndim != 2 or neighbours < 1:
             raise ModelError(
-                f"need coordinates of shape (sites, axes), not {points.shape}, and neighbours ≥ 1"
+                f"need coordinates of shape (sites, axes), not {points.shape}, "
+                "and neighbours ≥ 1"
             )
-        if not (finite := np.isfinite(points).all(1)).all():
+        finite = np.isfinite(points).all(1)
+        if not finite.all():
             raise ModelError(
                 f"the coordinates of site {np.argmin(finite)} are not finite"
             )
-        n, k = len(points), min(neighbours, len(points) - 1)
-        _check_size(n, n * k)
-        nearest = KDTree(points).query(points, np.arange(1, k + 2), workers=-1)[1]
-        own = np.broadcast_to(np.arange(n)[:, None], nearest.shape)
+        n_sites = len(points)
+        n_nearest = min(neighbours, n_sites - 1)
+        _check_size(n_sites, n_sites * n_nearest)
+
+        # Ask for one more, because a point also finds itself.
+        ranks = np.arange(1, n_nearest + 2)
+        _, nearest = KDTree(points).query(points, ranks, workers=-1)
+        own = np.broadcast_to(np.arange(n_sites)[:, None], nearest.shape)
         keep = nearest != own
-        keep[keep.all(1), -1] = (
-            False  # among coincident points, a site need not be its own nearest
-        )
-        return cls.from_edges(np.sort(np.column_stack([own[keep], nearest[keep]])), n)
+        # Among many coincident points it may not, and then its last one is spare.
+        keep[keep.all(1), -1] = False
+        pairs = np.sort(np.column_stack([own[keep], nearest[keep]]))
+        return cls.from_edges(pairs, n_sites)
 
     @classmethod
     def complete(cls, n_sites: int) -> "Graph":
@@ -113,23 +124,25 @@ class Graph(AbstractGraph):
         return cls.from_edges(np.column_stack(np.triu_indices(n_sites, 1)), n_sites)
 
     @property
-    def pairs(self) -> Host:
+    def pairs(self) -> Integer[Host, "edges 2"]:
         """The (head, tail) of each edge, in the order that per-edge arrays follow."""
         return np.column_stack([self.heads, self.tails])
 
-    def edge_values(self, matrix: Any) -> Host:
+    def edge_values(self, matrix: Any) -> Float[Host, " edges"]:
         """The entries of a dense or sparse matrix on this graph's edges."""
-        return np.asarray(
-            _as_matrix(matrix)[np.asarray(self.heads), np.asarray(self.tails)], float
-        )
-
-    ndim = 1
-    classes = ("",)
-    mask = None
+        entries = _as_matrix(matrix)[np.asarray(self.heads), np.asarray(self.tails)]
+        return np.asarray(entries, float)
 
     @property
     def shape(self) -> Shape:
         return (self.n_sites,)
+
+    def check_shape(self, shape: Shape) -> None:
+        if shape != self.shape:
+            raise DataError(
+                f"the graph has {self.n_sites} sites, "
+                f"so a field cannot have shape {shape}"
+            )
 
     def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:
         if offsets is not None:
@@ -138,109 +151,144 @@ class Graph(AbstractGraph):
             )
         return (0,)
 
-    def ends(self, k: int, values: Numeric) -> tuple[Numeric, Numeric]:
-        values = namespace(values, self.heads).asarray(values)
-        return values[..., self.heads], values[..., self.tails]
+    def ends(self, k: int, values: SameArray) -> tuple[SameArray, SameArray]:
+        # Traced edges cannot index a NumPy array.
+        indexable = namespace(values, self.heads).asarray(values)
+        return indexable[..., self.heads], indexable[..., self.tails]
 
-    def collect(self, k: int, to_heads: Numeric, to_tails: Numeric) -> Numeric:
-        total = jnp.zeros((*to_heads.shape[:-1], self.n_sites), to_heads.dtype)
-        return total.at[..., self.heads].add(to_heads).at[..., self.tails].add(to_tails)
+    def collect(self, k: int, to_heads: AnyArray, to_tails: AnyArray) -> AnyArray:
+        batch = to_heads.shape[:-1]
+        total = jnp.zeros((*batch, self.n_sites), to_heads.dtype)
+        total = total.at[..., self.heads].add(to_heads)
+        return total.at[..., self.tails].add(to_tails)
 
     def edges(self, k: int, shape: Shape) -> Edges:
-        return Edges(
-            np.asarray(self.heads), np.asarray(self.tails), np.arange(len(self.heads))
-        )
+        slots = np.arange(len(self.heads))
+        return Edges(np.asarray(self.heads), np.asarray(self.tails), slots)
 
     def edge_shape(self, n_classes: int, shape: Shape) -> Shape:
         return (len(self.heads),)
 
-    def split(self, per_edge: Numeric) -> Sequence[Numeric]:
+    def split(self, per_edge: SameArray) -> Sequence[SameArray]:
         return [per_edge]
 
-    def join(self, parts: Sequence[Numeric]) -> Numeric:
+    def join(self, parts: Sequence[SameArray]) -> SameArray:
         return parts[0]
 
-    def colours(self, shape: Shape) -> tuple[Numeric, int]:
+    def colours(self, shape: Shape) -> tuple[Integer[AnyArray, "*sites"], int]:
         return self.schedule.colours, self.schedule.n_colours
-
-    def check_shape(self, shape: Shape) -> None:
-        if shape != self.shape:
-            raise DataError(
-                f"the graph has {self.n_sites} sites, so a field cannot have shape {shape}"
-            )
 
     def __repr__(self) -> str:
         return f"Graph({self.n_sites:,} sites, {len(self.heads):,} edges)"
 
 
-class _EdgeList(eqx.Module):
-    """Edges that are already checked."""
+class _EdgeList(NamedTuple):
+    """Edges whose sites are known to be valid."""
 
-    heads: Host
-    tails: Host
+    heads: Integer[Host, " edges"]
+    tails: Integer[Host, " edges"]
     n_sites: int
 
 
-def _check_size(sites: int, edges: int) -> None:
-    if sites < 1:
-        raise ModelError("a graph needs at least one site")
-    limits.require(sites, limits.SITES, "sites")
-    limits.require(edges, limits.GRAPH_EDGES, "edges")
+def _without_repeats(edges: _EdgeList) -> _EdgeList:
+    """The first of each set of edges that join the same two sites."""
+    lower = np.minimum(edges.heads, edges.tails).astype(np.int64)
+    codes = lower * edges.n_sites + np.maximum(edges.heads, edges.tails)
+    # A plain sort finds that there are no repeats much faster than `unique` does.
+    if np.diff(np.sort(codes)).all():
+        return edges
+    _, firsts = np.unique(codes, return_index=True)
+    firsts.sort()
+    return _EdgeList(edges.heads[firsts], edges.tails[firsts], edges.n_sites)
 
 
-def _as_matrix(adjacency: Any) -> Any:
+def _upper_triangle(matrix: SparseArray) -> _EdgeList:
+    """The entries above the diagonal, as edges from their row to their column."""
+    n_sites = matrix.shape[0]
+    rows = np.repeat(np.arange(n_sites, dtype=np.int32), np.diff(matrix.indptr))
+    columns = matrix.indices.astype(np.int32, copy=False)
+    _check_no_loops(rows, columns)
+    upper = np.flatnonzero(rows < columns)
+    return _EdgeList(rows[upper], columns[upper], n_sites)
+
+
+def _as_matrix(adjacency: Any) -> SparseArray:
     """A square CSR array with sorted, non-zero entries."""
     from scipy import sparse
 
-    library = type(adjacency).__module__.partition(".")[0]
+    library, _, _ = type(adjacency).__module__.partition(".")
     if library == "networkx":
         import networkx
 
         adjacency = networkx.to_scipy_sparse_array(adjacency)
-    elif (
-        library == "libpysal"
-    ):  # its weights are often row-standardised, so only their pattern is symmetric
+    elif library == "libpysal":
+        # Its weights are often row-standardised, so only their pattern is symmetric.
         adjacency = adjacency.sparse != 0
-    if not sparse.issparse(adjacency):
+
+    if sparse.issparse(adjacency):
+        n_stored_edges = adjacency.size // 2
+    else:
         adjacency = np.asarray(adjacency, float)
-    if len(adjacency.shape) != 2 or adjacency.shape[0] != adjacency.shape[1]:
+        n_stored_edges = 0
+    shape = adjacency.shape
+    if len(shape) != 2 or shape[0] != shape[1]:
         raise ModelError(
-            f"an adjacency matrix is square, not {adjacency.shape}; for a list of pairs use Graph.from_edges"
+            f"an adjacency matrix is square, not {shape}; "
+            "for a list of pairs use Graph.from_edges"
         )
-    _check_size(
-        adjacency.shape[0], adjacency.size // 2 if sparse.issparse(adjacency) else 0
-    )
+    _check_size(shape[0], n_stored_edges)
+
     matrix = sparse.csr_array(adjacency)
-    if not np.isfinite(matrix.data).all():
-        site = (
-            np.searchsorted(matrix.indptr, np.argmin(np.isfinite(matrix.data)), "right")
-            - 1
-        )
+    finite = np.isfinite(matrix.data)
+    if not finite.all():
+        site = np.searchsorted(matrix.indptr, np.argmin(finite), "right") - 1
         raise ModelError(
             f"the adjacency has an entry that is not finite in the row of site {site}"
         )
-    if not (matrix.has_canonical_format and matrix.data.all()):
+    if not matrix.has_canonical_format or not matrix.data.all():
+        # The copy leaves the caller's matrix as it is.
         matrix = matrix.copy()
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
     return matrix
 
 
-def _refuse_loops(heads: Host, tails: Host) -> None:
-    if (loops := heads == tails).any():
+def _check_size(n_sites: int, n_edges: int) -> None:
+    if n_sites < 1:
+        raise ModelError("a graph needs at least one site")
+    limits.require(n_sites, limits.SITES, "sites")
+    limits.require(n_edges, limits.GRAPH_EDGES, "edges")
+
+
+def _check_no_loops(
+    heads: Integer[Host, " edges"], tails: Integer[Host, " edges"]
+) -> None:
+    loops = heads == tails
+    if loops.any():
         raise ModelError(
-            f"site {heads[np.argmax(loops)]} is its own neighbour; self-loops are not allowed"
+            f"site {heads[np.argmax(loops)]} is its own neighbour; "
+            "self-loops are not allowed"
         )
 
 
-def _refuse_asymmetry(matrix: Any) -> None:
+def _check_symmetry(matrix: SparseArray, schedule: Schedule) -> None:
+    """Raise unless the matrix is symmetric, given the schedule of its upper half."""
+    # The schedule holds the upper half mirrored. If that is the matrix's own pattern
+    # and all entries are equal, there is no need for a costly transpose.
+    same_rows = np.array_equal(schedule.starts, matrix.indptr)
+    same_columns = np.array_equal(schedule.others, matrix.indices)
+    constant = matrix.nnz == 0 or matrix.data.min() == matrix.data.max()
+    if same_rows and same_columns and constant:
+        return
+
     matrix = matrix.astype(float)
-    rows, columns = (abs(matrix - matrix.T) > 1e-9 * abs(matrix)).nonzero()
+    differs = abs(matrix - matrix.T) > _ASYMMETRY * abs(matrix)
+    rows, columns = differs.nonzero()
     if len(rows):
-        i, j = min(
-            zip(np.minimum(rows, columns).tolist(), np.maximum(rows, columns).tolist())
-        )
+        lower = np.minimum(rows, columns).tolist()
+        higher = np.maximum(rows, columns).tolist()
+        i, j = min(zip(lower, higher))
         raise ModelError(
-            f"the adjacency is not symmetric: site {i} has {matrix[i, j]:g} for site {j}, "
-            f"which has {matrix[j, i]:g} for it"
+            f"the adjacency is not symmetric: site {i} has {matrix[i, j]:g} for "
+            f"site {j}, which has {matrix[j, i]:g} for it"
         )

@@ -2,13 +2,23 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Integer
 
-from mixedstate.arrays import AnyArray, Data, Numeric, Shape, is_traced, namespace
+from mixedstate.arrays import (
+    AnyArray,
+    Data,
+    Host,
+    Numeric,
+    SameArray,
+    Shape,
+    is_traced,
+    namespace,
+)
 from mixedstate.errors import DataError, ModelError
 from mixedstate.graphs.base import AbstractGraph, Edges, Offset
 
@@ -17,11 +27,13 @@ class Lattice(AbstractGraph):
     """A grid in which site i neighbours i ± e for every offset e.
 
     Args:
-        offsets: One vector for each class of edges; its opposite is implied.
-        periodic: Whether edges wrap around. Otherwise those that leave the grid are dropped.
+        offsets: One vector for each class of edges. Its opposite is implied.
+        periodic: Whether edges wrap around. Otherwise those that leave the grid are
+            dropped.
         reflect: Whether a site near the border sees mirror images of the sites inside,
-            as image filters do. That defines conditionals but no joint law, so such a
-            model can be fitted and scored, and not sampled.
+            as with `np.pad(x, n, "reflect")`. That defines conditionals but no joint
+            law, so such a model can be fitted and scored, but not sampled. It takes no
+            mask, and no weight or value per edge.
         mask: True where a site exists. It fixes the shape of the field.
 
     Example:
@@ -33,11 +45,11 @@ class Lattice(AbstractGraph):
     offsets: tuple[Offset, ...] = eqx.field(static=True)
     periodic: bool = eqx.field(static=True)
     reflect: bool = eqx.field(static=True)
-    mask: AnyArray | None
+    mask: Bool[AnyArray, "*sites"] | None
 
     def __init__(
         self,
-        offsets: Sequence[Sequence[int] | int],
+        offsets: Iterable[Data],
         *,
         periodic: bool = False,
         reflect: bool = False,
@@ -46,50 +58,63 @@ class Lattice(AbstractGraph):
         self.offsets = tuple(as_offset(offset) for offset in offsets)
         self.periodic = bool(periodic)
         self.reflect = bool(reflect)
-        self.mask = mask if mask is None or is_traced(mask) else np.asarray(mask, bool)
+        if mask is None:
+            self.mask = None
+        elif is_traced(mask):
+            self.mask = jnp.asarray(mask, bool)
+        else:
+            self.mask = np.asarray(mask, bool)
 
     def __check_init__(self) -> None:
         if len({len(offset) for offset in self.offsets}) != 1:
             raise ModelError(
-                f"a lattice needs one or more offsets of equal length, not {self.offsets}"
+                "a lattice needs one or more offsets of equal length, "
+                f"not {self.offsets}"
             )
         if self.periodic and self.reflect:
             raise ModelError("a lattice either wraps around or reflects, not both")
-        if self.mask is not None:
-            self.require_joint("a mask")
         for k, offset in enumerate(self.offsets):
             if not any(offset):
                 raise ModelError(
                     f"offset {offset} would make each site its own neighbour"
                 )
-            if offset in self.offsets[:k] or opposite(offset) in self.offsets[:k]:
+            earlier = self.offsets[:k]
+            if offset in earlier or opposite(offset) in earlier:
                 raise ModelError(
-                    f"offset {offset} repeats an earlier one; each offset implies its opposite"
+                    f"offset {offset} repeats an earlier one; "
+                    "each offset implies its opposite"
                 )
-        if self.mask is not None and self.mask.ndim != self.ndim:
-            raise ModelError(
-                f"the mask has shape {self.mask.shape}, but the lattice has {self.ndim} axes"
-            )
+        if self.mask is not None:
+            self.require_joint("a mask")
+            if self.mask.ndim != self.ndim:
+                raise ModelError(
+                    f"the mask has shape {self.mask.shape}, "
+                    f"but the lattice has {self.ndim} axes"
+                )
 
     @classmethod
     def within(
         cls,
-        radius: float,
+        radius: float | int,
         *,
         ndim: int = 2,
         periodic: bool = False,
         reflect: bool = False,
         mask: Data | None = None,
     ) -> "Lattice":
-        """Join sites up to a Euclidean distance: in 2-D, 1 gives 4 neighbours, 1.5 gives 8, 2.9 gives 24."""
-        box = itertools.product(range(-int(radius), int(radius) + 1), repeat=ndim)
-        offsets = [e for e in box if e > opposite(e) and math.hypot(*e) <= radius]
-        return cls(
-            sorted(offsets, key=lambda e: math.hypot(*e)),
-            periodic=periodic,
-            reflect=reflect,
-            mask=mask,
-        )
+        """Join the sites that are within a Euclidean distance of each other.
+
+        In two dimensions a radius of 1 gives 4 neighbours, 1.5 gives 8, and 2.9 gives
+        24. The other arguments are those of the constructor.
+        """
+        steps = range(-int(radius), int(radius) + 1)
+        offsets = []
+        for offset in itertools.product(steps, repeat=ndim):
+            # Of an offset and its opposite, keep the one that points forwards.
+            if offset > opposite(offset) and math.hypot(*offset) <= radius:
+                offsets.append(offset)
+        offsets.sort(key=lambda offset: math.hypot(*offset))
+        return cls(offsets, periodic=periodic, reflect=reflect, mask=mask)
 
     @property
     def ndim(self) -> int:
@@ -101,12 +126,41 @@ class Lattice(AbstractGraph):
 
     @property
     def shape(self) -> Shape | None:
-        return None if self.mask is None else self.mask.shape
+        if self.mask is None:
+            return None
+        return self.mask.shape
 
     @property
     def reach(self) -> tuple[int, ...]:
         """How far an edge extends along each axis."""
         return tuple(max(map(abs, steps)) for steps in zip(*self.offsets))
+
+    def check_shape(self, shape: Shape) -> None:
+        if len(shape) != self.ndim or min(shape) < 1:
+            raise DataError(
+                f"the lattice has {self.ndim} non-empty axes, "
+                f"so a field cannot have shape {shape}"
+            )
+        if self.shape not in (None, shape):
+            raise DataError(
+                f"the field has shape {shape}, "
+                f"but the lattice's mask has shape {self.shape}"
+            )
+        if self.periodic:
+            # On a smaller torus, a site would meet one neighbour from both sides.
+            smallest = tuple(2 * reach + 1 for reach in self.reach)
+            if any(side < least for side, least in zip(shape, smallest)):
+                raise DataError(
+                    f"a periodic lattice needs sides of at least {smallest}, "
+                    f"not {shape}"
+                )
+        if self.reflect:
+            smallest = tuple(reach + 1 for reach in self.reach)
+            if any(side < least for side, least in zip(shape, smallest)):
+                raise ModelError(
+                    f"a reflecting lattice needs sides of at least {smallest}, "
+                    f"not {shape}; use model.on(Lattice(offsets))"
+                )
 
     def require_joint(self, purpose: str) -> None:
         if self.reflect:
@@ -121,119 +175,128 @@ class Lattice(AbstractGraph):
         return self
 
     def select(self, offsets: Sequence[Offset] | None) -> tuple[int, ...]:
-        for offset in offsets or ():
-            if offset not in self.offsets:
+        own = self.offsets
+        if offsets is None:
+            return tuple(range(len(own)))
+        for offset in offsets:
+            if offset not in own:
                 raise ModelError(
-                    f"offset {offset} is not among the lattice's {list(self.offsets)}"
+                    f"offset {offset} is not among the lattice's {list(own)}"
                 )
-        return tuple(
-            map(self.offsets.index, self.offsets if offsets is None else offsets)
-        )
+        return tuple(own.index(offset) for offset in offsets)
 
-    def shift(self, values: Numeric, offset: Offset, fill: float = 0) -> Numeric:
-        """The value at i + offset for every site i; `fill` beyond a free boundary."""
+    def shift(self, values: SameArray, offset: Offset, fill: Numeric = 0) -> SameArray:
+        """The value at i + offset for every site i, or `fill` beyond a free border."""
         xp = namespace(values)
         if self.periodic:
-            return xp.roll(values, opposite(offset), tuple(range(-self.ndim, 0)))
-        batch = [(0, 0)] * (values.ndim - self.ndim)
-        widths = batch + [(max(-e, 0), max(e, 0)) for e in offset]
+            site_axes = tuple(range(-self.ndim, 0))
+            rolled: SameArray = xp.roll(values, opposite(offset), site_axes)
+            return rolled
+
+        # Pad the side that the offset points to, and cut as much off the other.
+        n_batch_axes = values.ndim - self.ndim
+        widths = [(0, 0)] * n_batch_axes
+        window = [slice(None)] * n_batch_axes
+        for step, side in zip(offset, values.shape[-self.ndim :]):
+            before = max(-step, 0)
+            after = max(step, 0)
+            widths.append((before, after))
+            window.append(slice(after, after + side))
+        padded: SameArray
         if self.reflect:
             padded = xp.pad(values, widths, "reflect")
         else:
             padded = xp.pad(values, widths, constant_values=fill)
-        sides = values.shape[-self.ndim :]
-        return padded[
-            (..., *(slice(max(e, 0), max(e, 0) + n) for e, n in zip(offset, sides)))
-        ]
+        return padded[tuple(window)]
 
-    def ends(self, k: int, values: Numeric) -> tuple[Numeric, Numeric]:
+    def ends(self, k: int, values: SameArray) -> tuple[SameArray, SameArray]:
+        # An edge is held at its head's position.
         return values, self.shift(values, self.offsets[k])
 
-    def collect(self, k: int, to_heads: Numeric, to_tails: Numeric) -> Numeric:
+    def collect(self, k: int, to_heads: AnyArray, to_tails: AnyArray) -> AnyArray:
         return to_heads + self.shift(to_tails, opposite(self.offsets[k]))
 
     def edges(self, k: int, shape: Shape) -> Edges:
         self.require_joint("a list of edges")
-        numbers = np.arange(1, math.prod(shape) + 1).reshape(shape)
+        # Count sites from 1, so that 0 marks one that is absent or beyond the border.
+        numbers: Host = np.arange(1, math.prod(shape) + 1).reshape(shape)
         if self.mask is not None:
             numbers = numbers * np.asarray(self.mask)
-        heads, tails = (end.ravel() for end in self.ends(k, numbers))
-        slots = np.flatnonzero((heads > 0) & (tails > 0))
-        return Edges(slots, tails[slots] - 1, slots)
+        at_heads, at_tails = self.ends(k, numbers)
+        heads = np.flatnonzero((at_heads > 0) & (at_tails > 0))
+        tails = at_tails.ravel()[heads] - 1
+        return Edges(heads, tails, slots=heads)
 
     def edge_shape(self, n_classes: int, shape: Shape) -> Shape:
         return (n_classes, *shape)
 
-    def split(self, per_edge: Numeric) -> Sequence[Numeric]:
+    def split(self, per_edge: SameArray) -> Sequence[SameArray]:
         return list(per_edge)
 
-    def join(self, parts: Sequence[Numeric]) -> Numeric:
-        return namespace(parts).stack(parts, axis=-1 - self.ndim)
+    def join(self, parts: Sequence[SameArray]) -> SameArray:
+        stacked: SameArray = namespace(parts).stack(parts, axis=-1 - self.ndim)
+        return stacked
 
     def period(self, shape: Shape) -> tuple[int, ...]:
-        """The smallest cell that colours the lattice when repeated, apart from a torus's seams."""
+        """The smallest cell that colours the lattice when it is repeated.
 
-        def proper(cell: tuple[int, ...]) -> bool:
-            closes = not self.periodic or all(
-                n % p == 0 or p > r for n, p, r in zip(shape, cell, self.reach)
-            )
-            return closes and all(
-                any(map(operator.mod, offset, cell)) for offset in self.offsets
-            )
+        On a torus whose side it does not divide, it colours all but the last rows.
+        """
+        reaches = self.reach
 
-        cells = itertools.product(*(range(1, r + 2) for r in self.reach))
-        return next(filter(proper, sorted(cells, key=math.prod)))
+        def separates(cell: tuple[int, ...], offset: Offset) -> bool:
+            return any(step % length for step, length in zip(offset, cell))
+
+        def is_proper(cell: tuple[int, ...]) -> bool:
+            if self.periodic:
+                for side, length, reach in zip(shape, cell, reaches):
+                    # A cell shorter than an edge could clash across the seam.
+                    if side % length and length <= reach:
+                        return False
+            return all(separates(cell, offset) for offset in self.offsets)
+
+        # The largest candidate is longer than any edge, so it is always proper.
+        cells = itertools.product(*(range(1, reach + 2) for reach in reaches))
+        return next(filter(is_proper, sorted(cells, key=math.prod)))
 
     def colour_blocks(self, shape: Shape) -> list[tuple[range, ...]]:
         """The sites of each colour, as a range along every axis.
 
-        Where the period does not divide a side of a torus, the leftover rows get colours of their own.
+        Where the period does not divide a side of a torus, each leftover row gets
+        colours of its own.
         """
         self.require_joint("a colouring")
-        axes = []
-        for n, p in zip(shape, self.period(shape)):
-            seam = n - n % p if self.periodic else n
-            runs = [range(r, seam, p) for r in range(p)] + [
-                range(i, i + 1, p) for i in range(seam, n)
-            ]
-            axes.append([run for run in runs if run])
-        return list(itertools.product(*axes))
+        runs_by_axis = []
+        for side, period in zip(shape, self.period(shape)):
+            seam = side
+            if self.periodic:
+                seam -= side % period
+            regular = [range(start, seam, period) for start in range(period)]
+            leftover = [range(row, row + 1, period) for row in range(seam, side)]
+            runs_by_axis.append([run for run in regular + leftover if run])
+        return list(itertools.product(*runs_by_axis))
 
-    def colours(self, shape: Shape) -> tuple[Numeric, int]:
+    def colours(self, shape: Shape) -> tuple[Integer[AnyArray, "*sites"], int]:
         self.check_shape(shape)
-        colours, blocks = np.zeros(shape, np.int16), self.colour_blocks(shape)
+        blocks = self.colour_blocks(shape)
+        colours = np.zeros(shape, np.int16)
         for colour, block in enumerate(blocks):
             colours[as_slices(block)] = colour
         return colours, len(blocks)
 
-    def check_shape(self, shape: Shape) -> None:
-        if len(shape) != self.ndim or min(shape) < 1:
-            raise DataError(
-                f"the lattice has {self.ndim} non-empty axes, so a field cannot have shape {shape}"
-            )
-        if self.shape not in (None, shape):
-            raise DataError(
-                f"the field has shape {shape}, but the lattice's mask has shape {self.shape}"
-            )
-        if self.reflect and any(map(operator.le, shape, self.reach)):
-            raise ModelError(
-                f"a reflecting lattice needs sides longer than {self.reach}, "
-                f"not {shape}; use model.on(Lattice(offsets))"
-            )
-        smallest = tuple(2 * r + 1 for r in self.reach)
-        if self.periodic and any(map(operator.lt, shape, smallest)):
-            raise DataError(
-                f"a periodic lattice needs sides of at least {smallest}, not {shape}"
-            )
-
     def __repr__(self) -> str:
-        kind = (
-            "periodic" if self.periodic else "reflecting" if self.reflect else "free"
-        ) + ("" if self.mask is None else ", masked")
+        if self.periodic:
+            kind = "periodic"
+        elif self.reflect:
+            kind = "reflecting"
+        else:
+            kind = "free"
+        if self.mask is not None:
+            kind += ", masked"
         return f"Lattice({self.ndim}-D, {2 * len(self.offsets)} neighbours, {kind})"
 
 
-def as_offset(offset: Sequence[int] | int) -> Offset:
+def as_offset(offset: Data) -> Offset:
     """An offset as a tuple of Python integers."""
     steps = np.atleast_1d(offset)
     if steps.ndim != 1 or steps.dtype.kind not in "iu":
@@ -243,7 +306,7 @@ def as_offset(offset: Sequence[int] | int) -> Offset:
 
 def opposite(offset: Offset) -> Offset:
     """The offset that points the other way."""
-    return tuple(-e for e in offset)
+    return tuple(-step for step in offset)
 
 
 def as_slices(block: Sequence[range]) -> tuple[slice, ...]:
