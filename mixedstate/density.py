@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mixedstate.arrays import Numeric, add_batch_axes, cast
+from mixedstate.arrays import add_batch_axes, cast
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
@@ -55,22 +56,27 @@ def conditionals(
     statistics = family.site_statistics(field.values)
     theta = cast(natural, dtype).conditional(graph, statistics)
 
-    # For each component of θ, count the missing neighbours that it is coupled to.
-    missing = field.missing.astype(dtype)
-    n_missing: dict[int, Numeric] = {}
-    for k, matrix in enumerate(natural.beta):
-        at_heads, at_tails = graph.ends(k, missing)
-        count = graph.collect(k, at_tails, at_heads)
-        for u in set().union(*matrix):
-            n_missing[u] = n_missing.get(u, 0) + count
-
+    unknown = _coupled_to_missing(field.missing, natural, graph)
     components = []
     for u in range(len(statistics)):
         component = jnp.asarray(theta.get(u, 0.0), dtype)
-        if u in n_missing:
-            component = jnp.where(n_missing[u] > 0, jnp.nan, component)
-        components.append(jnp.broadcast_to(component, missing.shape))
+        if u in unknown:
+            component = jnp.where(unknown[u], jnp.nan, component)
+        components.append(jnp.broadcast_to(component, field.missing.shape))
     return tuple(components)
+
+
+def _coupled_to_missing(
+    missing: Bool[Array, "*sites"], natural: NaturalParameters, graph: AbstractGraph
+) -> dict[int, Bool[Array, "*sites"]]:
+    """For each component of θ that β touches, where it depends on a missing site."""
+    coupled: dict[int, Array] = {}
+    for k, matrix in enumerate(natural.beta):
+        at_heads, at_tails = graph.ends(k, missing.astype(jnp.int32))
+        beside_missing = jnp.asarray(graph.collect(k, at_tails, at_heads)) > 0
+        for u in set().union(*matrix):
+            coupled[u] = coupled.get(u, False) | beside_missing
+    return coupled
 
 
 def conditional_log_prob(
@@ -84,12 +90,14 @@ def conditional_log_prob(
     unused = unknown
     if graph.mask is not None:
         unused = unknown | ~add_batch_axes(graph.mask, unknown)
-    # Sites whose result is replaced below get a valid θ that has no gradient.
-    harmless = tuple(
-        jnp.where(unused, float(name in family.positive), component)
-        for name, component in zip(family.names, theta)
-    )
-    log_prob = family.log_prob(field.values, harmless)
+    harmless = []
+    for name, component in zip(family.names, theta):
+        valid = float(name in family.positive)
+        known = jnp.where(jnp.isnan(component), valid, component)
+        # θ may still be invalid at a site that lacks some of its neighbours. Cutting
+        # its gradient there, and not its value, lets a constant stay a constant.
+        harmless.append(jnp.where(unused, lax.stop_gradient(known), known))
+    log_prob = family.log_prob(field.values, tuple(harmless))
     return _zero_if_absent(jnp.where(unknown, jnp.nan, log_prob), graph)
 
 
@@ -122,13 +130,14 @@ def edge_potentials(
 ) -> Float[Array, "*edges"]:
     """Vᵢⱼ = −S(xᵢ)ᵀ βᵢⱼ S(xⱼ), which is NaN if either end is missing."""
     statistics = family.site_statistics(field.values)
+    ends = graph.ends
     by_class = []
     for k, matrix in enumerate(cast(natural.beta, field.values.dtype)):
-        heads, tails = zip(*(graph.ends(k, s) for s in statistics))
+        heads, tails = zip(*(ends(k, s) for s in statistics))
         interaction = jnp.zeros_like(heads[0])
         for u, from_tail in apply(matrix, tails).items():
             interaction += heads[u] * from_tail
-        unknown = jnp.logical_or(*graph.ends(k, field.missing))
+        unknown = jnp.logical_or(*ends(k, field.missing))
         by_class.append(jnp.where(unknown, jnp.nan, -interaction))
     return jnp.asarray(graph.join(by_class))
 

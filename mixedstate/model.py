@@ -18,7 +18,13 @@ from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.table import Column, Table, Tabular, describe
-from mixedstate.terms import EdgeTerm, NaturalParameters, Term
+from mixedstate.terms import (
+    EdgeTerm,
+    NaturalParameters,
+    Term,
+    with_unchecked_values,
+    with_values,
+)
 from mixedstate.validation import check_term_shapes, check_terms, term_shape
 from mixedstate.verdict import Integrability, check_integrability
 
@@ -123,40 +129,35 @@ class AutoModel(Tabular, eqx.Module):
         self, params: Mapping[str, Data | None] | None = None, /, **more: Data | None
     ) -> "AutoModel":
         """A copy with new values for the named terms."""
-        return self._replace_terms({**(params or {}), **more})
+        values = {**(params or {}), **more}
+        _check_names(values, self.terms)
+        terms = with_values(self.terms, values)
+        return AutoModel(self.family, self.graph, terms, name=self.name)
 
     def fix(
         self, params: Mapping[str, Data | None] | None = None, /, **more: Data | None
     ) -> "AutoModel":
         """A copy in which the named terms have these values, which fits leave alone."""
-        return self._replace_terms({**(params or {}), **more}, fixed=True)
-
-    def _replace_terms(
-        self, params: Mapping[str, Data | None], **flags: bool
-    ) -> "AutoModel":
-        terms = {term.name: term for term in self.terms}
-        unknown = params.keys() - terms.keys()
-        if unknown:
-            raise ModelError(
-                f"the model has no parameter {min(unknown)!r}; it has {list(terms)}"
-            )
-        for name, term in terms.items():
-            if name in params:
-                terms[name] = term.replace(value=params[name], **flags)
-        return AutoModel(self.family, self.graph, terms.values(), name=self.name)
+        values = {**(params or {}), **more}
+        _check_names(values, self.terms)
+        terms = list(self.terms)
+        for position, term in enumerate(terms):
+            if term.name in values:
+                terms[position] = term.replace(value=values[term.name], fixed=True)
+        return AutoModel(self.family, self.graph, terms, name=self.name)
 
     def with_unchecked(self, params: Mapping[str, Numeric | None]) -> "AutoModel":
         """`with_params` without its checks, for engines that keep values valid."""
 
-        def is_part(node: object) -> bool:
-            return isinstance(node, AbstractFamily | AbstractGraph | Term)
+        def updated(field: object) -> object:
+            if field is self.terms:
+                return with_unchecked_values(self.terms, params)
+            return field
 
-        def updated(part: AbstractFamily | AbstractGraph | Term) -> object:
-            if isinstance(part, Term) and part.name in params:
-                return part.with_unchecked(params[part.name])
-            return part
-
-        copy: AutoModel = jax.tree.map(updated, self, is_leaf=is_part)
+        # Mapping over the model's own fields rebuilds it without its constructor.
+        copy: AutoModel = jax.tree.map(
+            updated, self, is_leaf=lambda node: node is not self
+        )
         return copy
 
     def on(self, graph: AbstractGraph) -> "AutoModel":
@@ -192,7 +193,9 @@ class AutoModel(Tabular, eqx.Module):
             raise DataError(
                 "this model fits a lattice of any size, so it needs a shape"
             )
-        self.graph.check_shape(sites)
+        # Every fit passes here. Going through the class spares it the construction of
+        # a bound method, which in Equinox takes longer than all these checks.
+        type(self.graph).check_shape(self.graph, sites)
         limits.require(math.prod(sites), limits.SITES, "sites")
         if own is not None and own != sites:
             # This raises, and names the array that fixes another shape.
@@ -316,6 +319,13 @@ class AutoModel(Tabular, eqx.Module):
             "multiplies": [_formula(term) for term in self.terms],
         }
         return Table(columns, title=f"{self.name}: {family} on {self.graph}")
+
+
+def _check_names(values: Mapping[str, object], terms: Sequence[Term]) -> None:
+    names = [term.name for term in terms]
+    unknown = values.keys() - names
+    if unknown:
+        raise ModelError(f"the model has no parameter {min(unknown)!r}; it has {names}")
 
 
 def _formula(term: Term) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
@@ -42,28 +42,7 @@ class AbstractTerm(eqx.Module):
     fixed: eqx.AbstractVar[bool]
 
     def __check_init__(self) -> None:
-        lower, upper = self.bounds
-        value = self.value
-        weight = self.weight
-        if not lower <= upper:
-            raise ModelError(f"term {self.name!r} has empty bounds {self.bounds}")
-        if value is None and self.fixed:
-            raise ModelError(f"term {self.name!r} is fixed, so it needs a value")
-        if value is not None and self.shared and np.ndim(value) > 0:
-            raise ModelError(
-                f"term {self.name!r} is shared, so its value is one number, "
-                f"not shape {np.shape(value)}; "
-                "pass shared=False for a value per site or edge"
-            )
-        # Concrete values are NumPy arrays. Traced ones cannot be checked.
-        if isinstance(weight, np.ndarray):
-            _require(np.isfinite(weight), self.name, "weight", weight, "be finite")
-        if isinstance(value, np.ndarray):
-            # −∞ forbids a label. The model checks that its family has labels.
-            _require(value < math.inf, self.name, "value", value, "be finite")
-            inside = (value >= lower) & (value <= upper)
-            rule = f"lie in [{lower:g}, {upper:g}]"
-            _require(inside, self.name, "value", value, rule)
+        _check_term(self)
 
     def replace(self: AnyTerm, **changes: Any) -> AnyTerm:
         """A copy with some of the constructor's arguments changed."""
@@ -71,9 +50,7 @@ class AbstractTerm(eqx.Module):
 
     def with_unchecked(self: AnyTerm, value: Numeric | None) -> AnyTerm:
         """A copy with another value, rebuilt as a pytree so that no check runs."""
-        leaves, structure = jax.tree.flatten(self, is_leaf=lambda leaf: leaf is None)
-        # The value is the first leaf of every term.
-        copy: AnyTerm = jax.tree.unflatten(structure, [value, *leaves[1:]])
+        (copy,) = with_unchecked_values((self,), {self.name: value})
         return copy
 
     @property
@@ -194,6 +171,31 @@ class EdgeTerm(AbstractTerm):
 Term: TypeAlias = SiteTerm | EdgeTerm
 
 
+def with_unchecked_values(
+    terms: tuple[AnyTerm, ...], values: Mapping[str, Numeric | None]
+) -> tuple[AnyTerm, ...]:
+    """The terms with new values for those named, rebuilt as a pytree with no checks."""
+    leaves, structure = jax.tree.flatten(terms, is_leaf=lambda leaf: leaf is None)
+    for position, term in enumerate(terms):
+        if term.name in values:
+            # Every term has two leaves: its value, and then its weight.
+            leaves[2 * position] = values[term.name]
+    copies: tuple[AnyTerm, ...] = jax.tree.unflatten(structure, leaves)
+    return copies
+
+
+def with_values(
+    terms: tuple[Term, ...], values: Mapping[str, Data | None]
+) -> tuple[Term, ...]:
+    """The same with the constructor's checks, at a fraction of its cost."""
+    parameters = {name: as_parameter(value) for name, value in values.items()}
+    copies = with_unchecked_values(terms, parameters)
+    for term in copies:
+        if term.name in values:
+            _check_term(term)
+    return copies
+
+
 class NaturalParameters(eqx.Module):
     """α and β, with only the entries that some term touches.
 
@@ -213,14 +215,18 @@ class NaturalParameters(eqx.Module):
         """Add up the terms."""
         alpha: dict[int, Numeric] = {}
         beta: tuple[Matrix, ...] = tuple({} for _ in graph.classes)
+        # Looking up a method of an Equinox module is slow, so it is done once.
+        index = family.index
+        select = graph.select
         # Concrete values are float64 and traced ones may be float32. A sum of both
         # takes the wider type, and its user casts it to the precision of the field.
         with jax.numpy_dtype_promotion("standard"):
             for term in terms:
                 if isinstance(term, SiteTerm):
-                    _add_site_term(alpha, term, family)
+                    _add_site_term(alpha, term, index)
                 else:
-                    _add_edge_term(beta, term, family, graph)
+                    matrices = [beta[k] for k in select(term.offsets)]
+                    _add_edge_term(matrices, term, index, graph)
         return cls(alpha, beta)
 
     def conditional(
@@ -228,8 +234,10 @@ class NaturalParameters(eqx.Module):
     ) -> dict[int, Numeric]:
         """θᵢ = αᵢ + Σⱼ βᵢⱼ S(xⱼ) at every site, without its structural zeros."""
         theta = dict(self.alpha)
+        ends = graph.ends
+        collect = graph.collect
         for k, matrix in enumerate(self.beta):
-            heads, tails = zip(*(graph.ends(k, s) for s in statistics))
+            heads, tails = zip(*(ends(k, s) for s in statistics))
             to_heads: dict[int, Any] = apply(matrix, tails)
             to_tails: dict[int, Any] = apply(transposed(matrix), heads)
             if to_heads.keys() != to_tails.keys():
@@ -238,7 +246,7 @@ class NaturalParameters(eqx.Module):
                 to_heads = dict.fromkeys(to_tails, zeros) | to_heads
                 to_tails = dict.fromkeys(to_heads, zeros) | to_tails
             for u in sorted(to_heads):
-                accumulate(theta, u, graph.collect(k, to_heads[u], to_tails[u]))
+                accumulate(theta, u, collect(k, to_heads[u], to_tails[u]))
         return theta
 
 
@@ -269,25 +277,27 @@ def accumulate(totals: dict[Key, Numeric], key: Key, value: Numeric) -> None:
 
 
 def _add_site_term(
-    alpha: dict[int, Numeric], term: SiteTerm, family: AbstractFamily
+    alpha: dict[int, Numeric], term: SiteTerm, index: Callable[[str], int]
 ) -> None:
     strength = term.strength
     for u, coefficient in term.statistics:
-        accumulate(alpha, family.index(u), _scaled(strength, coefficient))
+        accumulate(alpha, index(u), _scaled(strength, coefficient))
 
 
 def _add_edge_term(
-    beta: Sequence[Matrix], term: EdgeTerm, family: AbstractFamily, graph: AbstractGraph
+    matrices: Sequence[Matrix],
+    term: EdgeTerm,
+    index: Callable[[str], int],
+    graph: AbstractGraph,
 ) -> None:
+    """Add a term to the β of each edge class that it covers."""
     strength = term.strength
-    classes = graph.select(term.offsets)
-    parts: Sequence[Numeric] = [strength] * len(classes)
+    parts: Sequence[Numeric] = [strength] * len(matrices)
     if isinstance(strength, AnyArray) and strength.ndim > 0:
         parts = graph.split(strength)
-    for k, part in zip(classes, parts):
+    for matrix, part in zip(matrices, parts):
         for (u, v), coefficient in term.statistics:
-            entry = (family.index(u), family.index(v))
-            accumulate(beta[k], entry, _scaled(part, coefficient))
+            accumulate(matrix, (index(u), index(v)), _scaled(part, coefficient))
 
 
 def _scaled(value: Numeric, coefficient: float) -> Numeric:
@@ -321,6 +331,31 @@ def _edge_combination(
             f"edge term {name!r} needs a pair of statistics, such as ('x', 'x')"
         )
     return tuple(((u, v), float(coefficient)) for (u, v), coefficient in items)
+
+
+def _check_term(term: AbstractTerm) -> None:
+    lower, upper = term.bounds
+    value = term.value
+    weight = term.weight
+    if not lower <= upper:
+        raise ModelError(f"term {term.name!r} has empty bounds {term.bounds}")
+    if value is None and term.fixed:
+        raise ModelError(f"term {term.name!r} is fixed, so it needs a value")
+    if value is not None and term.shared and np.ndim(value) > 0:
+        raise ModelError(
+            f"term {term.name!r} is shared, so its value is one number, "
+            f"not shape {np.shape(value)}; "
+            "pass shared=False for a value per site or edge"
+        )
+    # Concrete values are NumPy arrays. Traced ones cannot be checked.
+    if isinstance(weight, np.ndarray):
+        _require(np.isfinite(weight), term.name, "weight", weight, "be finite")
+    if isinstance(value, np.ndarray):
+        # −∞ forbids a label. The model checks that its family has labels.
+        _require(value < math.inf, term.name, "value", value, "be finite")
+        inside = (value >= lower) & (value <= upper)
+        rule = f"lie in [{lower:g}, {upper:g}]"
+        _require(inside, term.name, "value", value, rule)
 
 
 def _require(

@@ -19,22 +19,22 @@ def check_terms(
     names = [term.name for term in terms]
     if len(set(names)) < len(names):
         raise ModelError(f"two terms are named {max(names, key=names.count)!r}")
-    # Looking up an unknown statistic or offset raises.
-    index = family.index
+    # Looking up a method of an Equinox module is slow, so it is done sparingly.
+    known = family.names
+    select = graph.select
     for term in terms:
-        if isinstance(term, SiteTerm):
-            for u, _ in term.statistics:
-                index(u)
-            # A label is forbidden by α = −∞.
-            if not isinstance(family, AbstractFinite):
-                _check_finite(term)
-        else:
-            for (u, v), _ in term.statistics:
-                index(u)
-                index(v)
-            graph.select(term.offsets)
+        for statistic in _statistics_used(term):
+            if statistic not in known:
+                # This raises, and lists the names that the family has.
+                family.index(statistic)
+        if isinstance(term, EdgeTerm):
+            # This raises for an offset that the graph does not have.
+            select(term.offsets)
             _check_finite(term)
             _check_per_edge(term, graph)
+        elif not isinstance(family, AbstractFinite):
+            # Only a label can be forbidden, by α = −∞.
+            _check_finite(term)
 
 
 def check_term_shapes(
@@ -53,6 +53,15 @@ def term_shape(term: Term, graph: AbstractGraph, sites: Shape) -> Shape:
     if isinstance(term, SiteTerm):
         return sites
     return graph.edge_shape(len(graph.select(term.offsets)), sites)
+
+
+def _statistics_used(term: Term) -> list[str]:
+    if isinstance(term, SiteTerm):
+        return [u for u, _ in term.statistics]
+    used: list[str] = []
+    for pair, _ in term.statistics:
+        used += pair
+    return used
 
 
 def _check_finite(term: Term) -> None:

@@ -207,7 +207,8 @@ class Lattice(AbstractGraph):
             padded = xp.pad(values, widths, "reflect")
         else:
             padded = xp.pad(values, widths, constant_values=fill)
-        return padded[tuple(window)]
+        shifted: SameArray = padded[tuple(window)]
+        return shifted
 
     def ends(self, k: int, values: SameArray) -> tuple[SameArray, SameArray]:
         # An edge is held at its head's position.
