@@ -14,47 +14,63 @@ def write_video(
     times=None,
     options=None,
     muxer=None,
+    rotation=0,
     **settings,
 ):
-    """Grey uint8 frames, nearly losslessly unless `options` say otherwise. `times` count 25ths of a second."""
+    """Write grey uint8 frames at 25 a second, and return the path.
+
+    Args:
+        path: Where to write.
+        frames: The frames.
+        codec: The encoder's name.
+        pixels: The pixel format.
+        times: The time of each frame, in 25ths of a second.
+        options: The encoder's options. By default it is nearly lossless.
+        muxer: The container's options.
+        rotation: How many degrees a player is to turn the picture.
+        **settings: Attributes to set on the codec's context.
+    """
+    if times is None:
+        times = range(len(frames))
+    if options is None:
+        options = {"crf": "1"}
+    colour_range = settings.get("color_range", 1)
+
     with av.open(str(path), "w", options=muxer or {}) as container:
-        stream = container.add_stream(
-            codec, rate=25, options={"crf": "1"} if options is None else options
-        )
-        codec_context = stream.codec_context
-        codec_context.height, codec_context.width = frames[0].shape
-        codec_context.pix_fmt, codec_context.bit_rate = pixels, 4_000_000
-        if rotation := settings.pop("rotation", 0):
+        stream = container.add_stream(codec, rate=25, options=options)
+        context = stream.codec_context
+        context.height, context.width = frames[0].shape
+        context.pix_fmt = pixels
+        context.bit_rate = 4_000_000
+        if rotation:
             stream.set_display_rotation(rotation)
         for name, value in settings.items():
-            setattr(codec_context, name, value)
-        for t, picture in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(
-                np.repeat(picture[..., None], 3, -1), "rgb24"
-            )
-            frame = frame.reformat(
-                format=pixels, dst_color_range=settings.get("color_range", 1)
-            )
-            frame.pts, frame.time_base = (
-                t if times is None else times[t],
-                Fraction(1, 25),
-            )
+            setattr(context, name, value)
+
+        for time, picture in zip(times, frames, strict=True):
+            rgb = np.repeat(picture[..., None], 3, axis=-1)
+            frame = av.VideoFrame.from_ndarray(rgb, "rgb24")
+            frame = frame.reformat(format=pixels, dst_color_range=colour_range)
+            frame.pts = time
+            frame.time_base = Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return path
 
 
 def write_audio(path):
+    """Write a second of silence, with no video."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream("aac", rate=8000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(
-            np.zeros((1, 8192), np.float32), "fltp", "mono"
-        )
+        samples = np.zeros((1, 8192), np.float32)
+        frame = av.AudioFrame.from_ndarray(samples, "fltp", "mono")
         frame.sample_rate = 8000
         container.mux(stream.encode(frame) + stream.encode(None))
     return path
 
 
 def cut_short(path, share=0.6):
-    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    """Keep only the first part of a file, as an interrupted copy would."""
+    content = path.read_bytes()
+    path.write_bytes(content[: int(share * len(content))])
     return path

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import equinox as eqx
 import numpy as np
 import pytest
 import xarray
@@ -13,6 +14,8 @@ from mixedstate.models import motion_texture
 
 DATA = Path(__file__).parent / "data"
 FIELD = np.array([[0, 1.5, np.nan], [2.25, 0, 10]])
+MASKED_LATTICE = ms.Lattice([(0, 1)], mask=[[True, False]])
+TRANSFORMED = ms.Transformed(ms.TruncatedExponential(2), ms.Power(3))
 
 
 @pytest.mark.parametrize(
@@ -60,40 +63,37 @@ def test_doubtful_csv_is_refused(content, message, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv", ".tsv", ".nc", ".h5"])
 def test_fields_round_trip(suffix, tmp_path):
-    io.write_field(path := tmp_path / f"a{suffix}", FIELD)
+    path = tmp_path / f"a{suffix}"
+    io.write_field(path, FIELD)
     np.testing.assert_array_equal(io.read_field(path), FIELD)
 
 
 def test_csv_labels_are_kept_and_stay_text(tmp_path):
-    (tmp_path / "in.csv").write_text("day;=A;é\nMon;1,5;\n", encoding="utf-8")
-    io.write_field(tmp_path / "out.csv", [[1.5, 2.0]], like=tmp_path / "in.csv")
-    assert (tmp_path / "out.csv").read_text(
-        encoding="utf-8"
-    ) == "day;'=A;é\nMon;1,5;2,0\n"
+    source = tmp_path / "in.csv"
+    source.write_text("day;=A;é\nMon;1,5;\n", encoding="utf-8")
+    output = tmp_path / "out.csv"
+    io.write_field(output, [[1.5, 2.0]], like=source)
+    assert output.read_text(encoding="utf-8") == "day;'=A;é\nMon;1,5;2,0\n"
 
 
 def test_numeric_labels_are_kept_as_numbers(tmp_path):
-    (tmp_path / "in.csv").write_text(",-10.5,-10\n-33,1,\n")
-    np.testing.assert_array_equal(
-        io.read_field(tmp_path / "in.csv", header=True), [[1, np.nan]]
-    )
-    io.write_field(
-        tmp_path / "out.tsv", [[1.0, 2.0]], like=tmp_path / "in.csv", header=True
-    )
-    assert (tmp_path / "out.tsv").read_text() == "\t-10.5\t-10\n-33\t1.0\t2.0\n"
+    source = tmp_path / "in.csv"
+    source.write_text(",-10.5,-10\n-33,1,\n")
+    np.testing.assert_array_equal(io.read_field(source, header=True), [[1, np.nan]])
+    output = tmp_path / "out.tsv"
+    io.write_field(output, [[1.0, 2.0]], like=source, header=True)
+    assert output.read_text() == "\t-10.5\t-10\n-33\t1.0\t2.0\n"
 
 
 def test_netcdf_fill_values_are_missing(tmp_path):
-    data = xarray.Dataset(
-        dict.fromkeys(("rain", "snow"), (("y", "x"), FIELD)), {"x": [3, 4, 5]}
-    )
-    data.to_netcdf(
-        tmp_path / "a.nc",
-        encoding={"rain": {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}},
-    )
-    xarray.testing.assert_equal(io.read_field(tmp_path / "a.nc", "rain"), data.rain)
+    variable = (("y", "x"), FIELD)
+    data = xarray.Dataset({"rain": variable, "snow": variable}, {"x": [3, 4, 5]})
+    packing = {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}
+    path = tmp_path / "a.nc"
+    data.to_netcdf(path, encoding={"rain": packing})
+    xarray.testing.assert_equal(io.read_field(path, "rain"), data.rain)
     with pytest.raises(ms.DataError, match="name one with --variable"):
-        io.read_field(tmp_path / "a.nc")
+        io.read_field(path)
 
 
 def test_pickled_arrays_are_refused(tmp_path):
@@ -107,24 +107,16 @@ def test_pickled_arrays_are_refused(tmp_path):
     [
         published(PHI_A),
         models.Rainfall(ms.Graph.complete(3)),
-        models.Potts(
-            [[[0, -np.inf], [1, 2]]], graph=ms.Lattice([(0, 1)], mask=[[True, False]])
-        ),
-        ms.AutoModel(
-            ms.MixedState(
-                ms.Transformed(ms.TruncatedExponential(2), ms.Power(3)), (0, "dry")
-            ),
-            ms.Lattice([1]),
-        ),
+        models.Potts([[[0, -np.inf], [1, 2]]], graph=MASKED_LATTICE),
+        ms.AutoModel(ms.MixedState(TRANSFORMED, (0, "dry")), ms.Lattice([1])),
     ],
     ids=lambda model: model.name,
 )
 def test_models_round_trip_as_strict_json(model, tmp_path):
-    import equinox
-
-    io.save(path := tmp_path / "m.json", model, measurement={"window": 3})
+    path = tmp_path / "m.json"
+    io.save(path, model, measurement={"window": 3})
     json.loads(path.read_text(), parse_constant=pytest.fail)
-    assert equinox.tree_equal(io.load(path), model)
+    assert eqx.tree_equal(io.load(path), model)
     assert io.load_measurement(path) == {"window": 3}
 
 
@@ -162,26 +154,28 @@ def test_a_users_family_needs_like(tmp_path):
         pass
 
     model = ms.AutoModel(ms.MixedState(Mine()), ms.Lattice([1]))
-    io.save(
-        path := tmp_path / "m.json", model.with_params(dict.fromkeys(model.params, 0.5))
-    )
+    path = tmp_path / "m.json"
+    io.save(path, model.with_params(dict.fromkeys(model.params, 0.5)))
     assert set(io.load(path, like=model).params.values()) == {0.5}
-    for like, message in ((None, "like=model"), (published(PHI_A), "its family is")):
-        with pytest.raises(ms.DataError, match=message):
-            io.load(path, like=like)
+    with pytest.raises(ms.DataError, match="like=model"):
+        io.load(path)
+    with pytest.raises(ms.DataError, match="its family is"):
+        io.load(path, like=published(PHI_A))
 
 
-def test_version_1_files_open():
+def test_a_version_1_model_opens():
     model = io.load(DATA / "model-v1.json")
     assert tuple(vector(model.params)) == PHI_A
-    assert model.energy(np.eye(3)) == pytest.approx(
-        published(PHI_A, periodic=False).energy(np.eye(3))
-    )
-    for name in ("recognizer-v1.json", "recognizer-published-v1.json"):
-        recognizer = motion_texture.Recognizer.load(DATA / name)
-        assert recognizer.predict(
-            [motion_texture.render(kind, 3, seed=5) for kind in ("steam", "leaves")]
-        ).tolist() == ["steam", "leaves"]
+    expected = published(PHI_A, periodic=False).energy(np.eye(3))
+    assert model.energy(np.eye(3)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["recognizer-v1.json", "recognizer-published-v1.json"])
+def test_a_version_1_recognizer_opens(name):
+    recognizer = motion_texture.Recognizer.load(DATA / name)
+    kinds = ["steam", "leaves"]
+    clips = [motion_texture.render(kind, 3, seed=5) for kind in kinds]
+    assert recognizer.predict(clips).tolist() == kinds
 
 
 @pytest.mark.parametrize(
@@ -202,7 +196,8 @@ def test_damaged_models_are_named(damage, message, tmp_path):
 
 
 def test_writes_are_atomic_and_replace_only_on_request(tmp_path):
-    (path := tmp_path / "m.json").write_text("kept")
+    path = tmp_path / "m.json"
+    path.write_text("kept")
     with pytest.raises(ms.DataError, match="already exists"):
         io.save(path, published(PHI_A))
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 from media import cut_short, write_audio, write_video
-from PIL import Image
+from PIL import ExifTags, Image
 
 import mixedstate as ms
 from mixedstate import io
@@ -13,6 +13,7 @@ from mixedstate.io.selection import as_clips, labelled_clips
 from mixedstate.models import motion_texture
 
 CLIP = motion_texture.render("waves", 12, (64, 96))
+# The arguments of `write_video` for each way to store it.
 STORED = {
     "a.mp4": {},
     "a.mov": {"pixels": "yuv444p"},
@@ -29,79 +30,65 @@ def read(source, **options):
 
 
 def alike(frames, expected, least=0.995):
-    return (
-        frames.shape == expected.shape
-        and np.corrcoef(frames.ravel(), expected.ravel())[0, 1] > least
-    )
+    """Whether two clips have one shape, and a correlation above `least`."""
+    if frames.shape != expected.shape:
+        return False
+    return np.corrcoef(frames.ravel(), expected.ravel())[0, 1] > least
 
 
 @pytest.mark.parametrize("name", STORED)
 def test_the_same_footage_stored_another_way(name, tmp_path):
     path = write_video(tmp_path / name, CLIP, **STORED[name])
     assert alike(read(path), CLIP)
-    stored, plain = (motion_texture.fit_clip(source).params for source in (path, CLIP))
+    stored = motion_texture.fit_clip(path).params
+    plain = motion_texture.fit_clip(CLIP).params
     assert stored["b"] == pytest.approx(plain["b"], rel=0.25)
-    assert stored["h_H"] / stored["b"] == pytest.approx(
-        plain["h_H"] / plain["b"], abs=0.06
-    )
+    plain_ratio = plain["h_H"] / plain["b"]
+    assert stored["h_H"] / stored["b"] == pytest.approx(plain_ratio, abs=0.06)
 
 
 @pytest.mark.parametrize("turns", [1, 2, 3])
 def test_rotated_video_comes_upright(turns, tmp_path):
-    assert alike(
-        read(
-            write_video(
-                tmp_path / "a.mp4", np.rot90(CLIP, -turns, (1, 2)), rotation=90 * turns
-            )
-        ),
-        CLIP,
-    )
+    turned = np.rot90(CLIP, -turns, axes=(1, 2))
+    path = write_video(tmp_path / "a.mp4", turned, rotation=90 * turns)
+    assert alike(read(path), CLIP)
 
 
 def test_wide_pixels_are_made_square(tmp_path):
     squeezed = np.uint8(CLIP.reshape(12, 64, 48, 2).mean(-1))
-    assert alike(
-        read(
-            write_video(tmp_path / "a.mp4", squeezed, sample_aspect_ratio=Fraction(2))
-        ),
-        CLIP,
-        0.98,
-    )
+    path = write_video(tmp_path / "a.mp4", squeezed, sample_aspect_ratio=Fraction(2))
+    assert alike(read(path), CLIP, 0.98)
 
 
 def test_interlaced_video_loses_its_combing(tmp_path):
     moments = np.array([np.roll(CLIP[0], 3 * t, axis=1) for t in range(12)])
-    woven = np.where(np.arange(64)[:, None] % 2, moments[1::2], moments[::2])
-    frames = read(
-        write_video(
-            tmp_path / "a.mp4", woven, options={"crf": "1", "x264-params": "tff=1"}
-        )
-    )
+    odd_rows = np.arange(64)[:, None] % 2 == 1
+    woven = np.where(odd_rows, moments[1::2], moments[::2])
+    top_field_first = {"crf": "1", "x264-params": "tff=1"}
+    frames = read(write_video(tmp_path / "a.mp4", woven, options=top_field_first))
     assert alike(frames, moments[::2], 0.96) or alike(frames, moments[1::2], 0.96)
     assert not alike(woven, moments[::2], 0.9)
 
 
 def test_repeats_and_gaps_in_time_leave_the_fit_alone(tmp_path):
-    plain = motion_texture.fit_clip(write_video(tmp_path / "plain.mp4", CLIP))
-    repeated = motion_texture.fit_clip(
-        write_video(tmp_path / "twice.mp4", np.repeat(CLIP, 2, axis=0))
-    )
+    def fit(name, frames, times=None):
+        path = write_video(tmp_path / name, frames, times=times)
+        return motion_texture.fit_clip(path)
+
+    plain = fit("plain.mp4", CLIP)
+    repeated = fit("twice.mp4", np.repeat(CLIP, 2, axis=0))
     assert repeated.n_sites == plain.n_sites
     assert repeated.params["b"] == pytest.approx(plain.params["b"], rel=0.05)
+
+    # Of the eight pairs, the one across the gap is left out.
     kept = [0, 1, 2, 3, 4, 8, 9, 10, 11]
-    assert (
-        motion_texture.fit_clip(
-            write_video(tmp_path / "gap.mp4", CLIP[kept], times=kept)
-        ).n_sites
-        == 7 * 64 * 96
-    )
+    assert fit("gap.mp4", CLIP[kept], times=kept).n_sites == 7 * 64 * 96
 
 
 def test_a_gif_and_its_truncation(tmp_path):
+    path = tmp_path / "a.gif"
     first, *rest = map(Image.fromarray, CLIP)
-    first.save(
-        path := tmp_path / "a.gif", save_all=True, append_images=rest, duration=40
-    )
+    first.save(path, save_all=True, append_images=rest, duration=40)
     assert alike(read(path), CLIP)
     with pytest.raises(ms.DataError, match="truncated"):
         read(cut_short(path))
@@ -116,57 +103,52 @@ def test_folders_of_stills_in_natural_order(mode, tmp_path):
     Image.fromarray(CLIP[0]).save(folder / "mask.png")
     (folder / "notes.txt").write_text("x")
     (folder / "._f3.png").write_text("x")
+
     np.testing.assert_array_equal(read(folder), CLIP)
     np.testing.assert_array_equal(read(str(tmp_path / "*" / "f*.png")), CLIP)
-    np.testing.assert_array_equal(
-        read(as_clips(sorted(folder.glob("[fm]*.png")))[0]), CLIP
-    )
-    np.testing.assert_array_equal(
-        read([folder / "f3.png", folder / "f2.png"]), CLIP[[3, 2]]
-    )
+    as_a_shell_lists_them = sorted(folder.glob("[fm]*.png"))
+    np.testing.assert_array_equal(read(as_clips(as_a_shell_lists_them)[0]), CLIP)
+    reversed_pair = [folder / "f3.png", folder / "f2.png"]
+    np.testing.assert_array_equal(read(reversed_pair), CLIP[[3, 2]])
 
 
 def test_a_still_follows_its_exif_orientation(tmp_path):
     exif = Image.Exif()
-    exif[0x0112] = 6
+    exif[ExifTags.Base.Orientation] = 6  # to be turned a quarter clockwise
     Image.fromarray(np.rot90(CLIP[0])).save(tmp_path / "a.jpg", exif=exif, quality=98)
     assert alike(read(tmp_path / "a.jpg"), CLIP[:1])
 
 
 def test_tiff_stacks(tmp_path):
     narrow = CLIP.astype(np.uint16) * 3 + 30_000
-    tifffile.imwrite(path := tmp_path / "a.tif", narrow)
-    np.testing.assert_array_equal(read(path), narrow)
+    plain = tmp_path / "a.tif"
+    tifffile.imwrite(plain, narrow)
+    np.testing.assert_array_equal(read(plain), narrow)
+    with pytest.raises(ms.DataError, match=r"a\.tif"):
+        read(cut_short(plain))
+
+    compressed = tmp_path / "lzw.tif"
     first, *rest = map(Image.fromarray, narrow)
-    first.save(
-        tmp_path / "lzw.tif", save_all=True, append_images=rest, compression="tiff_lzw"
-    )
-    np.testing.assert_array_equal(read(tmp_path / "lzw.tif"), narrow)
-    tifffile.imwrite(
-        tmp_path / "channels.tif",
-        narrow.reshape(6, 2, 64, 96),
-        imagej=True,
-        metadata={"axes": "TCYX"},
-    )
-    for bad, message in (
-        (tmp_path / "channels.tif", "one channel"),
-        (cut_short(path), "a.tif"),
-    ):
-        with pytest.raises(ms.DataError, match=message):
-            read(bad)
+    first.save(compressed, save_all=True, append_images=rest, compression="tiff_lzw")
+    np.testing.assert_array_equal(read(compressed), narrow)
+
+    two_channels = tmp_path / "channels.tif"
+    stack = narrow.reshape(6, 2, 64, 96)
+    tifffile.imwrite(two_channels, stack, imagej=True, metadata={"axes": "TCYX"})
+    with pytest.raises(ms.DataError, match="one channel"):
+        read(two_channels)
 
 
 def test_ranges_regions_and_reduction(tmp_path):
     chosen = read(CLIP, start=2, stop=9, stride=3, roi=(10, 4, 41, 20), downscale=2)
-    np.testing.assert_array_equal(
-        chosen, CLIP[2:9:3, 4:24, 10:50].reshape(3, 10, 2, 20, 2).mean((2, 4))
-    )
-    Image.fromarray(np.kron(CLIP[0] > 128, np.ones((4, 4), bool))).save(
-        tmp_path / "mask.png"
-    )
-    np.testing.assert_array_equal(
-        io.Selection(mask=str(tmp_path / "mask.png")).region(CLIP), CLIP[0] > 128
-    )
+    blocks = CLIP[2:9:3, 4:24, 10:50].reshape(3, 10, 2, 20, 2)
+    np.testing.assert_array_equal(chosen, blocks.mean((2, 4)))
+
+    bright = CLIP[0] > 128
+    enlarged = np.kron(bright, np.ones((4, 4), bool))
+    Image.fromarray(enlarged).save(tmp_path / "mask.png")
+    selection = io.Selection(mask=str(tmp_path / "mask.png"))
+    np.testing.assert_array_equal(selection.region(CLIP), bright)
 
 
 def test_frames_are_read_lazily():
@@ -176,11 +158,11 @@ def test_frames_are_read_lazily():
 
 @pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.avi", "a.mkv", "a.webm"])
 def test_a_truncated_video_is_never_taken_for_the_whole(name, tmp_path):
-    options = (
-        {"muxer": {"movflags": "faststart"}} if name == "fast.mp4" else STORED[name]
-    )
+    # With its index at the start, a truncated MP4 file still opens.
+    ways = {**STORED, "fast.mp4": {"muxer": {"movflags": "faststart"}}}
+    path = write_video(tmp_path / name, CLIP, **ways[name])
     with pytest.raises(ms.DataError, match=f"{name}: .*truncated"):
-        read(cut_short(write_video(tmp_path / name, CLIP, **options)))
+        read(cut_short(path))
 
 
 def test_unusable_files_are_named_with_the_cause(tmp_path):
@@ -188,11 +170,9 @@ def test_unusable_files_are_named_with_the_cause(tmp_path):
     (tmp_path / "list.m3u8").write_text(
         "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n"
     )
-    parts = [
-        write_video(tmp_path / f"{n}.ts", clip).read_bytes()
-        for n, clip in (("a", CLIP), ("b", CLIP[:, :32]))
-    ]
-    (tmp_path / "joined.ts").write_bytes(b"".join(parts))
+    large = write_video(tmp_path / "a.ts", CLIP)
+    small = write_video(tmp_path / "b.ts", CLIP[:, :32])
+    (tmp_path / "joined.ts").write_bytes(large.read_bytes() + small.read_bytes())
     write_audio(tmp_path / "sound.m4a")
     causes = {
         "empty.mp4": "empty",
@@ -218,9 +198,9 @@ def test_class_folders(tmp_path):
     for name in ("sea/a.mp4", "sea/take/1.png", "sea/Thumbs.db", ".git/x.mp4"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert labelled_clips(tmp_path) == {
-        str(tmp_path / "sea" / name): "sea" for name in ("a.mp4", "take")
-    }
+    sea = tmp_path / "sea"
+    expected = {str(sea / "a.mp4"): "sea", str(sea / "take"): "sea"}
+    assert labelled_clips(tmp_path) == expected
     (tmp_path / "fire").mkdir()
     with pytest.raises(ms.DataError, match="fire: the class folder holds no clip"):
         labelled_clips(tmp_path)

@@ -18,19 +18,24 @@ def ax():
 
 def test_the_atom_has_its_own_colour(ax):
     plot.field(np.array([[0, 1e-9], [np.nan, -2]]), ax)
-    on_top = ax.images[-1].to_rgba(ax.images[-1].get_array())
-    assert on_top[0, 0, :3] == pytest.approx(to_rgb(ATOM_COLOURS[0]))
-    assert on_top[..., 3].tolist() == [[1, 0], [0, 0]]
+    atom_layer = ax.images[-1]
+    rgba = atom_layer.to_rgba(atom_layer.get_array())
+    assert rgba[0, 0, :3] == pytest.approx(to_rgb(ATOM_COLOURS[0]))
+    assert rgba[..., 3].tolist() == [[1, 0], [0, 0]]
 
 
 def test_the_histogram_draws_the_fitted_law(ax):
-    model = texture((*ms.MixedGaussianLaw(0.3, 1.0, 2.0).natural(), *[0] * 8))
-    plot.histogram(np.random.default_rng(0).normal(size=(20, 20)).round(), model, ax)
+    law = ms.MixedGaussianLaw(0.3, 1.0, 2.0)
+    no_couplings = [0] * 8
+    model = texture((*law.natural(), *no_couplings))
+    field = np.random.default_rng(0).normal(size=(20, 20)).round()
+    plot.histogram(field, model, ax)
+
     x, density = ax.lines[0].get_data()
-    np.testing.assert_allclose(
-        density[x != 0], 0.7 * stats.norm(1, 2).pdf(x[x != 0]), rtol=1e-4
-    )
-    assert ax.figure.axes[1].lines[0].get_ydata() == pytest.approx([0.3])
+    expected = 0.7 * stats.norm(1, 2).pdf(x)
+    np.testing.assert_allclose(density[x != 0], expected[x != 0], rtol=1e-4)
+    atom_ax = ax.figure.axes[1]
+    assert atom_ax.lines[0].get_ydata() == pytest.approx([0.3])
 
 
 def test_couplings_lie_in_their_directions(ax):
