@@ -5,7 +5,7 @@ import dataclasses
 import io
 import math
 import re
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Shaped
@@ -52,7 +52,7 @@ class Sheet:
     left: int = 0
 
     @classmethod
-    def parse(cls, text: str, header: bool | None = None) -> Self:
+    def parse(cls, text: str, header: bool | None = None) -> "Sheet":
         """Find the grid of numbers, below any titles and beside any column of names.
 
         Args:
