@@ -1,4 +1,9 @@
-"""The engines on a GPU. Bandwidth is the least traffic that a step needs, against a measured copy."""
+"""The engines on a GPU.
+
+The share of bandwidth is the least traffic that a step needs, against a measured copy.
+"""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,77 +18,80 @@ from mixedstate import inference, models
 
 def copy_rate():
     """Bytes read and written a second."""
-    x, double = jnp.ones(2**28), jax.jit(lambda x: 2 * x)
-    return 2 * x.nbytes / warm(lambda: double(x), 0.2)
+    x = jnp.ones(2**28)
+    double = jax.jit(lambda x: 2 * x)
+    return 2 * x.nbytes / warm(partial(double, x), 0.2)
 
 
 def gibbs():
-    """The Steam texture, in billion site updates a second. A sweep reads each site three times and writes it once."""
+    """The Steam texture, in billion site updates a second.
+
+    A sweep reads each site three times and writes it once.
+    """
+    bytes_per_update = (3 + 1) * 4
     for side, sweeps in ((128, 5000), (512, 5000), (4096, 500), (8192, 200)):
-        rate = (
-            side**2
-            * sweeps
-            / warm(
-                lambda side=side, sweeps=sweeps: inference.sample(
-                    KEY, STEAM, (side, side), sweeps=sweeps
-                ),
-                0.3,
-            )
-        )
-        theirs = None
-        if side <= 512:  # THRML builds a Python object for each site
+        updates = side**2 * sweeps
+        sample = partial(inference.sample, KEY, STEAM, (side, side), sweeps=sweeps)
+        rate = updates / warm(sample, 0.3)
+        thrml_billions = None
+        # THRML builds a Python object for each site, so it runs only the small sizes.
+        if side <= 512:
             run = thrml_ising(side)
-            theirs = (
-                side**2
-                * sweeps
-                / warm(lambda run=run, sweeps=sweeps: run(KEY, sweeps), 0.3)
-                / 1e9
-            )
+            thrml_billions = updates / warm(partial(run, KEY, sweeps), 0.3) / 1e9
         yield {
             "side": side,
             "ours": rate / 1e9,
-            "THRML": theirs,
-            "% of bandwidth": 100 * 16 * rate / copy_rate(),
+            "THRML": thrml_billions,
+            "% of bandwidth": 100 * bytes_per_update * rate / copy_rate(),
         }
 
 
 def fit():
-    """Milliseconds for a fit from a NumPy array, and its largest distance from a float64 fit, in standard errors."""
-    for shape in ((720, 1280), (4096, 4096)):
-        x, template = (
-            np.asarray(inference.sample(KEY, STEAM, shape, sweeps=200)),
-            models.MotionTexture(),
-        )
+    """Milliseconds for a fit from a NumPy array.
+
+    The gap is its largest distance from a float64 fit, in standard errors.
+    """
+    template = models.MotionTexture()
+
+    def fit_steps(x):
+        return inference.fit(template, x).steps
+
+    for rows, cols in ((720, 1280), (4096, 4096)):
+        x = np.asarray(inference.sample(KEY, STEAM, (rows, cols), sweeps=200))
         with jax.default_matmul_precision("bfloat16"):
             coarse = inference.fit(template, x)
-        exact = inference.fit(
-            template, x, engine=inference.PseudoLikelihood(dtype="float64")
-        )
-        gap = max(
-            abs(coarse.params[name] - value) / exact.stderr[name]
-            for name, value in exact.params.items()
-        )
+        float64 = inference.PseudoLikelihood(dtype="float64")
+        exact = inference.fit(template, x, engine=float64)
+        gaps = [
+            abs(coarse.params[name] - exact.params[name]) / exact.stderr[name]
+            for name in exact.params
+        ]
         yield {
-            "size": "{}×{}".format(*shape),
-            "ours": 1e3 * warm(lambda x=x, t=template: inference.fit(t, x).steps, 0.5),
-            "gap with bfloat16 as JAX's default": gap,
+            "size": f"{rows}×{cols}",
+            "ours": 1e3 * warm(partial(fit_steps, x), 0.5),
+            "gap with bfloat16 as JAX's default": max(gaps),
         }
 
 
 def propagation():
-    """A Potts field, per iteration of 300. An iteration reads four messages and a unary, and writes four messages."""
-    for count in (3, 16):
-        row = labels.compare((240, 320), count, 300)
-        unary = (
-            np.random.default_rng(0).normal(size=(2048, 2048, count)).astype(np.float32)
-        )
-        few, many = (
-            warm(lambda n=n, unary=unary: labels.beliefs(unary, n), 0.1)
-            for n in (20, 520)
-        )
-        large = (many - few) / 500
+    """A Potts field, per iteration of 300.
+
+    An iteration reads four messages and a unary, and writes four messages.
+    """
+    for n_labels in (3, 16):
+        small = labels.compare((240, 320), n_labels, 300)
+
+        unary = labels.random_unary((2048, 2048), n_labels)
+        # The difference between two runs leaves out the cost of building the model.
+        short_run = warm(partial(labels.beliefs, unary, 20), 0.1)
+        long_run = warm(partial(labels.beliefs, unary, 520), 0.1)
+        iteration = (long_run - short_run) / 500
+        traffic = (4 + 1 + 4) * unary.nbytes
         yield {
-            **{k: row[k] for k in ("labels", "ours, ms", "PGMax, ms", "×")},
-            "2048², ms": 1e3 * large,
-            "% of bandwidth": 100 * 9 * unary.nbytes / large / copy_rate(),
+            "labels": n_labels,
+            "ours, ms": small["ours, ms"],
+            "PGMax, ms": small["PGMax, ms"],
+            "×": small["×"],
+            "2048², ms": 1e3 * iteration,
+            "% of bandwidth": 100 * traffic / iteration / copy_rate(),
         }

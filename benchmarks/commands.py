@@ -9,113 +9,118 @@ from timing import process
 from mixedstate import io
 from mixedstate.models import motion_texture
 
-FOLDER = tempfile.TemporaryDirectory()
-HERE = Path(FOLDER.name)
+# The folder is deleted when this object is, at the end of the process.
+TEMPORARY = tempfile.TemporaryDirectory()
+WORK = Path(TEMPORARY.name)
 
 
 def command(*arguments, cache="cache"):
-    return process(
-        "-m", "mixedstate", *arguments, env={"XDG_CACHE_HOME": str(HERE / cache)}
-    )
+    """Run `mixedstate`, with its compiled code kept in the folder named `cache`."""
+    env = {"XDG_CACHE_HOME": str(WORK / cache)}
+    return process("-m", "mixedstate", *arguments, env=env)
 
 
-def clip(name, frames):
-    (HERE / name).parent.mkdir(parents=True, exist_ok=True)
-    with io.video_writer(HERE / name) as write:
+def write_clip(name, frames):
+    path = WORK / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with io.video_writer(path) as write:
         for frame in frames:
             write(frame)
-    return HERE / name
+    return path
 
 
 def per_frame(data):
-    """Each pair of a 720p clip. The NumPy and SciPy script is timed on its first 10 pairs, less its start-up."""
-    fire, script = (
-        data / "video/other/fire.avi",
-        Path(__file__).parent / "baselines" / "scipy_fit.py",
-    )
-    theirs = (
-        process(script, fire, 10, env={"OPENBLAS_NUM_THREADS": "1"})[0]
-        - process(script, fire, 0)[0]
-    ) / 10
+    """Each pair of a 720p clip.
+
+    The NumPy and SciPy script is timed on its first 10 pairs, less its start-up.
+    """
+    fire = data / "video/other/fire.avi"
+    script = Path(__file__).parent / "baselines" / "scipy_fit.py"
+    ten_pairs = process(script, fire, 10, env={"OPENBLAS_NUM_THREADS": "1"})
+    no_pairs = process(script, fire, 0)
+    script_seconds = (ten_pairs.seconds - no_pairs.seconds) / 10
+
     for run in ("first", "second"):
-        spent, _, output = command(
-            "fit", fire, "--per-frame", "--downscale", 1, "--json"
-        )
-        rate = len(output.splitlines()) / spent
+        ours = command("fit", fire, "--per-frame", "--downscale", 1, "--json")
+        n_pairs = len(ours.output.splitlines())
+        rate = n_pairs / ours.seconds
         yield {
             "run": run,
-            "seconds": spent,
+            "seconds": ours.seconds,
             "pairs a second": rate,
-            "script, seconds a pair": theirs,
-            "×": rate * theirs,
+            "script, seconds a pair": script_seconds,
+            "×": rate * script_seconds,
         }
 
 
 def start_up():
-    """Seconds on a 12-frame 120×160 clip, with an empty and a full cache, against importing JAX and one operation."""
-    bare = min(
-        process("-c", "import jax.numpy as jnp; (jnp.ones(3) + 1).block_until_ready()")[
-            0
-        ]
-        for _ in range(3)
-    )
-    video, model, gaps = (
-        clip("classes/a/1.mp4", motion_texture.render_scene()[0]),
-        HERE / "model.json",
-        HERE / "gaps.npy",
-    )
-    clip("classes/b/1.mp4", motion_texture.render("steam"))
-    np.save(
-        gaps, np.where(np.eye(120, 160), np.nan, motion_texture.normal_flow(video)[0])
-    )
-    replace = ["--overwrite", "-o"]
+    """Seconds on a 12-frame 120×160 clip, with an empty and a full cache.
+
+    The last column compares the second with importing JAX and one operation.
+    """
+    one_operation = "import jax.numpy as jnp; (jnp.ones(3) + 1).block_until_ready()"
+    jax_alone = min(process("-c", one_operation).seconds for _ in range(3))
+
+    scene, _ = motion_texture.render_scene()
+    video = write_clip("classes/a/1.mp4", scene)
+    write_clip("classes/b/1.mp4", motion_texture.render("steam"))
+    motion_map = motion_texture.normal_flow(video)[0]
+    gaps = WORK / "gaps.npy"
+    np.save(gaps, np.where(np.eye(120, 160), np.nan, motion_map))
+
+    # Later commands read these two files, which `fit` and `train` write.
+    model = WORK / "model.json"
+    recognizer = WORK / "recognizer.json"
+    save_as = ["--overwrite", "-o"]
     commands = [
         ["--help"],
-        ["fit", video, *replace, model],
+        ["fit", video, *save_as, model],
         ["simulate", model, "--sweeps", 100],
         ["compare", model, model],
-        ["fill", gaps, "--model", model, *replace, HERE / "filled.npy"],
-        ["train", HERE / "classes", *replace, HERE / "recognizer.json"],
-        ["recognize", HERE / "recognizer.json", video],
+        ["fill", gaps, "--model", model, *save_as, WORK / "filled.npy"],
+        ["train", WORK / "classes", *save_as, recognizer],
+        ["recognize", recognizer, video],
         ["changes", video],
-        ["segment", video, "-n", 2, *replace, HERE / "segments"],
-        ["layers", video, "-n", 2, "--stop", 2, *replace, HERE / "layers"],
-        ["demo", *replace, HERE / "demo.png"],
+        ["segment", video, "-n", 2, *save_as, WORK / "segments"],
+        ["layers", video, "-n", 2, "--stop", 2, *save_as, WORK / "layers"],
+        ["demo", *save_as, WORK / "demo.png"],
     ]
-    for arguments in commands:
-        first, *later = (
-            command(*arguments, cache=f"cache{arguments[0]}")[0] for _ in range(3)
-        )
+    for name, *arguments in commands:
+        # Each command has a cache of its own, so its first run starts with nothing.
+        cache = f"cache{name}"
+        first = command(name, *arguments, cache=cache).seconds
+        second = min(command(name, *arguments, cache=cache).seconds for _ in range(2))
         yield {
-            "command": arguments[0],
+            "command": name,
             "first": first,
-            "second": min(later),
-            "× JAX alone": min(later) / bare,
+            "second": second,
+            "× JAX alone": second / jax_alone,
         }
 
 
 def streaming():
     """Peak megabytes on a 240×320 clip, and on one ten times longer."""
-    frames = motion_texture.render_scene(frames=30, shape=(240, 320))[0]
-    videos = [
-        clip(f"{n}.mp4", np.tile(np.concatenate([frames, frames[::-1]]), (n, 1, 1)))
-        for n in (1, 10)
-    ]
-    out = ["--overwrite", "-o", HERE / "out"]
-    for name, *options in (
-        ["fit"],
-        ["fit", "--per-frame"],
-        ["changes"],
-        ["segment", "-n", 2, *out],
-        ["layers", "-n", 2, *out],
-    ):
-        _, short, long = (
-            command(name, video, *options)[1] for video in (videos[0], *videos)
-        )
+    frames, _ = motion_texture.render_scene(frames=30, shape=(240, 320))
+    # Played forward and then backward, the scene can repeat without a cut.
+    loop = np.concatenate([frames, frames[::-1]])
+    short_clip = write_clip("1.mp4", loop)
+    long_clip = write_clip("10.mp4", np.tile(loop, (10, 1, 1)))
+
+    output = ["--overwrite", "-o", WORK / "out"]
+    commands = {
+        "fit": ["fit"],
+        "fit --per-frame": ["fit", "--per-frame"],
+        "changes": ["changes"],
+        "segment": ["segment", "-n", 2, *output],
+        "layers": ["layers", "-n", 2, *output],
+    }
+    for title, (name, *options) in commands.items():
+        # A first run fills the cache, so that compiling counts in neither figure.
+        command(name, short_clip, *options)
+        short_run = command(name, short_clip, *options)
+        long_run = command(name, long_clip, *options)
         yield {
-            "command": " ".join(
-                [name, *map(str, options[:1] if name == "fit" else [])]
-            ),
-            "60 frames": short,
-            "600 frames": long,
+            "command": title,
+            "60 frames": short_run.peak_megabytes,
+            "600 frames": long_run.peak_megabytes,
         }

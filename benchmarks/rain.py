@@ -10,28 +10,43 @@ import mixedstate as ms
 from mixedstate import inference, models
 
 DRAWS = 40
+# A radar tile is 32×32, and its central 16×16 pixels are hidden.
+TILE = 32
 HIDDEN = np.pad(np.ones((16, 16), bool), 8)
+# The step to which each radar's amounts are rounded.
 STEPS = {"radar_knmi": 0.01, "radar_bom": 0.05}
+# Both methods predict a gauge from this many of the nearest.
+NEIGHBOURS = 16
 
 
 def crps(draws, truth):
-    """The unbiased estimate from draws along the first axis."""
+    """The continuous ranked probability score, E|X − y| − E|X − X′| / 2.
+
+    This is its unbiased estimate from draws along the first axis, averaged over sites.
+    """
     n = len(draws)
-    spread = np.tensordot(2 * np.arange(n) - n + 1, np.sort(draws, axis=0), 1) / (
-        n * (n - 1)
-    )
-    return float(np.mean(np.abs(draws - truth).mean(0) - spread))
+    error = np.abs(draws - truth).mean(axis=0)
+    # The sum of |X − X′| over pairs is a weighted sum of the order statistics.
+    weights = 2 * np.arange(n) - n + 1
+    pair_total = np.tensordot(weights, np.sort(draws, axis=0), 1)
+    return float(np.mean(error - pair_total / (n * (n - 1))))
 
 
 def brier(draws, truth, step):
-    return float(np.mean(((draws >= step / 2).mean(0) - (truth > 0)) ** 2))
+    """The Brier score for rain, where a draw is wet if it rounds to a step or more."""
+    chance = (draws >= step / 2).mean(axis=0)
+    return float(np.mean((chance - (truth > 0)) ** 2))
 
 
 def wet_tiles(frames, count, rng):
+    """Random tiles that have no gaps, and rain on more than a fifth of their pixels."""
+    n_frames, rows, cols = frames.shape
     tiles = []
     while len(tiles) < count:
-        t, i, j = (rng.integers(n) for n in np.subtract(frames.shape, (0, 31, 31)))
-        tile = frames[t, i : i + 32, j : j + 32]
+        t = rng.integers(n_frames)
+        top = rng.integers(rows - TILE + 1)
+        left = rng.integers(cols - TILE + 1)
+        tile = frames[t, top : top + TILE, left : left + TILE]
         if np.isfinite(tile).all() and (tile > 0).mean() > 0.2:
             tiles.append(tile)
     return np.array(tiles, float)
@@ -40,23 +55,28 @@ def wet_tiles(frames, count, rng):
 def radar(data):
     """16×16 gaps in radar, against Matérn kriging of √rain."""
     for name, step in STEPS.items():
-        rain, rng = (
-            np.load(data / "fields" / f"{name}.npz")["rain"],
-            np.random.default_rng(0),
-        )
-        train, tiles = rain[[0, 2, 4, 6]], wet_tiles(rain[[12, 16, 20]], 100, rng)
-        truth, began = tiles[:, HIDDEN], time.perf_counter()
-        kriged = Kriging(wet_tiles(train, 200, rng)).fill(tiles, HIDDEN, DRAWS, rng)
-        middle = time.perf_counter()
-        model = inference.fit(
-            models.Rainfall(), train, engine=inference.BlockLikelihood()
-        ).model
-        ours = inference.impute(
-            jax.random.key(0), model, np.where(HIDDEN, np.nan, tiles), draws=DRAWS
-        )[:, :, HIDDEN]
+        rain = np.load(data / "fields" / f"{name}.npz")["rain"]
+        rng = np.random.default_rng(0)
+        train = rain[[0, 2, 4, 6]]
+        tiles = wet_tiles(rain[[12, 16, 20]], 100, rng)
+        truth = tiles[:, HIDDEN]
+
+        began = time.perf_counter()
+        kriging = Kriging(wet_tiles(train, 200, rng))
+        kriged = kriging.fill(tiles, HIDDEN, DRAWS, rng)
+        kriging_seconds = time.perf_counter() - began
+
+        began = time.perf_counter()
+        engine = inference.BlockLikelihood()
+        model = inference.fit(models.Rainfall(), train, engine=engine).model
+        with_gaps = np.where(HIDDEN, np.nan, tiles)
+        filled = inference.impute(jax.random.key(0), model, with_gaps, draws=DRAWS)
+        ours = filled[:, :, HIDDEN]
+        our_seconds = time.perf_counter() - began
+
         for method, draws, seconds in (
-            ("kriging", kriged, middle - began),
-            ("Rainfall", ours, time.perf_counter() - middle),
+            ("kriging", kriged, kriging_seconds),
+            ("Rainfall", ours, our_seconds),
         ):
             score = crps(draws, truth)
             yield {
@@ -69,41 +89,50 @@ def radar(data):
             }
 
 
+def nearest_stations(places, station, candidates):
+    distances = np.linalg.norm(places[candidates] - places[station], axis=1)
+    return candidates[np.argsort(distances)[:NEIGHBOURS]]
+
+
 def gauges(data):
-    """A fifth of the stations hidden after 1997, against a hurdle regression for each."""
-    archive, rng = (
-        np.load(data / "fields" / "gauges_trentino.npz"),
-        np.random.default_rng(0),
-    )
+    """A fifth of the stations hidden after 1997, against a hurdle regression each."""
+    archive = np.load(data / "fields" / "gauges_trentino.npz")
+    rng = np.random.default_rng(0)
+    # R's NA is a signalling NaN, so it is replaced by a quiet one.
+    rain = np.where(np.isnan(archive["rain"]), np.nan, archive["rain"])
     early = archive["date"] < np.datetime64("1998")
-    rain = np.where(
-        np.isnan(archive["rain"]), np.nan, archive["rain"]
-    )  # R's NA is a signalling NaN
-    train, test = rain[early], rain[~early]
-    known = np.flatnonzero((np.isfinite(train).sum(0) > 365) & np.isfinite(test).any(0))
-    hidden = rng.choice(known, train.shape[1] // 5, replace=False)
-    truth, scored = test[:, hidden], np.isfinite(test[:, hidden])
+    train = rain[early]
+    test = rain[~early]
+    # A degree of longitude is shorter than one of latitude.
+    latitude = np.radians(archive["lonlat"][:, 1].mean())
+    places = archive["lonlat"] * [np.cos(latitude), 1]
+
+    has_a_year = np.isfinite(train).sum(axis=0) > 365
+    has_test_days = np.isfinite(test).any(axis=0)
+    usable = np.flatnonzero(has_a_year & has_test_days)
+    hidden = rng.choice(usable, train.shape[1] // 5, replace=False)
+    visible = np.setdiff1d(usable, hidden)
+    truth = test[:, hidden]
+    scored = np.isfinite(truth)
     test[:, hidden] = np.nan
-    places = archive["lonlat"] * [np.cos(np.radians(archive["lonlat"][:, 1].mean())), 1]
-    visible, began = np.setdiff1d(known, hidden), time.perf_counter()
-    nearest = [
-        visible[np.argsort(np.linalg.norm(places[visible] - places[s], axis=1))[:16]]
-        for s in hidden
-    ]
-    draws = np.stack(
-        [hurdle(train, test, s, near, DRAWS, rng) for s, near in zip(hidden, nearest)],
-        axis=-1,
-    )
+
+    began = time.perf_counter()
+    by_station = []
+    for station in hidden:
+        predictors = nearest_stations(places, station, visible)
+        by_station.append(hurdle(train, test, station, predictors, DRAWS, rng))
+    draws = np.stack(by_station, axis=-1)
     yield {
         "method": "hurdle regression",
         "CRPS": crps(draws[:, scored], truth[scored]),
         "seconds": time.perf_counter() - began,
     }
+
     began = time.perf_counter()
-    model = inference.fit(
-        models.Rainfall(ms.Graph.from_coordinates(places, 16)), train, ridge=10
-    ).model
-    draws = inference.impute(jax.random.key(0), model, test, draws=DRAWS)[:, :, hidden]
+    graph = ms.Graph.from_coordinates(places, NEIGHBOURS)
+    model = inference.fit(models.Rainfall(graph), train, ridge=10).model
+    filled = inference.impute(jax.random.key(0), model, test, draws=DRAWS)
+    draws = filled[:, :, hidden]
     yield {
         "method": "Rainfall",
         "CRPS": crps(draws[:, scored], truth[scored]),
@@ -111,37 +140,42 @@ def gauges(data):
     }
 
 
+def unshared_model(graph):
+    """A mixed Gaussian model with values of its own for each site and edge."""
+    family = ms.MixedState(ms.Gaussian())
+    return ms.AutoModel(family, graph, ms.default_terms(family, graph, shared=False))
+
+
+def random_couplings(least, count, rng):
+    """Couplings of either sign, whose sizes lie between `least` and twice that."""
+    signs = rng.choice([-1, 1], count)
+    return signs * rng.uniform(least, 2 * least, count)
+
+
 def edges():
     """50 sites, 75 true edges and 2,000 replicates; the penalty is chosen by BIC."""
-    family = ms.MixedState(ms.Gaussian())
+    n_sites = 50
+    n_edges = 75
     for seed in range(3):
-        rng, candidates = np.random.default_rng(seed), ms.Graph.complete(50)
-        graph = ms.Graph.from_edges(rng.permutation(candidates.pairs)[:75], 50)
-        d, h = (
-            rng.choice([-1, 1], 75) * rng.uniform(low, 2 * low, 75)
-            for low in (0.3, 0.2)
+        rng = np.random.default_rng(seed)
+        candidates = ms.Graph.complete(n_sites)
+        graph = ms.Graph.from_edges(
+            rng.permutation(candidates.pairs)[:n_edges], n_sites
         )
-        values = {"alpha[s]": -0.5, "alpha[-x^2]": 1.0, "alpha[x]": 0.0}
-        values = {name: np.full(50, value) for name, value in values.items()} | {
-            "beta[s,s]": d,
-            "beta[x,x]": h,
+        values = {
+            "alpha[s]": np.full(n_sites, -0.5),
+            "alpha[-x^2]": np.full(n_sites, 1.0),
+            "alpha[x]": np.full(n_sites, 0.0),
+            "beta[s,s]": random_couplings(0.3, n_edges, rng),
+            "beta[x,x]": random_couplings(0.2, n_edges, rng),
         }
-        truth = ms.AutoModel(
-            family, graph, ms.default_terms(family, graph, shared=False)
-        ).with_params(values)
-        x, began = (
-            inference.sample(jax.random.key(seed), truth, chains=2000),
-            time.perf_counter(),
-        )
-        path = inference.select_edges(
-            ms.AutoModel(
-                family, candidates, ms.default_terms(family, candidates, shared=False)
-            ),
-            x,
-        )
-        found, real = (
-            set(map(tuple, pairs.tolist())) for pairs in (path.edges, graph.pairs)
-        )
+        truth = unshared_model(graph).with_params(values)
+        x = inference.sample(jax.random.key(seed), truth, chains=2000)
+
+        began = time.perf_counter()
+        path = inference.select_edges(unshared_model(candidates), x)
+        found = set(map(tuple, path.edges.tolist()))
+        real = set(map(tuple, graph.pairs.tolist()))
         yield {
             "seed": seed,
             "found": len(found),

@@ -21,8 +21,10 @@ ROWS = {
     "Back tree": (-1.23, 5.24, 0.01, (0.64, 0.69, 0.22, 0.18), (2.42, 2.76, 0.0, 0.0)),
 }
 STEAM = models.MotionTexture(*ROWS["Steam"])
+# The same model, for the benchmarks that run in a fresh process.
 STEAM_CODE = f"""
 import jax, numpy as np
 from mixedstate import inference, models
-key, steam = jax.random.key(0), models.MotionTexture(*{ROWS["Steam"]})
+key = jax.random.key(0)
+steam = models.MotionTexture(*{ROWS["Steam"]})
 """

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -16,84 +17,84 @@ import mixedstate as ms
 from mixedstate import inference, io, models
 from mixedstate.models import motion_texture as mt
 
+PRESETS = ("default", "published")
+
+
+def our_labels(frames, count, preset):
+    return mt.segment(frames, count, preset=preset).labels
+
+
+def baseline_labels(frames, count):
+    pairs = [frames[t : t + 2] for t in range(len(frames) - 1)]
+    return np.array([flow_kmeans(pair, count) for pair in pairs])
+
+
+def mean_percent_wrong(method, case):
+    """A method's mean error over the clips of a case, given each number of textures."""
+    wrong = []
+    for frames, truth in zip(case["frames"], case["labels"]):
+        count = int(truth.max()) + 1
+        wrong.append(percent_wrong(method(frames, count), truth))
+    return np.mean(wrong)
+
 
 def segmentation(data):
     """Percent of wrong pixels, and the overlap with the pond's water."""
-    cases = {
-        name: np.load(data / "cases" / f"textures_{name}.npz")
-        for name in ("2", "3", "moving")
-    }
-    pond, water = (
-        np.asarray(io.read_frames(data / "video/pond/pond_016_grayscale.avi")),
-        io.read_mask(data / "video/pond/pond_016_mask.png")[2::4, 2::4],
-    )
+    names = ("textures_2", "textures_3", "textures_moving")
+    cases = {name: np.load(data / "cases" / f"{name}.npz") for name in names}
+    pond = np.asarray(io.read_frames(data / "video/pond/pond_016_grayscale.avi"))
+    # The mask is four times as large as the frames.
+    water = io.read_mask(data / "video/pond/pond_016_mask.png")[2::4, 2::4]
     methods = {
-        preset: lambda frames, n, preset=preset: (
-            mt.segment(frames, n, preset=preset).labels
-        )
-        for preset in ("default", "published")
+        "default": partial(our_labels, preset="default"),
+        "published": partial(our_labels, preset="published"),
+        "flow + k-means": baseline_labels,
     }
-    methods["flow + k-means"] = lambda frames, n: np.array(
-        [flow_kmeans(frames[t : t + 2], n) for t in range(len(frames) - 1)]
-    )
-    for name, method in methods.items():
-        errors = {
-            f"textures_{key}": np.mean(
-                [
-                    percent_wrong(method(frames, int(truth.max()) + 1), truth)
-                    for frames, truth in zip(case["frames"], case["labels"])
-                ]
-            )
-            for key, case in cases.items()
-        }
-        yield {
-            "method": name,
-            **errors,
-            "pond": np.mean(
-                [best_overlap(labels, water) for labels in method(pond, 2)]
-            ),
-        }
+    for method_name, method in methods.items():
+        row = {"method": method_name}
+        for case_name, case in cases.items():
+            row[case_name] = mean_percent_wrong(method, case)
+        overlaps = [best_overlap(labels, water) for labels in method(pond, 2)]
+        row["pond"] = np.mean(overlaps)
+        yield row
+
+
+def plain_gaussian():
+    """The motion texture without its atom, and so without the terms a and d."""
+    mixed = models.MotionTexture()
+    terms = [term for term in mixed.terms if term.name.startswith(("b", "c", "h"))]
+    return ms.AutoModel(ms.Gaussian(), mixed.graph, terms)
 
 
 def simulated():
-    """Percent wrong for a disc of one published texture within another, both ways round, parameters unknown.
+    """Percent wrong for a disc of one published texture within another.
 
-    The last column is the paper's ablation: the default with a plain Gaussian field.
+    Each pair is tried both ways round, with its parameters unknown. The last column is
+    the paper's ablation: the default with a plain Gaussian field.
     """
-    disc, mixed = np.hypot(*(np.indices((128, 128)) - 64)) < 40, models.MotionTexture()
-    plain = ms.AutoModel(
-        ms.Gaussian(),
-        mixed.graph,
-        [term for term in mixed.terms if term.name[0] in "bch"],
-    )
-    fields = {
-        name: inference.sample(
-            jax.random.key(n), models.MotionTexture(*row), disc.shape
-        )
-        for n, (name, row) in enumerate(ROWS.items())
-    }
+    rows, cols = np.indices((128, 128))
+    disc = np.hypot(rows - 64, cols - 64) < 40
+    fields = {}
+    for seed, (name, values) in enumerate(ROWS.items()):
+        model = models.MotionTexture(*values)
+        fields[name] = inference.sample(jax.random.key(seed), model, disc.shape)
     variants = {
         "default": {},
         "published": {"preset": "published"},
         "published, true log Z": {"preset": mt.Energy("joint", 0.4, 20)},
-        "plain Gaussian": {"template": plain},
+        "plain Gaussian": {"template": plain_gaussian()},
     }
 
     def errors(pairs):
-        maps = [
-            np.where(disc, fields[a], fields[b])
-            for pair in pairs
-            for a, b in (pair, pair[::-1])
-        ]
-        return {
-            name: np.mean(
-                [
-                    percent_wrong(mt.segment_fields(x, 2, **options).labels[0], disc)
-                    for x in maps
-                ]
-            )
-            for name, options in variants.items()
-        }
+        maps = []
+        for first, second in pairs:
+            maps.append(np.where(disc, fields[first], fields[second]))
+            maps.append(np.where(disc, fields[second], fields[first]))
+        row = {}
+        for variant, options in variants.items():
+            found = [mt.segment_fields(x, 2, **options).labels[0] for x in maps]
+            row[variant] = np.mean([percent_wrong(labels, disc) for labels in found])
+        return row
 
     for pair in (
         ("Grass", "Leaves"),
@@ -105,113 +106,120 @@ def simulated():
     yield {"pair": "all 15 pairs", **errors(itertools.combinations(ROWS, 2))}
 
 
+def our_classes(train, classes, test, preset):
+    return mt.Recognizer(preset).fit(train, classes).predict(test)
+
+
+def nearest_classes(train, classes, test):
+    """The class of the training descriptor that is nearest in the L1 norm."""
+    distances = np.abs(np.array(test)[:, None] - train).sum(axis=-1)
+    return np.asarray(classes)[distances.argmin(axis=1)]
+
+
+def percent_identified(classify, train, test):
+    """How many test clips are traced to their source. Each source has four, in turn."""
+    sources = np.arange(len(train))
+    answers = classify(train, sources, test)
+    return 100 * np.mean(answers == np.repeat(sources, 4))
+
+
+def percent_classified(classify, descriptors, classes, scenes):
+    """How many clips get their class, when each scene in turn is left out."""
+    right = []
+    for scene in np.unique(scenes):
+        held_out = scenes == scene
+        train = list(itertools.compress(descriptors, ~held_out))
+        test = list(itertools.compress(descriptors, held_out))
+        answers = classify(train, classes[~held_out], test)
+        right.extend(answers == classes[held_out])
+    return 100 * np.mean(right)
+
+
 def recognition(data):
-    """Percent right. The dimmed clips have half the contrast and are 40 levels brighter."""
-    identification, classes = (
-        np.load(data / "cases" / f"{name}.npz")
-        for name in ("identification", "classes")
-    )
-    test = identification["test"].reshape(-1, *identification["train"].shape[1:])
-    groups = [
-        identification["train"],
-        test,
-        np.uint8(np.rint(test / 2 + 40)),
-        [classes[f"clip_{n:02}"] for n in range(len(classes["label"]))],
-    ]
+    """Percent right. Dimmed clips have half the contrast and are 40 levels brighter."""
+    identification = np.load(data / "cases" / "identification.npz")
+    train_clips = identification["train"]
+    test_clips = identification["test"].reshape(-1, *train_clips.shape[1:])
+    dimmed_clips = np.uint8(np.rint(test_clips / 2 + 40))
 
-    def ours(preset):
-        return (
-            mt.MotionDescriptor(preset).describe,
-            lambda train, names, clips: (
-                mt.Recognizer(preset).fit(train, names).predict(clips)
-            ),
-        )
+    labelled = np.load(data / "cases" / "classes.npz")
+    classes = labelled["label"]
+    scenes = labelled["scene"]
+    labelled_clips = [labelled[f"clip_{n:02}"] for n in range(len(classes))]
 
-    def nearest(train, names, clips):
-        return np.asarray(names)[
-            np.abs(np.array(clips)[:, None] - train).sum(-1).argmin(1)
-        ]
+    # A method is a function that describes a clip, and one that classifies descriptors.
+    methods = {}
+    for preset in PRESETS:
+        descriptor = mt.MotionDescriptor(preset)
+        methods[preset] = (descriptor.describe, partial(our_classes, preset=preset))
+    methods["LBP-TOP"] = (lbp_top, nearest_classes)
 
-    for name, (describe, classify) in {
-        "default": ours("default"),
-        "published": ours("published"),
-        "LBP-TOP": (lbp_top, nearest),
-    }.items():
-        train, plain, dimmed, clips = (
-            [describe(clip) for clip in group] for group in groups
-        )
-        sources, right = np.arange(len(train)), []
-        for scene in np.unique(classes["scene"]):
-            out = classes["scene"] == scene
-            kept, held = (
-                list(itertools.compress(clips, flags)) for flags in (~out, out)
-            )
-            right += list(
-                classify(kept, classes["label"][~out], held) == classes["label"][out]
-            )
-        scores = [
-            100 * np.mean(classify(train, sources, group) == np.repeat(sources, 4))
-            for group in (plain, dimmed)
-        ]
+    for name, (describe, classify) in methods.items():
+        train = [describe(clip) for clip in train_clips]
+        test = [describe(clip) for clip in test_clips]
+        dimmed = [describe(clip) for clip in dimmed_clips]
+        descriptors = [describe(clip) for clip in labelled_clips]
         yield {
             "method": name,
-            "identification": scores[0],
-            "dimmed": scores[1],
-            "classes": 100 * np.mean(right),
+            "identification": percent_identified(classify, train, test),
+            "dimmed": percent_identified(classify, train, dimmed),
+            "classes": percent_classified(classify, descriptors, classes, scenes),
         }
+
+
+def is_right(found, kind, true_frame):
+    """Whether the frames found are exactly a clip's changes, to within two frames."""
+    if kind == "none":
+        return len(found) == 0
+    return len(found) == 1 and abs(found[0] - true_frame) <= 2
 
 
 def changes(data):
     """Percent of clips with exactly the right answer, to within two frames."""
     case = np.load(data / "cases" / "changes.npz")
-    for preset in ("default", "published"):
-        found = [
-            mt.detect_changes(frames, preset=preset).frames for frames in case["frames"]
-        ]
-        right = np.array(
-            [
-                not f if kind == "none" else len(f) == 1 and abs(f[0] - at) <= 2
-                for f, kind, at in zip(found, case["kind"], case["at"])
-            ]
-        )
-        yield {
-            "method": preset,
-            **{
-                kind: 100 * right[case["kind"] == kind].mean()
-                for kind in ("none", "cut", "speed")
-            },
-        }
+    for preset in PRESETS:
+        right = {"none": [], "cut": [], "speed": []}
+        for frames, kind, true_frame in zip(case["frames"], case["kind"], case["at"]):
+            found = mt.detect_changes(frames, preset=preset).frames
+            right[kind].append(is_right(found, kind, true_frame))
+        percents = {kind: 100 * np.mean(answers) for kind, answers in right.items()}
+        yield {"method": preset, **percents}
 
 
 def stability(data):
-    """Figure 5 of Crivelli et al. (2013): each of 40 pairs' models against the first of its own clip and of another.
+    """Figure 5 of Crivelli et al. (2013).
 
-    The table holds median divergences per site; the curves are saved as build/stability.png.
+    Each of 40 pairs' models is compared with the first of its own clip and of another.
+    The table holds median divergences per site; the curves are saved as
+    build/stability.png.
     """
-    names, figure = ("seawave", "straw"), Figure((9, 3.2), layout="constrained")
-    clips = [
-        [
-            pair.fit.model
-            for pair in mt.fit_pairs(
-                io.read_frames(data / f"video/dyntex/{name}.avi", stop=41)
-            )
-        ]
-        for name in names
-    ]
-    matrix = inference.divergence_matrix(
-        KEY, clips[0] + clips[1], (64, 64), engine=inference.Simulation(sweeps=300)
-    ).value
-    for n, (name, ax) in enumerate(zip(names, figure.subplots(1, 2, sharey=True))):
-        own, other = (matrix[40 * k, 40 * n + 1 : 40 * n + 40] for k in (n, 1 - n))
-        ax.plot(range(1, 40), own, "-", label=f"from {name}")
-        ax.plot(range(1, 40), other, "--", label=f"from {names[1 - n]}")
+    n_pairs = 40
+    fitted = []
+    # Where each clip's models start in that list.
+    start = {}
+    for name in ("seawave", "straw"):
+        start[name] = len(fitted)
+        frames = io.read_frames(data / f"video/dyntex/{name}.avi", stop=n_pairs + 1)
+        fitted += [pair.fit.model for pair in mt.fit_pairs(frames)]
+    engine = inference.Simulation(sweeps=300)
+    matrix = inference.divergence_matrix(KEY, fitted, (64, 64), engine=engine).value
+
+    figure = Figure((9, 3.2), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    later_pairs = np.arange(1, n_pairs)
+    for name, other, ax in (("seawave", "straw", left), ("straw", "seawave", right)):
+        columns = start[name] + later_pairs
+        from_own = matrix[start[name], columns]
+        from_other = matrix[start[other], columns]
+        ax.plot(later_pairs, from_own, "-", label=f"from {name}")
+        ax.plot(later_pairs, from_other, "--", label=f"from {other}")
         ax.set(title=name, xlabel="pair", ylabel="divergence per site")
         ax.legend(frameon=False)
         yield {
             "clip": name,
-            "from its own": np.median(own),
-            "from the other": np.median(other),
-            "% nearer its own": 100 * np.mean(own < other),
+            "from its own": np.median(from_own),
+            "from the other": np.median(from_other),
+            "% nearer its own": 100 * np.mean(from_own < from_other),
         }
     Path("build").mkdir(exist_ok=True)
     figure.savefig("build/stability.png", dpi=90)
@@ -221,17 +229,22 @@ def speed(data):
     """Milliseconds a pair for two textures in 320×240 video, after the first pair."""
     frames = np.asarray(io.read_frames(data / "video/other/waterfall.mpg", stop=80))
 
-    def ours():
+    def seconds_a_pair():
         steps = mt.segment_pairs(frames, 2)
         next(steps)
         began = time.perf_counter()
-        return sum(1 for _ in steps), time.perf_counter() - began
+        n_pairs = sum(1 for _ in steps)
+        return (time.perf_counter() - began) / n_pairs
 
-    ours()
-    pairs, spent = ours()
-    theirs = warm(lambda: [flow_kmeans(frames[t : t + 2], 2) for t in range(10)]) / 10
+    def ten_baseline_pairs():
+        return [flow_kmeans(frames[t : t + 2], 2) for t in range(10)]
+
+    # The first pass compiles.
+    seconds_a_pair()
+    ours = seconds_a_pair()
+    theirs = warm(ten_baseline_pairs) / 10
     yield {
-        "ours": 1e3 * spent / pairs,
+        "ours": 1e3 * ours,
         "flow + k-means": 1e3 * theirs,
-        "pairs a second": pairs / spent,
+        "pairs a second": 1 / ours,
     }

@@ -1,10 +1,22 @@
 """THRML and PGMax, set up as their documentation shows."""
 
 import types
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+FOUR_NEIGHBOURS = ((0, 1), (1, 0))
+EIGHT_NEIGHBOURS = ((0, 1), (1, 0), (1, 1), (1, -1))
+
+
+def grid_edges(rows, cols, offsets):
+    """Yield the two sites of each edge of a grid with free borders."""
+    for i, j in np.ndindex(rows, cols):
+        for down, right in offsets:
+            if i + down < rows and 0 <= j + right < cols:
+                yield (i, j), (i + down, j + right)
 
 
 def thrml_ising(side):
@@ -12,32 +24,22 @@ def thrml_ising(side):
     from thrml import Block, SamplingSchedule, SpinNode, sample_states
     from thrml.models import IsingEBM, IsingSamplingProgram
 
-    grid = [[SpinNode() for _ in range(side)] for _ in range(side)]
-    steps = ((0, 1), (1, 0), (1, 1), (1, -1))
-    edges = [
-        (grid[i][j], grid[i + p][j + q])
-        for i, j in np.ndindex(side, side)
-        for p, q in steps
-        if i + p < side and 0 <= j + q < side
-    ]
-    nodes = [node for row in grid for node in row]
-    blocks = [
-        Block([node for row in grid[i::2] for node in row[j::2]])
-        for i, j in np.ndindex(2, 2)
-    ]
-    model = IsingEBM(
-        nodes, edges, jnp.zeros(len(nodes)), jnp.full(len(edges), 0.1), jnp.array(1.0)
-    )
-    program, start = (
-        IsingSamplingProgram(model, blocks, []),
-        [jnp.zeros(len(block), bool) for block in blocks],
-    )
+    nodes = [SpinNode() for _ in range(side * side)]
+    grid = np.array(nodes, object).reshape(side, side)
+    edges = [(grid[a], grid[b]) for a, b in grid_edges(side, side, EIGHT_NEIGHBOURS)]
+    blocks = [Block(list(grid[i::2, j::2].flat)) for i, j in np.ndindex(2, 2)]
+
+    biases = jnp.zeros(len(nodes))
+    weights = jnp.full(len(edges), 0.1)
+    inverse_temperature = jnp.array(1.0)
+    model = IsingEBM(nodes, edges, biases, weights, inverse_temperature)
+    program = IsingSamplingProgram(model, blocks, [])
+    start = [jnp.zeros(len(block), bool) for block in blocks]
 
     @jax.jit(static_argnums=1)
     def run(key, sweeps):
-        return sample_states(
-            key, program, SamplingSchedule(sweeps, 1, 1), start, [], blocks
-        )
+        schedule = SamplingSchedule(sweeps, 1, 1)
+        return sample_states(key, program, schedule, start, [], blocks)
 
     return run
 
@@ -46,34 +48,26 @@ def pgmax_potts(log_unary, coupling):
     """A function that gives the marginals after some undamped iterations."""
     import jax.extend.backend
 
-    jax.lib.xla_bridge = types.SimpleNamespace(
-        get_backend=jax.extend.backend.get_backend
-    )  # PGMax needs this old name
+    # PGMax looks for the backend under a name that JAX has removed.
+    get_backend = jax.extend.backend.get_backend
+    jax.lib.xla_bridge = types.SimpleNamespace(get_backend=get_backend)
     from pgmax import fgraph, fgroup, infer, vgroup
 
-    *shape, labels = log_unary.shape
-    variables = vgroup.NDVarArray(num_states=labels, shape=tuple(shape))
+    rows, cols, n_labels = log_unary.shape
+    variables = vgroup.NDVarArray(num_states=n_labels, shape=(rows, cols))
     graph = fgraph.FactorGraph(variable_groups=variables)
-    pairs = [
-        [variables[i, j], variables[i + p, j + q]]
-        for i, j in np.ndindex(*shape)
-        for p, q in ((0, 1), (1, 0))
-        if i + p < shape[0] and j + q < shape[1]
-    ]
-    graph.add_factors(
-        fgroup.PairwiseFactorGroup(
-            variables_for_factors=pairs, log_potential_matrix=coupling * np.eye(labels)
-        )
+    edges = grid_edges(rows, cols, FOUR_NEIGHBOURS)
+    factors = fgroup.PairwiseFactorGroup(
+        variables_for_factors=[[variables[a], variables[b]] for a, b in edges],
+        log_potential_matrix=coupling * np.eye(n_labels),
     )
+    graph.add_factors(factors)
     bp = infer.build_inferer(graph.bp_state, backend="bp")
     start = bp.init(evidence_updates={variables: log_unary})
 
     @jax.jit(static_argnums=1)
     def run(arrays, iterations):
-        return infer.get_marginals(
-            bp.get_beliefs(
-                bp.run(arrays, num_iters=iterations, damping=0.0, temperature=1.0)
-            )
-        )[variables]
+        arrays = bp.run(arrays, num_iters=iterations, damping=0.0, temperature=1.0)
+        return infer.get_marginals(bp.get_beliefs(arrays))[variables]
 
-    return lambda iterations: run(start, iterations)
+    return partial(run, start)

@@ -8,56 +8,60 @@ from sklearn.mixture import GaussianMixture
 
 
 def dis_flow(pair):
-    return cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM).calc(
-        *map(np.ascontiguousarray, pair), None
-    )
+    """OpenCV's dense inverse search flow, of shape (rows, cols, 2)."""
+    first, second = map(np.ascontiguousarray, pair)
+    method = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    return method.calc(first, second, None)
 
 
 def horn_schunck(pair, smoothness=15.0, iterations=200):
+    """Horn and Schunck's flow, of shape (rows, cols, 2), between blurred frames."""
     first, second = ndimage.gaussian_filter(pair.astype(float), (0, 2.75, 2.75))
-    slopes = np.stack(np.gradient((first + second) / 2)[::-1])
-    flow = np.zeros_like(slopes)
+    down, right = np.gradient((first + second) / 2)
+    gradient = np.stack([right, down])
+    denominator = smoothness + (gradient**2).sum(axis=0)
+    flow = np.zeros_like(gradient)
     for _ in range(iterations):
-        mean = ndimage.uniform_filter(flow, (1, 3, 3))
-        flow = mean - slopes * ((slopes * mean).sum(0) + second - first) / (
-            smoothness + (slopes**2).sum(0)
-        )
+        local_mean = ndimage.uniform_filter(flow, (1, 3, 3))
+        residual = (gradient * local_mean).sum(axis=0) + second - first
+        flow = local_mean - gradient * residual / denominator
     return np.moveaxis(flow, 0, -1)
 
 
 def mixture_labels(flow, count):
-    return (
-        GaussianMixture(count, random_state=0)
-        .fit(flow[::4, ::4].reshape(-1, 2))
-        .predict(flow.reshape(-1, 2))
-        .reshape(flow.shape[:2])
-    )
+    """Label flow by a Gaussian mixture, fitted to every fourth row and column."""
+    mixture = GaussianMixture(count, random_state=0)
+    mixture.fit(flow[::4, ::4].reshape(-1, 2))
+    labels = mixture.predict(flow.reshape(-1, 2))
+    return labels.reshape(flow.shape[:2])
 
 
 def flow_kmeans(pair, count):
-    change, slope = (
-        np.abs(np.diff(pair.astype(np.float32), axis=0)[0]),
-        np.hypot(*np.gradient(pair[0].astype(np.float32))),
-    )
-    channels = np.dstack(
-        [dis_flow(pair), np.log1p(change), np.log(change / (slope + 2) + 0.02)]
-    )
-    rows = cv2.GaussianBlur(channels, (0, 0), 4).reshape(-1, 4)
-    return (
-        KMeans(count, random_state=0)
-        .fit_predict((rows - rows.mean(0)) / (rows.std(0) + 1e-9))
-        .reshape(pair.shape[1:])
-    )
+    """Label a pair by k-means on its blurred flow, change and normal speed."""
+    first, second = pair.astype(np.float32)
+    change = np.abs(second - first)
+    slope = np.hypot(*np.gradient(first))
+    normal_speed = change / (slope + 2)
+    channels = [dis_flow(pair), np.log1p(change), np.log(normal_speed + 0.02)]
+    features = cv2.GaussianBlur(np.dstack(channels), (0, 0), 4).reshape(-1, 4)
+    standardised = (features - features.mean(axis=0)) / (features.std(axis=0) + 1e-9)
+    labels = KMeans(count, random_state=0).fit_predict(standardised)
+    return labels.reshape(first.shape)
 
 
 def lbp_top(clip):
-    """Square roots of the histograms of 8-neighbour codes on the three planes."""
-    inside, parts = (slice(1, -1),) * 3, []
-    for axes in ((1, 2), (0, 2), (0, 1)):
-        ring = [(i, j) for i in (-1, 0, 1) for j in (-1, 0, 1) if i or j]
-        codes = sum(
-            (np.roll(clip, step, axes) >= clip)[inside] << bit
-            for bit, step in enumerate(ring)
-        )
-        parts.append(np.sqrt(np.bincount(codes.ravel(), minlength=256) / codes.size))
+    """Local binary patterns on three orthogonal planes.
+
+    The result holds the square roots of each plane's histogram of 8-neighbour codes.
+    """
+    ring = [(-1, -1), (-1, 0), (-1, 1), (0, -1), (0, 1), (1, -1), (1, 0), (1, 1)]
+    inside = np.s_[1:-1, 1:-1, 1:-1]
+    parts = []
+    for plane in ((1, 2), (0, 2), (0, 1)):
+        codes = np.zeros(clip[inside].shape, int)
+        for bit, step in enumerate(ring):
+            at_least_as_bright = np.roll(clip, step, plane) >= clip
+            codes += at_least_as_bright[inside] << bit
+        histogram = np.bincount(codes.ravel(), minlength=256) / codes.size
+        parts.append(np.sqrt(histogram))
     return np.concatenate(parts)
