@@ -64,12 +64,16 @@ def run(tmp_path, monkeypatch, capsys):
 
 def spawn(folder, line, python_flags=()):
     """Start a command line in a process of its own, with its cache in `folder`."""
+    env = {**os.environ, "XDG_CACHE_HOME": str(folder / "cache")}
+    # A developer's own cache settings would take precedence over the command's.
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)
+    env.pop("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", None)
     return subprocess.Popen(
         [sys.executable, *python_flags, "-m", "mixedstate", *shlex.split(line)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env={**os.environ, "XDG_CACHE_HOME": str(folder / "cache")},
+        env=env,
         cwd=folder,
     )
 
