@@ -1,10 +1,12 @@
 import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.random import threefry_2x32
+from reference import unchecked_annotations
 from scipy import stats
 
 import mixedstate as ms
@@ -63,24 +65,18 @@ TWINS = {
         stats.lomax(3),
     ),
 }
+ASINH = ms.Transformed(ms.Gaussian(), ms.Asinh(0.1))
 CHECKED = [
-    *(
-        ms.MixedState(law)
-        for law in (ms.Gaussian(), ms.PositiveGaussian(), ms.Exponential(), ms.Gamma())
-    ),
-    *(
-        ms.MixedState(law)
-        for law in (
-            ms.TruncatedExponential(2.0),
-            ms.LogNormal(),
-            ms.VectorGaussian(),
-            ROOT,
-        )
-    ),
+    ms.MixedState(ms.Gaussian()),
+    ms.MixedState(ms.PositiveGaussian()),
+    ms.MixedState(ms.Exponential()),
+    ms.MixedState(ms.Gamma()),
+    ms.MixedState(ms.TruncatedExponential(2.0)),
+    ms.MixedState(ms.LogNormal()),
+    ms.MixedState(ms.VectorGaussian()),
+    ms.MixedState(ROOT),
     ms.MixedState(ms.Beta(), atoms=(0.0, 1.0)),
-    ms.MixedState(
-        ms.Transformed(ms.Gaussian(), ms.Asinh(0.1)), atoms=(0.0, "hidden", 0.1)
-    ),
+    ms.MixedState(ASINH, atoms=(0.0, "hidden", 0.1)),
     ms.Gaussian(),
     ms.Categorical(4),
     ms.Bernoulli(),
@@ -91,73 +87,99 @@ CHECKED = [
 def test_density_and_draws_match_scipy(family, theta, twin, key):
     x = twin.ppf([0.001, 0.2, 0.5, 0.9, 0.999])
     with jax.enable_x64(True):
-        np.testing.assert_allclose(
-            jax.jit(family.log_prob)(x, theta), twin.logpdf(x), rtol=1e-7, atol=1e-7
-        )
-    draws = jax.jit(
-        lambda theta: family.sample(ms.Noise.from_key(key, (40_000,)), theta)
-    )(theta)
-    assert stats.kstest(np.asarray(draws, float), twin.cdf).pvalue > 1e-4
+        log_prob = jax.jit(family.log_prob)(x, theta)
+        np.testing.assert_allclose(log_prob, twin.logpdf(x), rtol=1e-7, atol=1e-7)
+
+    @jax.jit
+    def draw(theta):
+        return family.sample(ms.Noise.from_key(key, (40_000,)), theta)
+
+    draws = np.asarray(draw(theta), float)
+    assert stats.kstest(draws, twin.cdf).pvalue > 1e-4
 
 
 def test_vector_gaussian_matches_scipy():
-    precision, linear = (
-        np.array([[2.0, 0.6, 0.1], [0.6, 1.0, -0.3], [0.1, -0.3, 3.0]]),
-        np.array([1.0, -2, 0.5]),
-    )
-    theta = (
-        *(precision - np.diag(precision.diagonal() / 2))[np.triu_indices(3)],
-        *linear,
-    )
-    twin = stats.multivariate_normal(
-        np.linalg.solve(precision, linear), np.linalg.inv(precision)
-    )
+    precision = np.array([[2.0, 0.6, 0.1], [0.6, 1.0, -0.3], [0.1, -0.3, 3.0]])
+    linear = np.array([1.0, -2, 0.5])
+    quadratic = precision - np.diag(precision.diagonal() / 2)
+    theta = (*quadratic[np.triu_indices(3)], *linear)
+    covariance = np.linalg.inv(precision)
+    twin = stats.multivariate_normal(covariance @ linear, covariance)
     x = twin.rvs(5, random_state=0)
-    np.testing.assert_allclose(
-        ms.VectorGaussian(3).log_prob(x, theta), twin.logpdf(x), rtol=1e-5
-    )
+    log_prob = ms.VectorGaussian(3).log_prob(x, theta)
+    np.testing.assert_allclose(log_prob, twin.logpdf(x), rtol=1e-5)
 
 
 @pytest.mark.parametrize("z", [-300.0, -20.0, -5.1, -4.9, 0.0, 8.0])
 def test_positive_gaussian_moments_hold_in_float32(z):
-    family, theta = ms.PositiveGaussian(), (jnp.float32(0.5), jnp.float32(z))
-    grid = np.linspace(0, 14 + z if z > -10 else -40 / z, 400_001)
-    weights = np.exp(z * grid - grid**2 / 2) * np.r_[0.5, np.ones(400_000)]
+    family = ms.PositiveGaussian()
+    end = 14 + z if z > -10 else -40 / z
+    grid = np.linspace(0, end, 400_001)
+    weights = np.exp(z * grid - grid**2 / 2)
+    weights[0] /= 2  # the trapezoidal rule
     mean = np.average(grid, weights=weights)
-    found = jax.jit(lambda theta: (family.mean(theta)[1], family.fisher(theta)[1][1]))(
-        theta
-    )
-    np.testing.assert_allclose(
-        found, [mean, np.average((grid - mean) ** 2, weights=weights)], rtol=3e-3
-    )
+    variance = np.average((grid - mean) ** 2, weights=weights)
+
+    @jax.jit
+    def moments_of_x(theta):
+        return family.mean(theta)[1], family.fisher(theta)[1][1]
+
+    found = moments_of_x((jnp.float32(0.5), jnp.float32(z)))
+    np.testing.assert_allclose(found, [mean, variance], rtol=3e-3)
 
 
 @pytest.mark.parametrize("family", CHECKED, ids=lambda family: ",".join(family.names))
 def test_every_family_obeys_the_laws(family, depth):
-    for seed in range(20 if depth > 1 else 1):
-        report = testing.check_family(
-            family, examples=15 if depth > 1 else 4, seed=seed
-        )
-        assert (
-            sum(result.startswith("held") for result in report.columns["result"]) >= 5
-        )
+    n_seeds = 20 if depth > 1 else 1
+    examples = 15 if depth > 1 else 4
+    for seed in range(n_seeds):
+        report = testing.check_family(family, examples=examples, seed=seed)
+        held = [row["law"] for row in report.rows() if row["result"].startswith("held")]
+        assert len(held) >= 5
+        assert any("squares" in law for law in held) == bool(family.squares())
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_correct_family_passes_on_every_seed(seed):
-    assert testing.check_family(
-        CHECKED[0], examples=2, seed=seed, only=["moments", "tails"]
-    ).rows()
+    laws = ["moments", "tails"]
+    assert testing.check_family(CHECKED[0], examples=2, seed=seed, only=laws).rows()
+
+
+def test_a_family_declares_itself_by_constants_properties_or_fields():
+    class Shifted(ms.AbstractContinuous):
+        names = ("-x",)
+        support: tuple = eqx.field(static=True, default=(0.0, math.inf))
+
+        @property
+        def positive(self):
+            return self.names
+
+        def statistics(self, x):
+            return (-x,)
+
+        def log_normalizer(self, theta):
+            return -theta[0] * self.support[0] - jnp.log(theta[0])
+
+        def sample(self, noise, theta):
+            return self.support[0] - jnp.log(noise.uniform()) / theta[0]
+
+    x = np.array([1.0, 2.5])
+    log_prob = Shifted((2.0, math.inf)).log_prob(x, (3.0,))
+    np.testing.assert_allclose(log_prob, stats.expon(2, 1 / 3).logpdf(x), rtol=1e-5)
+
+    class Nameless(ms.AbstractContinuous):
+        support = (0.0, 1.0)
+        statistics = log_normalizer = sample = None
+
+    with pytest.raises(TypeError, match="names"):
+        Nameless()
 
 
 def test_threefry_equals_jax_bit_for_bit():
-    words, counters = (
-        np.uint32([0x13198A2E, 0x03707344]),
-        np.random.default_rng(0).integers(2**32, size=64, dtype=np.uint32),
-    )
-    ours = threefry(
-        tuple(jnp.asarray(words)), tuple(jnp.asarray(counters).reshape(2, -1))
-    )
+    words = np.uint32([0x13198A2E, 0x03707344])
+    counters = np.random.default_rng(0).integers(2**32, size=64, dtype=np.uint32)
+    halves = jnp.asarray(counters).reshape(2, -1)
+    ours = threefry(tuple(jnp.asarray(words)), tuple(halves))
     np.testing.assert_array_equal(np.concatenate(ours), threefry_2x32(words, counters))
 
 
@@ -169,8 +191,9 @@ def test_noise_streams_are_uncorrelated(key):
         noise.normal(),
         noise.attempt(0).uniform(),
         noise.split().uniform(),
+        noise.split().uniform(),
+        jax.random.uniform(noise.key(), noise.shape),
     ]
-    streams += [noise.split().uniform(), jax.random.uniform(noise.key(), noise.shape)]
     assert np.abs(np.corrcoef(streams) - np.eye(7)).max() < 4.5 / math.sqrt(50_000)
 
 
@@ -178,9 +201,8 @@ def test_symbolic_atoms_round_trip():
     family = ms.MixedState(ms.Gaussian(), atoms=(0.0, "occluded"))
     x = family.encode([1.5, "occluded", 0])
     assert family.decode(np.float32(x)).tolist() == [1.5, "occluded", 0.0]
-    np.testing.assert_array_equal(
-        family.statistics(jnp.asarray(x))[:2], [[0, 1, 0], [1, 0, 0]]
-    )
+    indicators = family.statistics(jnp.asarray(x))[:2]
+    np.testing.assert_array_equal(indicators, [[0, 1, 0], [1, 0, 0]])
 
 
 @pytest.mark.parametrize(
@@ -190,9 +212,10 @@ def test_symbolic_atoms_round_trip():
         (lambda: ms.MixedState(ms.Gaussian(), atoms=()), "needs an atom"),
         (lambda: ms.MixedState(ms.Gaussian), "continuous family"),
         (lambda: ms.Transformed(ms.Gaussian(), ms.Sqrt()), "one-to-one"),
+        (lambda: ms.Transformed(ms.Gamma(), ms.Power(0)), "one-to-one"),
         (lambda: ms.Categorical(10**6), "past the limit of 256"),
     ],
 )
 def test_ill_formed_families_are_refused(build, message):
-    with pytest.raises(ms.MixedStateError, match=message):
+    with unchecked_annotations(), pytest.raises(ms.MixedStateError, match=message):
         build()

@@ -15,28 +15,33 @@ def pairs(graph):
     return {frozenset(pair) for pair in graph.pairs.tolist()}
 
 
+def edges_by_looping(lattice, offset, shape):
+    edges = []
+    for head in np.ndindex(shape):
+        tail = np.add(head, offset)
+        inside = ((tail >= 0) & (tail < shape)).all()
+        if inside or lattice.periodic:
+            head_number = np.ravel_multi_index(head, shape)
+            tail_number = np.ravel_multi_index(tail, shape, "wrap")
+            edges.append((head_number, tail_number))
+    return edges
+
+
+LATTICES = st.integers(1, 3).flatmap(lambda ndim: strategies.lattices(ndim, reach=2))
+
+
 @settings(max_examples=100)
-@given(
-    st.integers(1, 3).flatmap(lambda ndim: strategies.lattices(ndim, reach=2)),
-    st.data(),
-)
+@given(LATTICES, st.data())
 def test_lattice_edges_and_colours(lattice, data):
-    shape = tuple(
-        data.draw(st.integers(2 * r + 1 if lattice.periodic else 1, 8))
-        for r in lattice.reach
-    )
+    sides = []
+    for reach in lattice.reach:
+        shortest = 2 * reach + 1 if lattice.periodic else 1
+        sides.append(data.draw(st.integers(shortest, 8)))
+    shape = tuple(sides)
     colours = lattice.colouring(shape).ravel()
     for k, offset in enumerate(lattice.offsets):
-        ends = [(i, np.add(i, offset)) for i in np.ndindex(shape)]
-        ends = [
-            e for e in ends if lattice.periodic or ((e[1] >= 0) & (e[1] < shape)).all()
-        ]
-        expected = [
-            tuple(np.ravel_multi_index(end, shape, "wrap") for end in edge)
-            for edge in ends
-        ]
         heads, tails, _ = lattice.edges(k, shape)
-        assert list(zip(heads, tails)) == expected
+        assert list(zip(heads, tails)) == edges_by_looping(lattice, offset, shape)
         assert (colours[heads] != colours[tails]).all()
 
 
@@ -51,45 +56,36 @@ def test_lattice_edges_and_colours(lattice, data):
     ids=["random", "complete", "star", "empty"],
 )
 def test_every_way_in_gives_the_same_properly_coloured_graph(source):
-    matrix, edges = (
-        networkx.to_scipy_sparse_array(source),
-        np.array(source.edges).reshape(-1, 2),
-    )
-    both_ways = ms.Graph.from_edges(
-        np.concatenate([edges, edges[:, ::-1]]), len(source)
-    )
-    for graph in (
-        ms.Graph(source),
-        ms.Graph(matrix),
-        ms.Graph(matrix.toarray()),
-        both_ways,
-    ):
+    matrix = networkx.to_scipy_sparse_array(source)
+    edges = np.array(source.edges).reshape(-1, 2)
+    doubled = np.concatenate([edges, edges[:, ::-1]])
+    both_ways = ms.Graph.from_edges(doubled, len(source))
+    graphs = [ms.Graph(source), ms.Graph(matrix), ms.Graph(matrix.toarray()), both_ways]
+    for graph in graphs:
         assert pairs(graph) == set(map(frozenset, source.edges))
         assert np.diff(graph.colouring()[graph.pairs]).all()
     np.testing.assert_array_equal(both_ways.pairs, edges)
 
 
 def test_libpysal_weights_are_read_by_their_pattern():
-    weights = type(
-        "W",
-        (),
-        {
-            "__module__": "libpysal.weights",
-            "sparse": sparse.csr_matrix([[0, 1, 0], [0.5, 0, 0.5], [0, 1, 0]]),
-        },
-    )
-    assert ms.Graph(weights()).pairs.tolist() == [[0, 1], [1, 2]]
+    class Weights:
+        __module__ = "libpysal.weights"
+        sparse = sparse.csr_matrix([[0, 1, 0], [0.5, 0, 0.5], [0, 1, 0]])
+
+    assert ms.Graph(Weights()).pairs.tolist() == [[0, 1], [1, 2]]
 
 
 def test_nearest_neighbours_match_brute_force():
     points = np.random.default_rng(0).random((40, 2))
-    nearest = np.argsort(np.linalg.norm(points[:, None] - points, axis=-1))[:, 1:4]
-    assert pairs(ms.Graph.from_coordinates(points, 3)) == {
-        frozenset((i, j)) for i in range(40) for j in nearest[i]
-    }
-    assert pairs(ms.Graph.from_coordinates(np.zeros((3, 2)), 5)) == set(
-        map(frozenset, itertools.combinations(range(3), 2))
-    )
+    distances = np.linalg.norm(points[:, None] - points, axis=-1)
+    expected = set()
+    for i, nearest in enumerate(np.argsort(distances)[:, 1:4]):
+        expected |= {frozenset((i, j)) for j in nearest}
+    assert pairs(ms.Graph.from_coordinates(points, 3)) == expected
+
+    coincident = ms.Graph.from_coordinates(np.zeros((3, 2)), 5)
+    every_pair = itertools.combinations(range(3), 2)
+    assert pairs(coincident) == set(map(frozenset, every_pair))
 
 
 def test_edge_values_follow_the_pairs():
@@ -110,6 +106,7 @@ def test_edge_values_follow_the_pairs():
         (lambda: ms.Graph.from_edges([[0, 5]], 3), "edge 0 joins"),
         (lambda: ms.Graph.complete(10**6), "past the limit"),
         (lambda: ms.Lattice([(0, 1), (0, -1)]), "opposite"),
+        (lambda: ms.Lattice([1], periodic=True, reflect=True), "not both"),
         (lambda: ms.Lattice([(0, 0)]), "own neighbour"),
         (
             lambda: ms.Lattice([(0, 1)], periodic=True).colouring((4, 2)),

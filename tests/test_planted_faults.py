@@ -1,4 +1,4 @@
-"""The kit must be able to fail: each fault here is caught by the law that is meant to catch it."""
+"""The checks must be able to fail: each fault here is caught by its own law."""
 
 import dataclasses
 
@@ -30,16 +30,14 @@ def caught_by(law, check, *arguments, **options):
 
 class WideSampler(ms.Gaussian):
     def sample(self, noise, theta):
-        return theta[1] / (2 * theta[0]) + noise.normal() * jnp.sqrt(
-            1.05 / (2 * theta[0])
-        )
+        b, c = theta
+        return c / (2 * b) + noise.normal() * jnp.sqrt(1.05 / (2 * b))
 
 
 class ClippedTails(ms.Gaussian):
     def sample(self, noise, theta):
-        return theta[1] / (2 * theta[0]) + jnp.clip(
-            noise.normal(), -3.5, 3.5
-        ) / jnp.sqrt(2 * theta[0])
+        b, c = theta
+        return c / (2 * b) + jnp.clip(noise.normal(), -3.5, 3.5) / jnp.sqrt(2 * b)
 
 
 class NoBaseMeasure(ms.Gamma):
@@ -83,10 +81,45 @@ def test_faulty_families(family, law):
     caught_by(law, testing.check_family, family, examples=6)
 
 
+class HalfSquare(ms.Gaussian):
+    """A correct family of its own, but for the squares that it inherits."""
+
+    def statistics(self, x):
+        return -x * x / 2, x
+
+    def log_normalizer(self, theta):
+        return super().log_normalizer((theta[0] / 2, theta[1]))
+
+    def sample(self, noise, theta):
+        return super().sample(noise, (theta[0] / 2, theta[1]))
+
+
+class CutOff(ms.PositiveGaussian):
+    def squares(self):
+        return {"-x^2": ("x", "x")}
+
+
+class NoCrossProduct(ms.VectorGaussian):
+    def squares(self):
+        return {"-x0^2": ("x0", "x0"), "-x1^2": ("x1", "x1")}
+
+
+@pytest.mark.parametrize(
+    ("family", "evidence"),
+    [
+        (ms.MixedState(HalfSquare()), "minus the product"),
+        (CutOff(), "times the covariance"),
+        (NoCrossProduct(), "each of the statistics"),
+    ],
+)
+def test_false_squares(family, evidence):
+    violation = caught_by("squares", testing.check_family, family, only=["squares"])
+    assert evidence in str(violation)
+
+
 def test_the_counterexample_is_shrunk():
-    violation = caught_by(
-        "moments", testing.check_family, WideSampler(), only=["moments"]
-    )
+    family = WideSampler()
+    violation = caught_by("moments", testing.check_family, family, only=["moments"])
     assert violation.counterexample.theta == (0.5, 0.0)
 
 
@@ -102,17 +135,10 @@ class TwoColourSweep(ms.Lattice):
 
 def test_a_two_colour_sweep():
     steam = published(ROWS["Steam"].phi, periodic=False)
-    caught_by(
-        "share a colour",
-        testing.check_model,
-        steam.on(Checkerboard(steam.graph.offsets)),
-    )
-    caught_by(
-        "invariant",
-        testing.check_model,
-        steam.on(TwoColourSweep(steam.graph.offsets)),
-        only=["Gibbs"],
-    )
+    miscoloured = steam.on(Checkerboard(steam.graph.offsets))
+    caught_by("share a colour", testing.check_model, miscoloured)
+    swept_together = steam.on(TwoColourSweep(steam.graph.offsets))
+    caught_by("invariant", testing.check_model, swept_together, only=["Gibbs"])
 
 
 @pytest.fixture
@@ -127,7 +153,7 @@ def fresh_code():
     [("mixedstate.terms", "transpose"), (planes.__name__, "invariant")],
 )
 def test_a_missing_transpose(module, law, monkeypatch, fresh_code):
-    """Also section 7.2 of Crivelli et al., where stationarity is said to force β_ij = β_ji."""
+    """Section 7.2 of Crivelli et al. says that stationarity forces β_ij = β_ji."""
     monkeypatch.setattr(f"{module}.transposed", lambda matrix: matrix)
     caught_by(law, testing.check_model, LOPSIDED, only=[law])
 
@@ -158,14 +184,10 @@ class ReachesFurther(ms.AutoModel):
     ],
 )
 def test_faulty_models(kind, law):
-    """The first two are equations 7.5 and 7.9 of Crivelli et al., read with each pair counted twice."""
+    """Equations 7.5 and 7.9 of Crivelli et al. can be read as `CountsPairsTwice`."""
     model = texture(PHI_A)
-    caught_by(
-        law,
-        testing.check_model,
-        kind(model.family, model.graph, model.terms),
-        only=[law],
-    )
+    faulty = kind(model.family, model.graph, model.terms)
+    caught_by(law, testing.check_model, faulty, only=[law])
 
 
 def test_equation_7_3_as_printed():
@@ -185,36 +207,29 @@ def test_equation_7_8_as_printed():
 
 def test_the_threshold_of_section_7_2_as_printed():
     def printed(model, shape):
-        return model.params["b"] > sum(
-            value for name, value in model.params.items() if name[0] == "h"
-        )
+        couplings = [value for name, value in model.params.items() if name[0] == "h"]
+        return model.params["b"] > sum(couplings)
 
     caught_by("positive definite", claims.check_threshold, printed)
 
 
 def test_equation_8_4_as_printed():
     def printed(first, second, shape):
-        mine, theirs = (
-            inference.Exact().moments(model, shape) for model in (first, second)
-        )
-        return (
-            sum(
-                (second.params[name] - first.params[name]) * (mine[name] - theirs[name])
-                for name in mine
-            )
-            / 2
-        )
+        of_first = inference.Exact().moments(first, shape)
+        of_second = inference.Exact().moments(second, shape)
+        total = 0.0
+        for name in of_first:
+            step = second.params[name] - first.params[name]
+            total += step * (of_first[name] - of_second[name])
+        return total / 2
 
     caught_by("non-negative", claims.check_divergence, printed)
 
 
 def test_the_partition_term_of_section_9_3_as_printed():
     def printed(model, removed):
-        return np.log(
-            inference.marginals(
-                model, removed.shape, engine=inference.Exact()
-            ).probabilities[removed, 0]
-        ).sum()
+        marginals = inference.marginals(model, removed.shape, engine=inference.Exact())
+        return np.log(marginals.probabilities[removed, 0]).sum()
 
     caught_by("Z′/Z", claims.check_site_removal, printed)
 
@@ -244,9 +259,5 @@ class Contrary:
     ("engine", "law"), [(Boastful(), "marginals"), (Contrary(), "labelling")]
 )
 def test_engines_that_break_their_guarantee(engine, law):
-    caught_by(
-        law,
-        testing.check_engine,
-        engine,
-        models.Potts(np.random.default_rng(0).normal(size=(3, 3, 2)), 1.0),
-    )
+    potts = models.Potts(np.random.default_rng(0).normal(size=(3, 3, 2)), 1.0)
+    caught_by(law, testing.check_engine, engine, potts)

@@ -1,4 +1,7 @@
-"""Property-based checks of families, models and engines. They need the `testing` extra (Hypothesis)."""
+"""Property-based checks of families, models and engines.
+
+They need the `testing` extra, which installs Hypothesis.
+"""
 
 import lazy_loader
 

@@ -1,22 +1,23 @@
 """The claims of Crivelli et al. (2013) as properties.
 
-Each check takes the formula under test, by default the library's own, so a formula from any other
-source can be held to the same law.
+Each check takes the formula under test, by default the library's own, so a formula
+from any other source can be held to the same law.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from jaxtyping import Bool, Float, UInt8
 from scipy import integrate
 
-import mixedstate as ms
 from mixedstate import inference, models
-from mixedstate.arrays import Components, Host, Shape
+from mixedstate.arrays import AnyArray, Components, Host, Shape
 from mixedstate.families.mixed_gaussian import MixedGaussianLaw
+from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.restriction import Restriction
 from mixedstate.model import AutoModel
 from mixedstate.table import Table
@@ -24,18 +25,34 @@ from mixedstate.testing import strategies
 from mixedstate.testing.laws import require, require_close, verify
 
 _SHAPE = (3, 3)
+"""The lattice on which the oracle gives exact answers."""
 _EXACT = inference.Exact()
-_site_laws = st.builds(
-    MixedGaussianLaw,
-    *(
-        st.integers(low, high).map(lambda n: n / 20)
-        for low, high in ((1, 19), (-40, 40), (4, 60))
-    ),
-)
+_COUPLINGS = ("h_H", "h_V", "h_D", "h_AD")
+"""The motion texture's couplings of x with x."""
+
+
+def _twentieths(lowest: int, highest: int) -> st.SearchStrategy[float]:
+    """Round values, which make readable counterexamples."""
+    return st.integers(lowest, highest).map(lambda count: count / 20)
+
+
+def _site_laws() -> st.SearchStrategy[MixedGaussianLaw]:
+    rho = _twentieths(1, 19)
+    mean = _twentieths(-40, 40)
+    sd = _twentieths(4, 60)
+    return st.builds(MixedGaussianLaw, rho, mean, sd)
 
 
 def _textures() -> st.SearchStrategy[AutoModel]:
     return strategies.parameters(models.MotionTexture(), nearness=0.9)
+
+
+def _on_lattice(
+    model: AutoModel, *, periodic: bool = False, mask: Host | None = None
+) -> AutoModel:
+    """A lattice model with the same offsets and other borders."""
+    assert isinstance(model.graph, Lattice)
+    return model.on(Lattice(model.graph.offsets, periodic=periodic, mask=mask))
 
 
 def _log_z(model: AutoModel) -> float:
@@ -49,25 +66,38 @@ def check_parameter_maps(
     examples: int = 25,
     seed: int = 0,
 ) -> Table:
-    """The maps between (ρ, m, σ) and θ."""
+    """Check the maps between (ρ, m, σ) and θ."""
 
-    def mass(law: MixedGaussianLaw) -> None:
+    def has_unit_mass(law: MixedGaussianLaw) -> None:
         a, b, c = natural(law)
-        moving = integrate.quad(
-            lambda x: math.exp(a - b * x * x + c * x),
-            law.mean - 12 * law.sd,
-            law.mean + 12 * law.sd,
-        )[0]
-        require_close("The total mass", law.rho * (1 + moving), 1.0, 1e-6)
 
-    def inverse(law: MixedGaussianLaw) -> None:
+        def relative_density(x: float) -> float:
+            return math.exp(a - b * x * x + c * x)
+
+        # No mass that counts lies beyond twelve standard deviations.
+        reach = 12 * law.sd
+        odds, _ = integrate.quad(relative_density, law.mean - reach, law.mean + reach)
+        require_close("The total mass", law.rho * (1 + odds), 1.0, 1e-6)
+
+    def is_recovered(law: MixedGaussianLaw) -> None:
         require_close("(ρ, m, σ) after the round trip", ordinary(natural(law)), law)
 
     laws = {
-        "θ(ρ, m, σ) gives a density of total mass 1": mass,
-        "(ρ, m, σ) is recovered from θ": inverse,
+        "θ(ρ, m, σ) gives a density of total mass 1": has_unit_mass,
+        "(ρ, m, σ) is recovered from θ": is_recovered,
     }
-    return verify(laws, _site_laws, "The parameter maps hold", examples, seed)
+    return verify(laws, _site_laws(), "The parameter maps hold", examples, seed)
+
+
+def _threshold(model: AutoModel, shape: Shape) -> float:
+    """The b at which the precision 2b·I − H turns singular, from H's eigenvalues."""
+    law = Restriction.whole(model, shape)
+    x = model.family.index("x")
+    n_sites = math.prod(shape)
+    heads, tails = law.pairs.T
+    couplings = np.zeros((n_sites, n_sites))
+    couplings[heads, tails] = law.beta[x, x]
+    return float(np.linalg.eigvalsh(couplings + couplings.T).max() / 2)
 
 
 def check_threshold(
@@ -76,44 +106,46 @@ def check_threshold(
     examples: int = 25,
     seed: int = 0,
 ) -> Table:
-    """A test of integrability is right just on either side of the true threshold in b."""
-    template = models.MotionTexture()
-    signed = [
-        term.replace(bounds=(-math.inf, math.inf), value=0.0) for term in template.terms
-    ]
+    """Check a test of integrability just on either side of the true threshold in b."""
+    texture = models.MotionTexture()
+    unbounded = (-math.inf, math.inf)
+    terms = [term.replace(bounds=unbounded, value=0.0) for term in texture.terms]
+    signed = AutoModel(texture.family, texture.graph, terms)
 
-    def sharp(case: tuple[tuple[int, ...], Shape, bool]) -> None:
+    def is_sharp(case: tuple[tuple[int, ...], Shape, bool]) -> None:
         h, shape, periodic = case
-        lattice = ms.Lattice(template.graph.offsets, periodic=periodic)  # type: ignore[attr-defined]
-        model = AutoModel(template.family, lattice, signed).with_params(
-            dict(zip(("h_H", "h_V", "h_D", "h_AD"), h))
-        )
-        law, couplings = (
-            Restriction.whole(model, shape),
-            np.zeros((math.prod(shape),) * 2),
-        )
-        couplings[tuple(law.pairs.T)] = law.beta[2, 2]
-        threshold = np.linalg.eigvalsh(couplings + couplings.T)[-1] / 2
-        for b, truth in ((threshold * 1.001 + 1e-6, True), (threshold * 0.999, False)):
+        model = _on_lattice(signed, periodic=periodic)
+        model = model.with_params(dict(zip(_COUPLINGS, h)))
+        threshold = _threshold(model, shape)
+        above = threshold * 1.001 + 1e-6
+        below = threshold * 0.999
+        for b, truth in ((above, True), (below, False)):
             said = bool(integrable(model.with_params(b=b), shape))
             require(
                 said == truth,
-                f"The threshold is b = {threshold:.6g}, yet at {b:.6g} the test says {said}.",
+                f"The threshold is b = {threshold:.6g}, "
+                f"yet at {b:.6g} the test says {said}.",
             )
 
-    example = st.tuples(
-        st.tuples(*[st.integers(-3, 3)] * 4),
-        st.tuples(*[st.integers(3, 8)] * 2),
-        st.booleans(),
-    )
+    coupling = st.integers(-3, 3)
+    side = st.integers(3, 8)
+    couplings = st.tuples(coupling, coupling, coupling, coupling)
+    cases = st.tuples(couplings, st.tuples(side, side), st.booleans())
     name = "Z is finite exactly when the precision matrix is positive definite"
-    return verify({name: sharp}, example, "The threshold is sharp", examples, seed)
+    return verify({name: is_sharp}, cases, "The threshold is sharp", examples, seed)
 
 
 def _divergence(first: AutoModel, second: AutoModel, shape: Shape) -> float:
-    return float(
-        inference.divergence(jax.random.key(0), first, second, shape, engine=_EXACT)
-    ) * math.prod(shape)
+    key = jax.random.key(0)
+    per_site = inference.divergence(key, first, second, shape, engine=_EXACT)
+    return float(per_site) * math.prod(shape)
+
+
+def _directed_divergence(p: AutoModel, q: AutoModel) -> float:
+    """KL(p ‖ q) = (φ_p − φ_q)·E_p[T] − log Z_p + log Z_q."""
+    moments = _EXACT.moments(p, _SHAPE)
+    linear = sum((p.params[name] - q.params[name]) * moments[name] for name in moments)
+    return float(linear - _log_z(p) + _log_z(q))
 
 
 def check_divergence(
@@ -122,140 +154,123 @@ def check_divergence(
     examples: int = 10,
     seed: int = 0,
 ) -> Table:
-    """A formula for the symmetrised divergence of whole fields equals the definition, which involves Z."""
+    """Check a formula for the symmetrised divergence of two whole fields.
 
-    def equal(pair: tuple[AutoModel, AutoModel]) -> None:
-        directed = []
-        for p, q in (pair, pair[::-1]):
-            moments = _EXACT.moments(p, _SHAPE)
-            directed.append(
-                sum((p.params[n] - q.params[n]) * moments[n] for n in moments)
-                - _log_z(p)
-                + _log_z(q)
-            )
-        require(
-            min(directed) >= -1e-9, f"A directed divergence is {min(directed):.3g}."
-        )
-        require_close(
-            "The symmetrised divergence", divergence(*pair, _SHAPE), np.mean(directed)
-        )
+    It must equal the definition, which involves Z.
+    """
 
-    name = "the divergence is non-negative, and free of Z"
-    return verify(
-        {name: equal},
-        st.tuples(_textures(), _textures()),
-        "The divergence holds",
-        examples,
-        seed,
-    )
+    def equals_definition(pair: tuple[AutoModel, AutoModel]) -> None:
+        p, q = pair
+        forward = _directed_divergence(p, q)
+        backward = _directed_divergence(q, p)
+        smaller = min(forward, backward)
+        require(smaller >= -1e-9, f"A directed divergence is {smaller:.3g}.")
+        found = divergence(p, q, _SHAPE)
+        require_close("The symmetrised divergence", found, (forward + backward) / 2)
+
+    laws = {"the divergence is non-negative, and free of Z": equals_definition}
+    pairs = st.tuples(_textures(), _textures())
+    return verify(laws, pairs, "The divergence holds", examples, seed)
 
 
-def _all_zero(model: AutoModel, removed: Host) -> float:
+def _log_prob_of_zeros(model: AutoModel, removed: Bool[Host, "rows cols"]) -> float:
     """log P(x_U = 0), by the chain rule over exact marginals."""
-    total, left = 0.0, np.ones(_SHAPE, bool)
-    for site in map(tuple, np.argwhere(removed)):
-        law = Restriction.of(model, np.zeros((1, *_SHAPE)), left[None])
-        total += math.log(
-            _EXACT.solve(law).probabilities[
-                left.ravel()[: np.ravel_multi_index(site, _SHAPE)].sum(), 0
-            ]
-        )
-        left[site] = False
+    zeros = np.zeros((1, *_SHAPE))
+    free = np.ones(_SHAPE, bool)
+    total = 0.0
+    for site in np.flatnonzero(removed):
+        law = Restriction.of(model, zeros, free[None])
+        position = free.ravel()[:site].sum()
+        total += math.log(_EXACT.solve(law).probabilities[position, 0])
+        free.flat[site] = False
     return total
 
 
 def check_site_removal(
-    log_ratio: Callable[[AutoModel, Host], float] = _all_zero,
+    log_ratio: Callable[[AutoModel, Host], float] = _log_prob_of_zeros,
     *,
     examples: int = 10,
     seed: int = 0,
 ) -> Table:
-    """A formula for log(Z′/Z), when the sites of a 3×3 mask are removed, is right."""
+    """Check a formula for log(Z′/Z), when the sites of a 3×3 mask are removed."""
+    n_sites = math.prod(_SHAPE)
 
-    def equal(case: tuple[AutoModel, list[int]]) -> None:
-        model, removed = case[0], np.isin(np.arange(9), list(case[1])).reshape(_SHAPE)
-        smaller = model.on(ms.Lattice(model.graph.offsets, mask=~removed))  # type: ignore[attr-defined]
-        require_close(
-            "log(Z′/Z)", log_ratio(model, removed), _log_z(smaller) - _log_z(model)
-        )
+    def equals_definition(case: tuple[AutoModel, list[int]]) -> None:
+        model, sites = case
+        removed = np.zeros(_SHAPE, bool)
+        removed.flat[sites] = True
+        expected = _log_z(_on_lattice(model, mask=~removed)) - _log_z(model)
+        require_close("log(Z′/Z)", log_ratio(model, removed), expected)
 
-    example = st.tuples(
-        _textures(), st.sets(st.integers(0, 8), min_size=1, max_size=8).map(sorted)
-    )
-    return verify(
-        {"Z′/Z = P(x_U = 0)": equal},
-        example,
-        "Removing sites clamps them",
-        examples,
-        seed,
-    )
+    site_sets = st.sets(st.integers(0, n_sites - 1), min_size=1, max_size=n_sites - 1)
+    cases = st.tuples(_textures(), site_sets.map(sorted))
+    laws = {"Z′/Z = P(x_U = 0)": equals_definition}
+    return verify(laws, cases, "Removing sites clamps them", examples, seed)
+
+
+def _fitted(x: Float[Host, "rows cols"]) -> dict[str, float]:
+    return inference.fit(models.MotionTexture(), x).params
+
+
+def _swapped(params: Mapping[str, float], first: str, second: str) -> dict[str, float]:
+    """The motion texture's parameters with two directions exchanged."""
+    swapped = dict(params)
+    for coupling in ("d", "h"):
+        swapped[f"{coupling}_{first}"] = params[f"{coupling}_{second}"]
+        swapped[f"{coupling}_{second}"] = params[f"{coupling}_{first}"]
+    return swapped
+
+
+def _unscaled(params: Mapping[str, float], unit: float) -> dict[str, float]:
+    """The motion texture's parameters for x, from those for x · unit."""
+    unscaled = dict(params)
+    unscaled["a"] += math.log(unit)
+    unscaled["c"] *= unit
+    for name in ("b", *_COUPLINGS):
+        unscaled[name] *= unit**2
+    return unscaled
 
 
 def check_equivariance(*, examples: int = 10, seed: int = 0) -> Table:
-    """Flipping, transposing or rescaling the data changes the fit as the theory says."""
-
-    def swapped(params: dict[str, float], first: str, second: str) -> dict[str, float]:
-        return params | {
-            f"{t}_{a}": params[f"{t}_{b}"]
-            for t in "dh"
-            for a, b in ((first, second), (second, first))
-        }
+    """Check that a fit follows a flip, a transposition or a rescaling of its data."""
 
     def follows(case: tuple[AutoModel, int, int]) -> None:
-        x, unit = (
-            np.asarray(
-                inference.sample(jax.random.key(case[1]), case[0], (40, 40), sweeps=30)
-            ),
-            10.0 ** case[2],
-        )
+        model, field_seed, exponent = case
+        key = jax.random.key(field_seed)
+        x = np.asarray(inference.sample(key, model, (40, 40), sweeps=30))
+        # With hardly any zeros, or hardly anything else, the fit is ill-determined.
         if not 0.05 < np.mean(x == 0) < 0.95:
             return
-
-        def fitted(data: Host) -> dict[str, float]:
-            return inference.fit(models.MotionTexture(), data).params
-
-        params, scaled = fitted(x), fitted(x * np.float32(unit))
-        scaled |= {n: scaled[n] * unit**2 for n in scaled if n[0] in "bh"} | {
-            "a": scaled["a"] + math.log(unit),
-            "c": scaled["c"] * unit,
+        unit = 10.0**exponent
+        expected = list(_fitted(x).values())
+        restored = {
+            "a flip": _swapped(_fitted(x[::-1]), "D", "AD"),
+            "transposition": _swapped(_fitted(x.T), "H", "V"),
+            "a change of units": _unscaled(_fitted(x * np.float32(unit)), unit),
         }
-        for what, found in (
-            ("a flip", swapped(fitted(x[::-1]), "D", "AD")),
-            ("transposition", swapped(fitted(x.T), "H", "V")),
-            ("a change of units", scaled),
-        ):
-            require_close(
-                f"After {what}, the parameter",
-                list(found.values()),
-                list(params.values()),
-                2e-3,
-            )
+        for change, params in restored.items():
+            what = f"After {change}, the parameter"
+            require_close(what, list(params.values()), expected, 2e-3)
 
-    example = st.tuples(_textures(), strategies.seeds, st.integers(-6, 6))
-    return verify(
-        {"fits follow flips, transposition and changes of unit": follows},
-        example,
-        "Fits are equivariant",
-        examples,
-        seed,
-    )
+    cases = st.tuples(_textures(), strategies.seeds, st.integers(-6, 6))
+    laws = {"fits follow flips, transposition and changes of unit": follows}
+    return verify(laws, cases, "Fits are equivariant", examples, seed)
 
 
 def check_normal_flow(
-    flow: Callable[[Host], Host] | None = None, *, examples: int = 25, seed: int = 0
+    flow: Callable[[Host], AnyArray] | None = None, *, examples: int = 25, seed: int = 0
 ) -> Table:
-    """A measurement of normal flow, from frames (2, rows, cols), is defined on flat regions and still ones."""
+    """Check that a measurement of normal flow is defined on flat and still regions.
+
+    It is given frames of shape (2, rows, cols).
+    """
     measure = flow or models.motion_texture.normal_flow
 
-    def defined(frames: Host) -> None:
+    def is_defined(frames: UInt8[Host, "2 rows cols"]) -> None:
         require(np.isfinite(measure(frames)), "The flow is NaN or infinite.")
-        require(measure(frames[[0, 0]]) == 0, "A repeated frame has flow.")
+        repeated = frames[[0, 0]]
+        require(measure(repeated) == 0, "A repeated frame has flow.")
 
-    pictures = arrays(np.uint8, (2, 6, 6))
-    return verify(
-        {"normal flow is finite, and zero where nothing changes": defined},
-        pictures,
-        "The flow is defined",
-        examples,
-        seed,
-    )
+    laws = {"normal flow is finite, and zero where nothing changes": is_defined}
+    pairs = arrays(np.uint8, (2, 6, 6))
+    return verify(laws, pairs, "The flow is defined", examples, seed)

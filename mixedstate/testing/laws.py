@@ -1,14 +1,14 @@
-"""Running laws over generated examples, and reporting the smallest one that breaks a law."""
+"""Running laws on generated examples, and reporting the smallest that breaks one."""
 
-import contextlib
 import random
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from mixedstate.arrays import Host, Numeric, first_index
+from mixedstate.arrays import Data, Host, first_index
 from mixedstate.errors import DataError
 from mixedstate.table import Table
 
@@ -22,9 +22,13 @@ except ImportError as error:
     ) from error
 
 Example = TypeVar("Example")
+
 Z_LIMIT = 5.5
-"""Standard errors allowed to a statistical law: a correct one fails about once in 25 million comparisons."""
+"""The standard errors allowed. A correct estimate exceeds them once in 25 million."""
+_ROUNDING = 1e-5
+"""The relative error allowed besides, since an estimate may be made in float32."""
 _SHRINKS = 40
+"""Statistical laws are costly, so shrinking may try only this many examples."""
 
 
 class LawViolation(AssertionError):
@@ -36,11 +40,13 @@ class LawViolation(AssertionError):
     """
 
     def __init__(self, law: str, detail: str, counterexample: object) -> None:
-        self.law, self.counterexample = law, counterexample
+        self.law = law
+        self.counterexample = counterexample
         with np.printoptions(precision=4, suppress=True, threshold=60):
-            super().__init__(
-                f"This law is broken: {law}.\n{detail}\nCounterexample:\n{counterexample!r}"
-            )
+            shown = repr(counterexample)
+        super().__init__(
+            f"This law is broken: {law}.\n{detail}\nCounterexample:\n{shown}"
+        )
 
 
 class Broken(Exception):
@@ -59,24 +65,71 @@ def verify(
     seed: int,
     only: Collection[str] | None = None,
 ) -> Table:
-    """Check each law in turn, in float64, and raise `LawViolation` for the first that breaks."""
-    chosen = {
-        name: law
-        for name, law in laws.items()
-        if only is None or any(word in name for word in only)
-    }
-    if not chosen or examples < 1:
+    """Check each law in turn, in float64.
+
+    Returns:
+        A table of the laws, and of how many examples each held on.
+
+    Raises:
+        LawViolation: For the first law that breaks.
+    """
+    names = list(laws)
+    if only is not None:
+        names = [name for name in names if _mentions(name, only)]
+    if not names or examples < 1:
         raise DataError(
-            f"nothing to check: examples must be at least 1, and the laws are {list(laws)}"
+            "nothing to check: examples must be at least 1, "
+            f"and the laws are {list(laws)}"
         )
+    results = []
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        counts = [
-            _search(name, law, strategy, examples, seed) for name, law in chosen.items()
-        ]
-    results = [
-        f"held on {count} examples" if count else "does not apply" for count in counts
-    ]
-    return Table({"law": list(chosen), "result": results}, title)
+        for name in names:
+            n_held = _search(name, laws[name], strategy, examples, seed)
+            if n_held:
+                results.append(f"held on {n_held} examples")
+            else:
+                results.append("does not apply")
+    return Table({"law": names, "result": results}, title)
+
+
+def _mentions(name: str, words: Collection[str]) -> bool:
+    return any(word in name for word in words)
+
+
+class _Trials(Generic[Example]):
+    """What a law has said about each example so far.
+
+    Attributes:
+        n_held: The number of distinct examples on which it held.
+        evidence: For each example that broke it, by fingerprint, what was wrong.
+    """
+
+    def __init__(self, law: Callable[[Example], None]) -> None:
+        self.n_held = 0
+        self.evidence: dict[str, str] = {}
+        self._law = law
+        self._seen: set[str] = set()
+        self._shrinks_left = _SHRINKS
+
+    def breaks(self, example: Example) -> bool:
+        """Whether the example breaks the law. Each is tried at most once."""
+        fingerprint = _fingerprint(example)
+        if fingerprint in self._seen:
+            return fingerprint in self.evidence
+        self._seen.add(fingerprint)
+        if self.evidence:
+            self._shrinks_left -= 1
+        if self._shrinks_left <= 0:
+            return False
+        try:
+            self._law(example)
+        except NotApplicable:
+            return False
+        except Broken as broken:
+            self.evidence[fingerprint] = str(broken)
+            return True
+        self.n_held += 1
+        return False
 
 
 def _search(
@@ -86,25 +139,8 @@ def _search(
     examples: int,
     seed: int,
 ) -> int:
-    evidence: dict[str, str | None] = {}
-    applied, spare = 0, _SHRINKS
-
-    def breaks(example: Example) -> bool:
-        nonlocal applied, spare
-        key = _fingerprint(example)
-        if key not in evidence:
-            # Statistical laws are costly, so shrinking gets a budget.
-            spare -= any(evidence.values())
-            evidence[key] = None
-            try:
-                if spare > 0:
-                    with contextlib.suppress(NotApplicable):
-                        law(example)
-                        applied += 1
-            except Broken as broken:
-                evidence[key] = str(broken)
-        return evidence[key] is not None
-
+    """Look for a counterexample, and return how many examples the law held on."""
+    trials = _Trials(law)
     settings = hypothesis.settings(
         max_examples=examples,
         deadline=None,
@@ -115,62 +151,69 @@ def _search(
     )
     try:
         smallest = hypothesis.find(
-            strategy, breaks, settings=settings, random=random.Random(seed)
+            strategy, trials.breaks, settings=settings, random=random.Random(seed)
         )
     except NoSuchExample:
-        return applied
-    raise LawViolation(name, str(evidence[_fingerprint(smallest)]), smallest)
+        return trials.n_held
+    raise LawViolation(name, trials.evidence[_fingerprint(smallest)], smallest)
 
 
-def _fingerprint(example: Any) -> str:
+def _fingerprint(example: object) -> str:
+    """A string that is equal for equal examples, which need not be hashable."""
     leaves, structure = jax.tree.flatten(example)
-    return str(structure) + "".join(np.asarray(leaf).tobytes().hex() for leaf in leaves)
+    contents = [np.asarray(leaf).tobytes().hex() for leaf in leaves]
+    return str(structure) + "".join(contents)
 
 
-def require(condition: Numeric, evidence: str) -> None:
+def require(condition: Data, evidence: str) -> None:
     """Break the current law unless the condition holds everywhere."""
     if not np.all(condition):
         raise Broken(evidence)
 
 
 def require_close(
-    what: str, found: Numeric, expected: Numeric, tolerance: Numeric = 1e-7
+    what: str, found: Data, expected: Data, tolerance: float = 1e-7
 ) -> None:
-    """Break the current law unless values agree to a tolerance, relative for those above 1."""
-    found, expected = np.broadcast_arrays(
-        np.asarray(found, float), np.asarray(expected, float)
-    )
-    if not (
-        good := (found == expected)
-        | (np.abs(found - expected) <= tolerance * np.maximum(1, np.abs(expected)))
-    ).all():
-        at = first_index(~good)
+    """Break the current law unless values agree to a tolerance, relative above 1."""
+    values, truth = _broadcast_floats(found, expected)
+    allowed = tolerance * np.maximum(1, np.abs(truth))
+    # The test of equality serves infinities, whose difference is NaN.
+    agrees = (values == truth) | (np.abs(values - truth) <= allowed)
+    if not agrees.all():
+        at = first_index(~agrees)
         raise Broken(
-            f"{what}{f' at {at}' if at else ''} is {found[at]:.8g}, but should be {expected[at]:.8g}."
+            f"{_located(what, at)} is {values[at]:.8g}, but should be {truth[at]:.8g}."
         )
 
 
-def require_within(
-    what: str, found: Numeric, expected: Numeric, stderr: Numeric
-) -> None:
-    """Break the current law if an estimate is too many standard errors from the truth."""
-    found, expected, stderr = np.broadcast_arrays(
-        *(np.asarray(a, float) for a in (found, expected, stderr))
-    )
-    if not (
-        good := np.abs(found - expected)
-        <= Z_LIMIT * stderr + 1e-5 * (1 + np.abs(expected))
-    ).all():
-        at = first_index(~good)
-        estimate = f"{found[at]:.6g} ± {stderr[at]:.2g}"
+def require_within(what: str, found: Data, expected: Data, stderr: Data) -> None:
+    """Break the current law if an estimate is too many standard errors from truth."""
+    estimates, truth, errors = _broadcast_floats(found, expected, stderr)
+    allowed = Z_LIMIT * errors + _ROUNDING * (1 + np.abs(truth))
+    agrees = np.abs(estimates - truth) <= allowed
+    if not agrees.all():
+        at = first_index(~agrees)
         raise Broken(
-            f"{what}{f' at {at}' if at else ''} is {estimate}, but should be {expected[at]:.6g}."
+            f"{_located(what, at)} is {estimates[at]:.6g} ± {errors[at]:.2g}, "
+            f"but should be {truth[at]:.6g}."
         )
 
 
-def require_mean(what: str, draws: Host, expected: Numeric) -> None:
-    """The same for the mean of independent draws. The error allows for events too rare to have been seen."""
-    unseen = 3 * np.maximum(np.abs(draws - expected).max(0), 1) / len(draws)
-    require_within(
-        what, draws.mean(0), expected, draws.std(0) / np.sqrt(len(draws)) + unseen
-    )
+def require_mean(what: str, draws: Float[Host, "draws ..."], expected: Data) -> None:
+    """Break the current law if the mean of independent draws is too far from truth."""
+    n_draws = len(draws)
+    # By the rule of three, an event that was never seen may have probability 3/n.
+    largest = np.abs(draws - np.asarray(expected)).max(0)
+    unseen = 3 * np.maximum(largest, 1) / n_draws
+    stderr = draws.std(0) / np.sqrt(n_draws) + unseen
+    require_within(what, draws.mean(0), expected, stderr)
+
+
+def _broadcast_floats(*arrays: Data) -> tuple[Host, ...]:
+    return np.broadcast_arrays(*(np.asarray(array, float) for array in arrays))
+
+
+def _located(what: str, at: tuple[int, ...]) -> str:
+    if at:
+        return f"{what} at {at}"
+    return what
