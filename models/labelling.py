@@ -1,9 +1,10 @@
-"""What the two segmentation tasks share: any label engine, and identities that hold over time."""
+"""What the segmentation tasks share: checks of options, and stable label numbers."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from mixedstate import inference, limits
 from mixedstate.arrays import Host
@@ -15,14 +16,14 @@ from mixedstate.model import AutoModel
 PRESETS = ("default", "published")
 
 
-def check_preset(preset: str) -> bool:
+def check_preset(preset: object) -> bool:
     """Whether the published method is asked for."""
     if preset not in PRESETS:
         raise DataError(f"preset must be one of {PRESETS}, not {preset!r}")
     return preset == "published"
 
 
-def check_count(count: int | str, name: str) -> int | None:
+def check_count(count: object, name: str) -> int | None:
     """A number of labels, or None for "auto"."""
     if count == "auto":
         return None
@@ -36,7 +37,7 @@ def check_count(count: int | str, name: str) -> int | None:
 
 @dataclasses.dataclass
 class Labeller:
-    """Runs any `marginals` or `mode` engine again and again, each time from where it last ended."""
+    """Runs any label engine again and again, each time from where it last ended."""
 
     engine: Any
     state: Any = None
@@ -47,7 +48,7 @@ class Labeller:
         return cls(engine, None if _gives_marginals(engine) else labels)
 
     def __call__(self, field: AutoModel) -> Host:
-        """Probabilities with axes (label, rows, cols); from a `mode` engine they are 0 or 1."""
+        """Probabilities with axes (label, rows, cols); 0 or 1 from a `mode` engine."""
         if _gives_marginals(self.engine):
             beliefs = inference.marginals(field, engine=self.engine, init=self.state)
             self.state = beliefs.state
@@ -62,14 +63,18 @@ def _gives_marginals(engine: Any) -> bool:
     return hasattr(engine, "marginals") or hasattr(engine, "start")
 
 
-def matching_order(previous: Host, labels: Host, count: int) -> Host:
-    """The order of the new labels that overlaps most with the previous ones."""
+def matching_order(
+    previous: Int[Host, "*sites"], labels: Int[Host, "*sites"], count: int
+) -> Int[Host, " labels"]:
+    """For each previous label, the new one that continues it. Sites of −1 are ignored.
+
+    The labels are paired so as to overlap most, by the Hungarian method.
+    """
     from scipy.optimize import linear_sum_assignment
 
-    both = (previous >= 0) & (labels >= 0)
-    overlap = np.bincount(
-        previous[both] * count + labels[both], minlength=count**2
-    ).reshape(count, count)
-    return np.asarray(
-        linear_sum_assignment(overlap + 0.5 * np.eye(count), maximize=True)[1]
-    )
+    labelled = (previous >= 0) & (labels >= 0)
+    pairs = previous[labelled] * count + labels[labelled]
+    overlap = np.bincount(pairs, minlength=count**2).reshape(count, count)
+    # Half a site breaks ties, so that a label with no overlap keeps its number.
+    _, order = linear_sum_assignment(overlap + 0.5 * np.eye(count), maximize=True)
+    return np.asarray(order)

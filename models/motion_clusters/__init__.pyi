@@ -2,4 +2,8 @@ from .published import Published as Published
 from .segmentation import Layers as Layers
 from .segmentation import segment as segment
 from .segmentation import stream as stream
+from .settings import AffineLayers as AffineLayers
+from .settings import Matching as Matching
+from .settings import Polishing as Polishing
+from .settings import Proposals as Proposals
 from .synthetic import crossing_figures as crossing_figures

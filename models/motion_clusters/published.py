@@ -1,36 +1,51 @@
-"""The method as Rennie (2005) gives it, with the signs of its equations made consistent."""
+"""The method of Rennie (2005), with the signs of its equations made consistent."""
 
 import dataclasses
-from typing import Any
+import functools
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, PRNGKeyArray
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import AnyArray, Host
+from mixedstate.inference.assignment import LabelEngine
 from mixedstate.inference.labels.propagation import BeliefPropagation
-from mixedstate.models.labelling import Labeller
-from mixedstate.models.motion_clusters.affine import product
-from mixedstate.models.potts import Potts
-from mixedstate.models.video.imaging import edge_similarity, gradient, grid, sampled
+from mixedstate.inference.mixtures import alternate
+from mixedstate.models.motion_clusters.affine import MotionEstimate
+from mixedstate.models.motion_clusters.least_squares import Regression
+from mixedstate.models.video.imaging import edge_compatibility, gradient, warped
 
-ENGINE = BeliefPropagation(iterations=1, tolerance=0)
+_ONE_SWEEP = BeliefPropagation(iterations=1, tolerance=0)
+# It keeps the variance of an empty cluster finite.
+_LEAST_WEIGHT = 1e-6
+
+Shifts = Float[AnyArray, "clusters 2"]
+"""The velocity of each cluster: to the right, then down."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Published:
-    """Constant motions, fitted by weighted least squares. Pass one as `preset` to vary the method.
+    """Constant motions, fitted by weighted least squares.
+
+    Pass one as `preset` to vary the method.
 
     Attributes:
         gradient: Use the linearised brightness constraint.
         coherence: Use the difference between the first frame and the shifted second.
         smoothness: Pass messages between neighbours.
-        contrast: K, the difference in grey level (0 to 255) over which neighbours decouple. With None,
-            every pair of neighbours has the compatibility 0.1.
+        contrast: K, the difference in grey level (0 to 255) over which neighbours
+            decouple. With None, all neighbours have `uniform_compatibility`.
         coherence_variance: ψ; about twice the variance of the noise.
         iterations: The rounds of EM, each with one sweep of messages.
-        velocities: Where the motions start, as (right, down) for each cluster; by default, at random.
+        velocities: Where the motions start, as (right, down) for each cluster; by
+            default, at random.
+        uniform_compatibility: How well two different labels suit a pair of neighbours,
+            from 0 to 1, when there is no `contrast`.
+        least_variance: The floor of a cluster's variance in the brightness constraint.
+        ridge: The precision that holds the velocity of an empty or flat cluster at 0.
     """
 
     gradient: bool = True
@@ -40,77 +55,135 @@ class Published:
     coherence_variance: float = 2.0
     iterations: int = 30
     velocities: tuple[tuple[float, float], ...] | None = None
+    uniform_compatibility: float = 0.1
+    least_variance: float = 0.25
+    ridge: float = 1e-3
 
     def estimate(
         self,
-        first: Host,
-        second: Host,
+        first: Float[Host, "rows cols"],
+        second: Float[Host, "rows cols"],
         count: int,
-        engine: Any,
-        key: Array,
-        previous: Host | None,
-    ) -> tuple[Host, Host]:
-        """The motions, and the probability of each at every pixel, from frames on a scale of 0 to 255."""
-        shifts: Any
+        engine: LabelEngine | None,
+        key: PRNGKeyArray,
+        previous: Float[Host, "clusters 2 3"] | None,
+    ) -> MotionEstimate:
+        """The clusters of one pair of frames.
+
+        Args:
+            first: The first frame, on a scale of 0 to 255.
+            second: The second, likewise.
+            count: The number of clusters.
+            engine: The label engine, or None for one sweep of belief propagation.
+            key: A random key, for the starting velocities.
+            previous: The motions of the pair before, to start from, if there are any.
+        """
+        # The variance that no motion would leave, kept above 0 for identical frames.
+        variances = np.full(count, np.var(second - first) + 1, np.float32)
+        shifts = self._first_shifts(count, key, previous)
+        mixture = alternate(
+            _ShiftClasses(self, shifts, variances),
+            _Frames(first, second),
+            coupling=self._coupling(first),
+            engine=_ONE_SWEEP if engine is None else engine,
+            rounds=max(self.iterations, 1),
+        )
+        velocities = np.asarray(mixture.classes.shifts)
+        motions = np.zeros((count, 2, 3), np.float32)
+        motions[:, :, 0] = velocities
+        return MotionEstimate(motions, mixture.weights, velocities[mixture.labels])
+
+    def _first_shifts(
+        self, count: int, key: PRNGKeyArray, previous: Host | None
+    ) -> Shifts:
         if previous is not None:
-            shifts = previous[:, :, 0]
-        else:
-            shifts = (
-                jax.random.normal(key, (count, 2))
-                if self.velocities is None
-                else np.reshape(self.velocities, (count, 2))
-            )
-        coupling = -np.log(
-            0.1 if self.contrast is None else edge_similarity(first, self.contrast)
-        )
-        labeller, variances = (
-            Labeller(engine or ENGINE),
-            np.full(count, np.var(second - first) + 1, np.float32),
-        )
-        for _ in range(max(self.iterations, 1)):
-            unary = _log_unary(self, first, second, np.float32(shifts), variances)
-            beliefs = labeller(Potts(unary, coupling * self.smoothness))
-            shifts, variances = _maximise(first, second, beliefs)
-        return np.pad(np.asarray(shifts)[:, :, None], ((0, 0), (0, 0), (0, 2))), beliefs
+            return previous[:, :, 0].astype(np.float32)
+        if self.velocities is not None:
+            return np.array(self.velocities, np.float32).reshape(count, 2)
+        return np.asarray(jax.random.normal(key, (count, 2)), np.float32)
+
+    def _coupling(self, first: Host) -> Host | float:
+        """What neighbours gain by agreeing: −log of the compatibility of two labels."""
+        if not self.smoothness:
+            return 0.0
+        if self.contrast is None:
+            return -float(np.log(self.uniform_compatibility))
+        return np.asarray(-np.log(edge_compatibility(first, self.contrast)))
 
 
-def _constraint(first: Array, second: Array, shifts: Array) -> Array:
+class _Frames(NamedTuple):
+    first: Float[AnyArray, "rows cols"]
+    second: Float[AnyArray, "rows cols"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ShiftClasses:
+    """Clusters, each with a velocity and a variance of the brightness constraint."""
+
+    settings: Published
+    shifts: Shifts
+    variances: Float[AnyArray, " clusters"]
+
+    def log_scores(self, data: _Frames) -> Float[Array, "clusters rows cols"]:
+        scores: Array = _log_scores(self.settings, data, self.shifts, self.variances)
+        return scores
+
+    def refitted(
+        self, data: _Frames, weights: Float[Host, "clusters rows cols"]
+    ) -> Self:
+        shifts, variances = _least_squares(
+            data, weights, self.settings.ridge, self.settings.least_variance
+        )
+        return dataclasses.replace(self, shifts=shifts, variances=variances)
+
+
+def _derivatives(frames: _Frames) -> tuple[Array, Array, Array]:
+    """The slopes of the grey level to the right, downward and in time."""
+    first = jnp.asarray(frames.first)
+    second = jnp.asarray(frames.second)
     gx, gy = gradient((first + second) / 2)
-    return (
-        second - first + gx * shifts[:, 0, None, None] + gy * shifts[:, 1, None, None]
-    )
+    return gx, gy, second - first
 
 
-@jax.jit(static_argnums=0)
-def _log_unary(
-    method: Published, first: Array, second: Array, shifts: Array, variances: Array
-) -> Array:
-    (x, y), variances = grid(first.shape), variances[:, None, None]
-    linear = _constraint(first, second, shifts) ** 2 / variances + jnp.log(variances)
-    warped = sampled(
-        second, x + shifts[:, 0, None, None], y + shifts[:, 1, None, None]
-    )[0]
-    return jnp.moveaxis(
-        -0.5
-        * (
-            method.gradient * linear
-            + method.coherence * (warped - first) ** 2 / method.coherence_variance
-        ),
-        0,
-        -1,
-    )
+def _constraint(frames: _Frames, shifts: Shifts) -> Float[Array, "clusters rows cols"]:
+    """The residual of the linearised brightness constraint, gₜ + gₓ·u + gᵧ·v."""
+    gx, gy, gt = _derivatives(frames)
+    right = shifts[:, 0, None, None]
+    down = shifts[:, 1, None, None]
+    return gt[None] + gx[None] * right + gy[None] * down
 
 
-@jax.jit
-def _maximise(first: Array, second: Array, beliefs: Array) -> tuple[Array, Array]:
-    slopes = jnp.stack(gradient((first + second) / 2))
-    normal = product("kij,aij,bij->kab", beliefs, slopes, slopes) + 1e-3 * jnp.eye(
-        2, dtype=jnp.float32
-    )
-    shifts = -jnp.linalg.solve(
-        normal, product("kij,aij->ka", beliefs, slopes * (second - first))[..., None]
-    )[..., 0]
-    variances = (beliefs * _constraint(first, second, shifts) ** 2).sum((1, 2)) / (
-        beliefs.sum((1, 2)) + 1e-6
-    )
-    return shifts, jnp.maximum(variances, 0.25)
+@functools.partial(jax.jit, static_argnames="settings")
+def _log_scores(
+    settings: Published,
+    frames: _Frames,
+    shifts: Float[Array, "clusters 2"],
+    variances: Float[Array, " clusters"],
+) -> Float[Array, "clusters rows cols"]:
+    """The Gaussian log likelihood of the gradient term and of the coherence term."""
+    deviance = jnp.zeros((len(shifts), *frames.first.shape), jnp.float32)
+    if settings.gradient:
+        variance = variances[:, None, None]
+        deviance += _constraint(frames, shifts) ** 2 / variance + jnp.log(variance)
+    if settings.coherence:
+        shifted, _ = warped(jnp.asarray(frames.second), shifts[:, :, None, None])
+        deviance += (shifted - frames.first[None]) ** 2 / settings.coherence_variance
+    return -0.5 * deviance
+
+
+@functools.partial(jax.jit, static_argnames=("ridge", "least_variance"))
+def _least_squares(
+    frames: _Frames,
+    weights: Float[Array, "clusters rows cols"],
+    ridge: float,
+    least_variance: float,
+) -> tuple[Float[Array, "clusters 2"], Float[Array, " clusters"]]:
+    """The velocities that best meet the brightness constraint, and their variances."""
+    gx, gy, gt = _derivatives(frames)
+    regression = Regression.on(jnp.stack([gx, gy]).reshape(2, -1))
+    flat_weights = weights.reshape(len(weights), -1)
+    shifts = -regression.fit(gt.reshape(1, 1, -1), flat_weights, ridge)[:, 0]
+
+    squares = (weights * _constraint(frames, shifts) ** 2).sum((1, 2))
+    variances = squares / (weights.sum((1, 2)) + _LEAST_WEIGHT)
+    return shifts, jnp.maximum(variances, least_variance)

@@ -1,44 +1,48 @@
 """Motion clusters of a pair of frames, or of a whole clip."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from mixedstate.arrays import Host
 from mixedstate.errors import DataError
+from mixedstate.inference.assignment import LabelEngine, best_labels
 from mixedstate.io.frames import FrameSource, read_frames
-from mixedstate.models.labelling import (
-    best_labels,
-    check_count,
-    check_preset,
-    matching_order,
-)
+from mixedstate.models.labelling import check_count, check_preset, matching_order
 from mixedstate.models.motion_clusters import affine, layers
+from mixedstate.models.motion_clusters.affine import MotionEstimate
 from mixedstate.models.motion_clusters.published import Published
+from mixedstate.models.motion_clusters.settings import AffineLayers
 from mixedstate.models.video.pairs import Pair, Scale, pairs_of
 from mixedstate.table import Table, Tabular
 
+# A smaller frame, once halved, is narrower than a block of the matching.
 SMALLEST_SIDE = 8
+# The standard deviation to which frames are scaled: about that of 8-bit video. The
+# settings of both methods are in these grey levels.
+_CONTRAST = 50
+# A weight that every pixel has, which puts an empty cluster's centre at the frame's.
+_LEAST_WEIGHT = 1e-12
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Layers(Tabular):
-    """The clusters of one or more pairs. Labels describe the pixels of each pair's first frame.
+    """The clusters of one or more pairs of frames.
 
     Attributes:
-        labels: Axes (pair, row, col).
-        probabilities: Axes (pair, row, col, cluster).
-        motions: Axes (pair, cluster, 2, 3): a cluster's flow is this matrix times (1, col, row).
-        flow: Axes (pair, row, col, 2): to the right, then down, in pixels.
+        labels: The cluster of each pixel of each pair's first frame.
+        probabilities: The probability of each cluster there.
+        motions: A cluster's flow is its matrix times (1, col, row).
+        flow: The motion of each pixel: to the right, then down, in pixels.
     """
 
-    labels: Host
-    probabilities: Host
-    motions: Host
-    flow: Host
+    labels: Int[Host, "pairs rows cols"]
+    probabilities: Float[Host, "pairs rows cols clusters"]
+    motions: Float[Host, "pairs clusters 2 3"]
+    flow: Float[Host, "pairs rows cols 2"]
 
     @property
     def n_clusters(self) -> int:
@@ -46,53 +50,47 @@ class Layers(Tabular):
         return int(self.motions.shape[1])
 
     @property
-    def velocities(self) -> Host:
-        """Each cluster's motion at its own centre, with axes (pair, cluster, 2)."""
-        weights = self.probabilities + 1e-12
-        rows, cols = (
-            np.arange(n) @ weights.sum(axis) / weights.sum((1, 2))
-            for n, axis in zip(weights.shape[1:3], (2, 1))
-        )
-        return np.asarray(
-            np.einsum(
-                "pkab,pkb->pka",
-                self.motions,
-                np.stack([np.ones_like(rows), cols, rows], -1),
-            )
-        )
+    def velocities(self) -> Float[Host, "pairs clusters 2"]:
+        """Each cluster's motion at its own centre of mass."""
+        weights = self.probabilities + _LEAST_WEIGHT
+        _, rows, cols, _ = weights.shape
+        totals = weights.sum((1, 2))
+        centre_row = np.arange(rows) @ weights.sum(2) / totals
+        centre_col = np.arange(cols) @ weights.sum(1) / totals
+        centres = np.stack([np.ones_like(centre_row), centre_col, centre_row], -1)
+        return np.asarray(np.einsum("pkab,pkb->pka", self.motions, centres))
 
     def to_table(self) -> Table:
         """One row for each pair and cluster."""
         pairs, clusters = np.indices(self.motions.shape[:2]).reshape(2, -1).tolist()
         shares = [float(np.mean(self.labels[p] == k)) for p, k in zip(pairs, clusters)]
         right, down = self.velocities.reshape(-1, 2).T.round(3).tolist()
-        return Table(
-            {
-                "pair": pairs,
-                "cluster": clusters,
-                "share": shares,
-                "right": right,
-                "down": down,
-            },
-            "Motion clusters",
-        )
+        columns = {
+            "pair": pairs,
+            "cluster": clusters,
+            "share": shares,
+            "right": right,
+            "down": down,
+        }
+        return Table(columns, "Motion clusters")
 
 
 def segment(
     frames: FrameSource,
-    n_clusters: int | Literal["auto"] = "auto",
+    n_clusters: int | str = "auto",
     *,
-    preset: str | Published = "default",
-    engine: Any = None,
+    preset: str | AffineLayers | Published = "default",
+    engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Layers:
     """Split each pair of frames into layers that move as one.
 
     Args:
         frames: An array (time, rows, cols), a path, or an iterable of frames.
-        n_clusters: How many, or "auto" to choose on the first pair that moves. Clusters beyond the
-            scene's distinct motions stay empty.
-        preset: "default", "published", or a `Published` with other settings.
+        n_clusters: How many, or "auto" to choose on the first pair that moves. Clusters
+            beyond the scene's distinct motions stay empty.
+        preset: "default" or "published"; or, for either with other settings, an
+            `AffineLayers` or a `Published`.
         engine: Any engine of `inference.marginals` or `inference.mode`, for the E-step.
         seed: The same seed gives the same result.
 
@@ -104,112 +102,166 @@ def segment(
         [-3, 0, 3]
     """
     parts = list(stream(frames, n_clusters, preset=preset, engine=engine, seed=seed))
-    count = parts[-1].n_clusters
-
-    def widened(array: Host, axis: int) -> Host:
-        return np.pad(
-            array,
-            [(0, count - n if a == axis else 0) for a, n in enumerate(array.shape)],
-        )
-
-    columns = [
-        (p.labels, widened(p.probabilities, 3), widened(p.motions, 1), p.flow)
-        for p in parts
-    ]
-    return parts[0] if len(parts) == 1 else Layers(*map(np.concatenate, zip(*columns)))
+    return _concatenated(parts)
 
 
 def stream(
     frames: FrameSource,
-    n_clusters: int | Literal["auto"] = "auto",
+    n_clusters: int | str = "auto",
     *,
-    preset: str | Published = "default",
-    engine: Any = None,
+    preset: str | AffineLayers | Published = "default",
+    engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Iterator[Layers]:
-    """`segment`, a pair at a time in constant memory. Each starts from the last, and identities hold."""
-    method = (
-        preset
-        if isinstance(preset, Published)
-        else Published()
-        if check_preset(preset)
-        else None
-    )
-    count, clip = check_count(n_clusters, "n_clusters"), read_frames(frames)
-    if method is not None:
-        if count is None and method.velocities is None:
-            raise DataError(
-                "the published method cannot choose the number of clusters; give n_clusters"
-            )
-        count = count or len(method.velocities or ())
-        if method.velocities is not None and np.shape(method.velocities) != (count, 2):
-            raise DataError(
-                f"velocities needs one (right, down) for each of the {count} clusters"
-            )
+    """`segment`, a pair at a time and in constant memory.
+
+    Each pair starts from the motions of the last, and clusters keep their numbers.
+    """
+    method = _method(preset)
+    count = check_count(n_clusters, "n_clusters")
+    clip = read_frames(frames)
+    if isinstance(method, Published):
+        count = _published_count(method, count)
+
     last: Layers | None = None
     motions: Host | None = None
     for pair in pairs_of(clip):
-        shape, key = pair.first.shape, jax.random.key(seed)
+        shape = pair.first.shape
         if min(shape) < SMALLEST_SIDE:
             raise DataError(
-                f"{clip.name}: frames of shape {shape} are too small; sides need {SMALLEST_SIDE} pixels"
+                f"{clip.name}: frames of shape {shape} are too small; "
+                f"sides need {SMALLEST_SIDE} pixels"
             )
-        if (
-            last is not None and pair.repeated
-        ):  # no evidence: the layers stay where they were
-            yield Layers(
-                last.labels, last.probabilities, 0 * last.motions, 0 * last.flow
+        if last is not None and pair.repeated:
+            # A repeat is no evidence, so the layers stay where they were.
+            yield dataclasses.replace(
+                last, motions=0 * last.motions, flow=0 * last.flow
             )
             continue
-        if method is None:
-            motions, beliefs, flow = layers.estimate(
-                *_levels(pair, each=True), count, engine, key, motions
-            )
-        else:
-            motions, beliefs = method.estimate(
-                *_levels(pair, each=False), count or 0, engine, key, motions
-            )
-            flow = motions[best_labels(beliefs), :, 0]
-        labels = best_labels(beliefs)
-        if last is not None and last.n_clusters == len(motions):
-            order = matching_order(_carried(last), labels, len(motions))
-        else:
-            order = np.argsort(
-                -np.bincount(labels.ravel(), minlength=len(motions)), kind="stable"
-            )
-        if method is not None and last is None:
-            order = np.arange(len(motions))  # that of the starting velocities
-        motions, labels = motions[order], np.argsort(order).astype(np.int32)[labels]
-        last = Layers(
-            labels[None],
-            np.moveaxis(beliefs[order], 0, -1)[None],
-            affine.in_pixels(motions, shape)[None],
-            flow[None],
-        )
+
+        found = _estimate(method, pair, count, engine, seed, motions)
+        labels = best_labels(found.weights)
+        order = _cluster_order(method, labels, len(found.motions), last)
+        last = _renumbered(found, labels, order)
         yield last
-        if count is None:  # a still opening does not settle the number
-            count, motions = (
-                (len(motions), motions) if len(motions) > 1 else (None, None)
+
+        # A still opening, with its one cluster, does not settle the count.
+        if count is not None or last.n_clusters > 1:
+            count = last.n_clusters
+            motions = found.motions[order]
+
+
+def _method(preset: str | AffineLayers | Published) -> AffineLayers | Published:
+    if isinstance(preset, AffineLayers | Published):
+        return preset
+    is_published = check_preset(preset)
+    if is_published:
+        return Published()
+    return AffineLayers()
+
+
+def _published_count(method: Published, count: int | None) -> int:
+    """The number of clusters: that which is given, or that of the velocities."""
+    if method.velocities is None:
+        if count is None:
+            raise DataError(
+                "the published method cannot choose the number of clusters; "
+                "give n_clusters"
             )
+        return count
+    if count is None:
+        count = len(method.velocities)
+    if np.shape(method.velocities) != (count, 2):
+        raise DataError(
+            f"velocities needs one (right, down) for each of the {count} clusters"
+        )
+    return count
 
 
-def _levels(pair: Pair, each: bool) -> tuple[Host, Host]:
-    """The frames with a standard deviation of 50 grey levels; `each` on its own undoes a change of exposure."""
-    if not each and pair.first.dtype == np.uint8:
-        return pair.first.astype(np.float32), pair.second.astype(np.float32)
-    first, second = (
-        50 * (Scale.of(frame) if each else pair.scale())(frame) for frame in pair[:2]
-    )
-    return first, second
+def _estimate(
+    method: AffineLayers | Published,
+    pair: Pair,
+    count: int | None,
+    engine: LabelEngine | None,
+    seed: int,
+    previous: Host | None,
+) -> MotionEstimate:
+    """Run a method on one pair, in the grey levels that it expects."""
+    key = jax.random.key(seed)
+    if isinstance(method, AffineLayers):
+        # Scaling each frame on its own undoes most of a change of exposure.
+        first = _CONTRAST * Scale.of(pair.first)(pair.first)
+        second = _CONTRAST * Scale.of(pair.second)(pair.second)
+        return layers.estimate(method, first, second, count, engine, key, previous)
+
+    if pair.first.dtype == np.uint8:
+        first = pair.first.astype(np.float32)
+        second = pair.second.astype(np.float32)
+    else:
+        first, second = pair.standardised()
+        first *= _CONTRAST
+        second *= _CONTRAST
+    assert count is not None
+    return method.estimate(first, second, count, engine, key, previous)
 
 
-def _carried(last: Layers) -> Host:
-    """The last labels moved along their flow; −1 where nothing lands."""
-    labels, flow = last.labels[0], last.flow[0]
-    rows, cols = (
-        np.clip(np.rint(index + flow[..., 1 - a]), 0, n - 1).astype(int)
-        for a, (index, n) in enumerate(zip(np.indices(labels.shape), labels.shape))
-    )
+def _cluster_order(
+    method: AffineLayers | Published,
+    labels: Int[Host, "rows cols"],
+    count: int,
+    last: Layers | None,
+) -> Int[Host, " clusters"]:
+    """Which of the clusters that were found takes each number."""
+    if last is not None and last.n_clusters == count:
+        return matching_order(_carried_labels(last), labels, count)
+    if isinstance(method, Published):
+        return np.arange(count)  # The order of the starting velocities.
+    sizes = np.bincount(labels.ravel(), minlength=count)
+    return np.argsort(-sizes, kind="stable")
+
+
+def _carried_labels(last: Layers) -> Int[Host, "rows cols"]:
+    """The last labels moved along their flow, with −1 where nothing lands."""
+    labels = last.labels[0]
+    right, down = np.moveaxis(last.flow[0], -1, 0)
+    rows, cols = np.indices(labels.shape)
+    height, width = labels.shape
+    new_rows = np.clip(np.rint(rows + down), 0, height - 1).astype(int)
+    new_cols = np.clip(np.rint(cols + right), 0, width - 1).astype(int)
     carried: Host = np.full_like(labels, -1)
-    carried[rows, cols] = labels
+    carried[new_rows, new_cols] = labels
     return carried
+
+
+def _renumbered(
+    found: MotionEstimate,
+    labels: Int[Host, "rows cols"],
+    order: Int[Host, " clusters"],
+) -> Layers:
+    """The result for one pair, with its clusters in that order."""
+    new_numbers = np.argsort(order).astype(np.int32)
+    return Layers(
+        labels=new_numbers[labels][None],
+        probabilities=np.moveaxis(found.weights[order], 0, -1)[None],
+        motions=affine.in_pixels(found.motions[order], labels.shape)[None],
+        flow=found.flow[None],
+    )
+
+
+def _concatenated(parts: Sequence[Layers]) -> Layers:
+    """All pairs in one result. Those of a still opening get empty clusters."""
+    if len(parts) == 1:
+        return parts[0]
+    count = parts[-1].n_clusters
+
+    def padded(array: Host, cluster_axis: int) -> Host:
+        widths = [(0, 0)] * array.ndim
+        widths[cluster_axis] = (0, count - array.shape[cluster_axis])
+        return np.pad(array, widths)
+
+    return Layers(
+        labels=np.concatenate([part.labels for part in parts]),
+        probabilities=np.concatenate([padded(part.probabilities, 3) for part in parts]),
+        motions=np.concatenate([padded(part.motions, 1) for part in parts]),
+        flow=np.concatenate([part.flow for part in parts]),
+    )

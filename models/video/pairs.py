@@ -1,20 +1,43 @@
-"""Successive frames as pairs, on a scale that does not depend on how they were stored."""
+"""Successive frames as pairs, on a scale that is the same however they were stored."""
 
 import collections
+import dataclasses
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float32, Shaped
 
 from mixedstate.arrays import Host
 from mixedstate.errors import DataError
 from mixedstate.io.frames import Frames
 
-_AHEAD = 5
-_REPEAT_SHARE = 0.15
-_UNEVEN = 1.6
+# Enough pixels for a mean or a standard deviation, at a cost that no frame exceeds.
+_SAMPLE_SIZE = 30_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairing:
+    """How repeated frames and uneven intervals are recognised.
+
+    The change of a pair is the mean absolute difference between its frames.
+
+    Attributes:
+        window: How many pairs on each side a pair's change is compared with. That many
+            are read ahead, to tell a repeat from a scene that comes to rest.
+        repeat_share: A pair is a repeat if its change is below this share of the
+            changes around it.
+        interval_history: How many recent intervals the usual one is the median of.
+        uneven_ratio: A pair is uneven if its interval is this many times longer or
+            shorter than the usual one.
+    """
+
+    window: int = 5
+    repeat_share: float = 0.15
+    interval_history: int = 25
+    uneven_ratio: float = 1.6
 
 
 class Pair(NamedTuple):
@@ -25,7 +48,8 @@ class Pair(NamedTuple):
         step: How many frames later the second is.
         time: Its time in seconds, if known.
         interval: The seconds between the two, if known.
-        repeated: Whether the second frame only repeats the first, exactly or up to compression noise.
+        repeated: Whether the second frame only repeats the first, exactly or up to
+            compression noise.
         uneven: Whether the time between them is far from the clip's usual.
     """
 
@@ -55,70 +79,93 @@ class Scale(NamedTuple):
     spread: float
 
     @classmethod
-    def of(cls, *frames: Host) -> "Scale":
+    def of(cls, *frames: Shaped[Host, "rows cols"]) -> "Scale":
         """The scale of some frames."""
         sample = np.array([thinned(frame) for frame in frames], float)
-        return cls(
-            float(sample.mean()), float(sample.std() or np.std(frames) or 1)
-        )  # a sample can miss a small object
+        spread = sample.std()
+        if spread == 0:  # The sample can miss a small object on a flat background.
+            spread = np.std(frames)
+        if spread == 0:
+            spread = 1.0
+        return cls(float(sample.mean()), float(spread))
 
-    def __call__(self, levels: Host) -> Host:
-        kind = np.result_type(levels.dtype, np.float32)
-        scaled = np.subtract(levels, self.centre, dtype=kind)
-        scaled *= kind.type(1 / self.spread)
+    def __call__(self, levels: Shaped[Host, "*shape"]) -> Float32[Host, "*shape"]:
+        # Wide types are centred before they are rounded to float32.
+        dtype = np.result_type(levels.dtype, np.float32)
+        scaled = np.subtract(levels, self.centre, dtype=dtype)
+        scaled *= dtype.type(1 / self.spread)
         return np.asarray(scaled, np.float32)
 
 
-def thinned(frame: Host) -> Host:
-    """About 30,000 pixels, in whole rows."""
-    return frame[:: max(frame.size // 30_000, 1) | 1]
+def thinned(frame: Shaped[Host, "rows cols"]) -> Shaped[Host, "_ cols"]:
+    """A sample of about 30,000 pixels, in whole rows."""
+    stride = frame.size // _SAMPLE_SIZE
+    if stride % 2 == 0:  # An odd stride meets both fields of an interlaced frame.
+        stride += 1
+    return frame[::stride]
 
 
-def pairs_of(frames: Frames) -> Iterator[Pair]:
-    """Each pair in turn. It reads five frames ahead, to tell a repeat from a scene that comes to rest."""
-    raw = _raw_pairs(frames)
-    waiting = collections.deque(itertools.islice(raw, _AHEAD))
-    if not waiting:
+def pairs_of(frames: Frames, settings: Pairing | None = None) -> Iterator[Pair]:
+    """Each pair of successive frames, marked if it is a repeat or uneven."""
+    if settings is None:
+        settings = Pairing()
+    unread = _measured_pairs(frames)
+    ahead = collections.deque(itertools.islice(unread, settings.window))
+    if not ahead:
         raise DataError(f"{frames.name}: motion needs at least two frames")
-    changes: collections.deque[float] = collections.deque(maxlen=_AHEAD)
-    intervals = collections.deque(
-        (p.interval for p, _ in waiting if p.interval), maxlen=25
-    )
-    while waiting:
-        pair, change = waiting.popleft()
-        for later in itertools.islice(raw, 1):
-            waiting.append(later)
-            intervals.extend(filter(None, [later[0].interval]))
-        sides = [sorted(side) for side in (changes, [c for _, c in waiting])]
-        # With only one side to judge by, it takes two large changes: one could be a cut.
-        around = (
-            min(side[-1] for side in sides)
-            if all(sides)
-            else [0.0, 0.0, *sides[0], *sides[1]][-2]
+    earlier_changes = collections.deque[float](maxlen=settings.window)
+    intervals = collections.deque[float](maxlen=settings.interval_history)
+    intervals.extend(pair.interval for pair, _ in ahead if pair.interval is not None)
+
+    while ahead:
+        pair, change = ahead.popleft()
+        newest = next(unread, None)
+        if newest is not None:
+            ahead.append(newest)
+            if newest.pair.interval is not None:
+                intervals.append(newest.pair.interval)
+
+        later_changes = [later.change for later in ahead]
+        usual_change = _change_around(earlier_changes, later_changes)
+        earlier_changes.append(change)
+        # The change is measured on a sample, so 0 does not prove the frames equal.
+        identical = change == 0 and np.array_equal(pair.first, pair.second)
+        yield pair._replace(
+            repeated=identical or change < settings.repeat_share * usual_change,
+            uneven=_is_uneven(pair.interval, intervals, settings.uneven_ratio),
         )
-        repeated = change < _REPEAT_SHARE * around or (
-            change == 0 and np.array_equal(pair.first, pair.second)
-        )
-        ratio = (
-            pair.interval / statistics.median_low(intervals) if pair.interval else 1.0
-        )
-        changes.append(change)
-        yield pair._replace(repeated=repeated, uneven=not 1 / _UNEVEN < ratio < _UNEVEN)
 
 
-def _raw_pairs(frames: Frames) -> Iterator[tuple[Pair, float]]:
-    for number, ((before, first), (after, second)) in zip(
-        frames.numbers, itertools.pairwise(frames.timed())
-    ):
-        interval = (
-            after - before
-            if before is not None and after is not None and after > before
-            else None
-        )
-        change = np.abs(
-            np.subtract(thinned(second), thinned(first), dtype=np.float64)
-        ).mean()
-        yield (
-            Pair(first, second, number, frames.numbers.step, before, interval),
-            float(change),
-        )
+def _change_around(earlier: Sequence[float], later: Sequence[float]) -> float:
+    """A size of change that the clip reaches both before and after a pair."""
+    if earlier and later:
+        return min(max(earlier), max(later))
+    # At an end of the clip it must be reached twice on one side: once could be a cut.
+    one_side = sorted([*earlier, *later])
+    if len(one_side) < 2:
+        return 0.0
+    return one_side[-2]
+
+
+def _is_uneven(interval: float | None, recent: Sequence[float], limit: float) -> bool:
+    if interval is None:
+        return False
+    ratio = interval / statistics.median_low(recent)
+    return not 1 / limit < ratio < limit
+
+
+class _MeasuredPair(NamedTuple):
+    pair: Pair
+    change: float
+
+
+def _measured_pairs(frames: Frames) -> Iterator[_MeasuredPair]:
+    """Each pair, not yet marked, with the mean absolute difference of its frames."""
+    successive = itertools.pairwise(frames.timed())
+    for number, ((start, first), (end, second)) in zip(frames.numbers, successive):
+        interval = None
+        if start is not None and end is not None and end > start:
+            interval = end - start
+        pair = Pair(first, second, number, frames.numbers.step, start, interval)
+        difference = np.subtract(thinned(second), thinned(first), dtype=np.float64)
+        yield _MeasuredPair(pair, float(np.abs(difference).mean()))
