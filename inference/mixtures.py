@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import numpy as np
@@ -27,6 +27,8 @@ __all__ = ["Classes", "Mixture", "ModelClasses", "alternate"]
 # more than this, which is well above the rounding error of the engines.
 _WEIGHT_TOLERANCE = 1e-3
 
+_Self = TypeVar("_Self")
+
 
 @runtime_checkable
 class Classes(Protocol):
@@ -39,7 +41,9 @@ class Classes(Protocol):
     def log_scores(self, data: Any) -> Float[AnyArray, "classes *sites"]:
         """The log likelihood of each site under each class. −∞ forbids a class."""
 
-    def refitted(self, data: Any, weights: Float[Host, "classes *sites"]) -> Self:
+    def refitted(
+        self: _Self, data: Any, weights: Float[Host, "classes *sites"]
+    ) -> _Self:
         """New classes, each fitted to the data with its own weight for every site."""
 
 

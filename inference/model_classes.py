@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -95,7 +95,9 @@ class ModelClasses:
         scores[usable] = log_probs.reshape(len(usable), -1, *sites).sum(1)
         return scores
 
-    def refitted(self, data: Data, weights: Float[Host, "classes *sites"]) -> Self:
+    def refitted(
+        self, data: Data, weights: Float[Host, "classes *sites"]
+    ) -> "ModelClasses":
         """The classes with each free model fitted to the data under its weights."""
         x = as_numbers(data)
         site_axes = x.ndim - len(self.models[0].family.event_shape)
@@ -117,7 +119,7 @@ class ModelClasses:
             except DataError as error:
                 raise DataError(f"class {k} cannot be refitted: {error}") from error
             models[k] = fitted.model
-        return type(self)(
+        return ModelClasses(
             models, fixed=self.fixed, min_weight=self.min_weight, **self.options
         )
 

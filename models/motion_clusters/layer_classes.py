@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -115,7 +115,7 @@ class LayerClasses(eqx.Module):
     @classmethod
     def starting_from(
         cls, motions: Float[Array, "layers 2 3"], settings: AffineLayers
-    ) -> Self:
+    ) -> "LayerClasses":
         """Layers of equal share and spread, with no change of exposure."""
         count = len(motions)
         exposure = Exposure(np.ones((), np.float32), np.zeros((), np.float32))
@@ -129,7 +129,9 @@ class LayerClasses(eqx.Module):
         scores: Array = _log_scores(self, data)
         return scores
 
-    def refitted(self, data: Level, weights: Float[Host, "layers rows cols"]) -> Self:
+    def refitted(
+        self, data: Level, weights: Float[Host, "layers rows cols"]
+    ) -> "LayerClasses":
         """The layers after a few Gauss–Newton steps, with new shares and spreads."""
         settings = self.settings
         motions, exposure = _gauss_newton(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class Published:
     contrast: float | None = 40.0
     coherence_variance: float = 2.0
     iterations: int = 30
-    velocities: tuple[tuple[float, float], ...] | None = None
+    velocities: tuple[tuple[int | float, int | float], ...] | None = None
     uniform_compatibility: float = 0.1
     least_variance: float = 0.25
     ridge: float = 1e-3
@@ -130,7 +130,7 @@ class _ShiftClasses:
 
     def refitted(
         self, data: _Frames, weights: Float[Host, "clusters rows cols"]
-    ) -> Self:
+    ) -> "_ShiftClasses":
         shifts, variances = _least_squares(
             data, weights, self.settings.ridge, self.settings.least_variance
         )

@@ -18,10 +18,10 @@ class _Figure(NamedTuple):
 
 
 _FIGURES = (
-    _Figure(brightness=80, start=0.3, direction=1),
-    _Figure(brightness=175, start=0.7, direction=-1),
+    _Figure(brightness=80.0, start=0.3, direction=1),
+    _Figure(brightness=175.0, start=0.7, direction=-1),
 )
-_BACKGROUND_BRIGHTNESS = 128
+_BACKGROUND_BRIGHTNESS = 128.0
 # Every texture is white noise, blurred over this many pixels and scaled to this
 # standard deviation.
 _TEXTURE_BLUR = 2.0
