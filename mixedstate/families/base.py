@@ -219,9 +219,10 @@ class AbstractContinuous(AbstractFamily):
 
     def contains(self, x: AnyArray) -> Bool[AnyArray, "..."]:
         lower, upper = self.support
-        inside = (x > lower) & (x < upper)
-        everywhere: AnyArray = namespace(x).all(inside, self.event_axes)
-        return everywhere
+        inside: AnyArray = (x > lower) & (x < upper)
+        if self.event_shape:
+            inside = namespace(x).all(inside, self.event_axes)
+        return inside
 
     @property
     def interior(self) -> float:

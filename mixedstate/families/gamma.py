@@ -23,7 +23,7 @@ from mixedstate.noise import Noise
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
 """The coefficients of 1/z, 1/z³, … in Stirling's series for log Γ(z)."""
 _STIRLING_FROM = 8
-"""From this argument on, those terms reach the precision of float64."""
+"""From this argument on, those terms are accurate to about 10⁻¹⁴."""
 _MAX_ROUNDS = 32
 """A round accepts over 95% of draws, so only invalid parameters use this many."""
 

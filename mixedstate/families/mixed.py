@@ -148,7 +148,9 @@ class MixedState(AbstractFamily):
         return functools.reduce(operator.or_, self.at_atoms(x))
 
     def contains(self, x: AnyArray) -> Bool[AnyArray, "..."]:
-        return self.is_atom(x) | self.continuous.contains(x)
+        return functools.reduce(
+            operator.or_, self.at_atoms(x), self.continuous.contains(x)
+        )
 
     def statistics(self, x: Values) -> Statistics:
         on_atom = self.is_atom(x)

@@ -25,7 +25,7 @@ _TAIL = 5.0
 """Where the mean is this many standard deviations below zero, Φ loses its digits."""
 _DEPTH_32 = 8
 _DEPTH_64 = 28
-"""The depths at which the continued fraction reaches float32 and float64 precision."""
+"""The depths at which the continued fraction is cut off in float32 and in float64."""
 
 
 class PositiveGaussian(AbstractContinuous):

@@ -190,7 +190,7 @@ def _log_partition(engine: Normaliser, case: ModelCase) -> None:
     if engine.guarantee is Guarantee.BOUND:
         _require_lower_bound(float(found.value), truth)
     else:
-        # Some five standard errors are allowed, which makes this one `_ROUNDING`.
+        # About five standard errors are allowed, so this adds about `_ROUNDING`.
         stderr = found.stderr + _ROUNDING / 5
         require_within("log Z", found.value, truth.log_partition, stderr)
 
