@@ -1,28 +1,35 @@
 """How far apart models are."""
 
+import collections
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mixedstate.arrays import Components, Host, Shape
+from mixedstate.arrays import Components, Host, Numeric, Shape
 from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractFamily
-from mixedstate.graphs.lattice import Lattice
+from mixedstate.inference.budget import Budget
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import existing
 from mixedstate.inference.results import Estimate
+from mixedstate.inference.sampling.burn_in import BurnIn
 from mixedstate.inference.sampling.chains import Sampler
 from mixedstate.inference.sampling.sample import trace
+from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
-from mixedstate.terms import Term
+from mixedstate.terms import EdgeTerm, Term
 
+# The size at which models that fit any lattice are compared. The boundary is then a
+# small part of a two-dimensional field.
 _DEFAULT_SITES = 128**2
+
+_CHAINS = Budget(sites=2**16, least=8, most=1024)
 
 
 @runtime_checkable
@@ -30,9 +37,9 @@ class Averager(Protocol):
     """An engine for `divergence`."""
 
     def mean_statistics(
-        self, model: AutoModel, shape: Shape, key: Array
-    ) -> dict[str, Host]:
-        """Independent estimates of each term's expected statistic, along the first axis."""
+        self, model: AutoModel, shape: Shape, key: PRNGKeyArray
+    ) -> dict[str, Float[Host, "replicates ..."]]:
+        """Independent estimates of each term's expected statistic."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,136 +47,168 @@ class Simulation:
     """Expected statistics as averages over independent chains.
 
     Args:
-        chains: By default 8, and more on a small field.
-        draws: How many fields of each are averaged, two sweeps apart.
-        sweeps: The burn-in; by default, until converged.
+        chains: How many. By default `default_chains` decides.
+        draws: How many fields of each chain are averaged.
+        sweeps: The length of the burn-in. By default, run until converged.
         sampler: `Gibbs()` by default.
+        thin: The number of sweeps between draws.
+        default_chains: It gives 8 chains, and more on a small field.
+        burn_in: The test of convergence when there is no `sweeps`.
     """
 
     chains: int | None = None
     draws: int = 100
     sweeps: int | None = None
     sampler: Sampler | None = None
+    thin: int = 2
+    default_chains: Budget = _CHAINS
+    burn_in: BurnIn = dataclasses.field(default_factory=BurnIn)
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
     def mean_statistics(
-        self, model: AutoModel, shape: Shape, key: Array
-    ) -> dict[str, Host]:
+        self, model: AutoModel, shape: Shape, key: PRNGKeyArray
+    ) -> dict[str, Float[Host, "chains ..."]]:
         """The average of each chain."""
-        chains = self.chains or int(np.clip(2**16 // math.prod(shape), 8, 1024))
-        seen = trace(
-            key,
-            model,
-            shape,
-            draws=self.draws,
-            thin=2,
-            average=True,
-            sweeps=self.sweeps,
-            chains=chains,
-            engine=self.sampler,
-        )
-        return {name: np.asarray(value, float) for name, value in seen.values.items()}
+        with on_host(self, (model, key)):
+            averages = trace(
+                key,
+                model,
+                shape,
+                draws=self.draws,
+                thin=self.thin,
+                average=True,
+                sweeps=self.sweeps,
+                chains=self.chains or self.default_chains.count(shape),
+                engine=self.sampler,
+                burn_in=self.burn_in,
+            ).values
+        return {name: np.asarray(value, float) for name, value in averages.items()}
 
 
 def divergence(
-    key: Array,
+    key: PRNGKeyArray,
     first: AutoModel,
     second: AutoModel,
     shape: Sequence[int] | None = None,
     *,
     engine: Averager | None = None,
 ) -> Estimate:
-    """The symmetrised Kullback–Leibler divergence per site, ½ (φ₁ − φ₂)·(E₁T − E₂T) / sites.
+    """The symmetrised Kullback–Leibler divergence per site.
 
-    It needs no partition function. A model with two phases is taken in its stable one.
+    It is ½ (φ₁ − φ₂)·(E₁T − E₂T) / sites, for parameters φ with statistics T, so it
+    needs no partition function. A model with two phases is taken in its stable one.
 
     Args:
         key: A JAX random key.
         first: A model.
         second: Another of the same family on the same graph. Their terms may differ.
-        shape: The shape of the sites; by default the model's own, or about 128².
+        shape: The shape of the sites. By default it is the model's own, or about 128².
         engine: `Simulation()` by default, or `Exact()`.
     """
     matrix = divergence_matrix(key, [first, second], shape, engine=engine)
-    return Estimate(float(matrix.value[0, 1]), float(matrix.stderr[0, 1]))
+    value = np.asarray(matrix.value)[0, 1]
+    stderr = np.asarray(matrix.stderr)[0, 1]
+    return Estimate(float(value), float(stderr))
 
 
 def divergence_matrix(
-    key: Array,
+    key: PRNGKeyArray,
     models: Sequence[AutoModel],
     shape: Sequence[int] | None = None,
     *,
     engine: Averager | None = None,
 ) -> Estimate:
     """The `divergence` between every two of n models, from n simulations."""
-    models = _with_common_terms(models)
-    if shape is None and models[0].shape is None:
-        shape = (round(_DEFAULT_SITES ** (1 / models[0].graph.ndim)),) * models[
-            0
-        ].graph.ndim
-    sites, engine = models[0].resolve_shape(shape), engine or Simulation()
-    values = np.array(
-        [
-            np.concatenate(
-                [
-                    np.broadcast_to(
-                        t.value, () if t.shared else m.term_shape(t, sites)
-                    ).ravel()
-                    for t in m.terms
-                ]
+    if engine is None:
+        engine = Simulation()
+    with on_host(engine, (key, list(models))):
+        models = _with_common_terms(models)
+        sites = _shape_to_compare(models[0], shape)
+        parameters = np.array([_flat_parameters(model, sites) for model in models])
+        if not np.isfinite(parameters).all():
+            raise ModelError(
+                "the divergence of models that forbid labels is not computed"
             )
-            for m in models
-        ]
-    )
-    if not np.isfinite(values).all():
-        raise ModelError("the divergence of models that forbid labels is not computed")
-    gaps, variances = np.zeros((2, len(models), len(models)))
-    for i, model in enumerate(models):
-        means = engine.mean_statistics(model, sites, jax.random.fold_in(key, i))
-        flat = np.concatenate(
-            [means[t.name].reshape(len(means[t.name]), -1) for t in model.terms], axis=1
-        )
-        ratios = flat @ (values[i] - values).T / (2 * existing(model, sites).sum())
-        gaps[i], variances[i] = ratios.mean(0), ratios.var(0) / max(len(ratios) - 1, 1)
-    return Estimate(np.maximum(gaps + gaps.T, 0), np.sqrt(variances + variances.T))
+        n_sites = existing(models[0], sites).sum()
+
+        # Entry (i, j) is model i's part of the divergence, ½ (φᵢ − φⱼ)·EᵢT / sites.
+        parts = np.zeros((len(models), len(models)))
+        variances = np.zeros_like(parts)
+        for i, model in enumerate(models):
+            means = engine.mean_statistics(model, sites, jax.random.fold_in(key, i))
+            differences = parameters[i] - parameters
+            replicates = _flat_statistics(model, means) @ differences.T / (2 * n_sites)
+            parts[i] = replicates.mean(0)
+            variances[i] = replicates.var(0) / max(len(replicates) - 1, 1)
+    return Estimate(np.maximum(parts + parts.T, 0), np.sqrt(variances + variances.T))
 
 
 def site_divergence(
     family: AbstractFamily, first: Components, second: Components
-) -> Array:
-    """The symmetrised divergence between two laws of one site, in closed form."""
-    parts = zip(first, second, family.mean(first), family.mean(second))
-    return jax.numpy.asarray(
-        sum((a - b) * (mean_a - mean_b) for a, b, mean_a, mean_b in parts) / 2
-    )
+) -> Float[Array, "..."]:
+    """The symmetrised divergence of two laws of one site: ½ (θ₁ − θ₂)·(E₁S − E₂S)."""
+    theta_gaps = map(jnp.subtract, first, second)
+    mean_gaps = map(jnp.subtract, family.mean(first), family.mean(second))
+    return jnp.asarray(sum(map(jnp.multiply, theta_gaps, mean_gaps)) / 2)
+
+
+def _shape_to_compare(model: AutoModel, shape: Sequence[int] | None) -> Shape:
+    if shape is None and model.shape is None:
+        ndim = model.graph.ndim
+        shape = (round(_DEFAULT_SITES ** (1 / ndim)),) * ndim
+    return model.resolve_shape(shape)
+
+
+def _flat_parameters(model: AutoModel, sites: Shape) -> Float[Host, " parameters"]:
+    """All the terms' values in one vector."""
+    parts = []
+    for term in model.terms:
+        value = np.asarray(term.value)
+        if not term.shared:
+            value = np.broadcast_to(value, model.term_shape(term, sites))
+        parts.append(value.ravel())
+    return np.concatenate(parts)
+
+
+def _flat_statistics(
+    model: AutoModel, statistics: dict[str, Host]
+) -> Float[Host, "replicates parameters"]:
+    """The terms' statistics in the order of `_flat_parameters`."""
+    by_term = [statistics[term.name] for term in model.terms]
+    return np.concatenate([part.reshape(len(part), -1) for part in by_term], axis=1)
 
 
 def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
-    """The same models, each over the union of their terms."""
+    """The same models over the union of their terms, with zero for those they lack."""
     if not models:
         raise ModelError("there are no models to compare")
-    first, common, values = models[0], dict[object, Term](), list[dict[object, Host]]()
+    first = models[0]
+    common: dict[Hashable, Term] = {}
+    values_by_model = []
     for model in models:
         model.require_values()
         if not eqx.tree_equal((model.family, model.graph), (first.family, first.graph)):
             raise ModelError(
-                f"models must share a family and a graph, unlike {first.name} and {model.name}"
+                "models must share a family and a graph, "
+                f"unlike {first.name} and {model.name}"
             )
-        values.append({})
+        values: dict[str, Numeric] = collections.defaultdict(float)
         for term in model.terms:
-            weight = None if term.weight is None else np.asarray(term.weight).tobytes()
-            offsets = (
-                getattr(term, "offsets", None)
-                if isinstance(model.graph, Lattice)
-                else None
-            )
-            kind = (term.statistics, offsets, term.shared, term.bounds, weight)
-            common.setdefault(kind, term.replace(name=f"term {len(common)}"))
-            values[-1][kind] = values[-1].get(kind, 0.0) + term.value
+            renamed = term.replace(name=f"term {len(common)}")
+            name = common.setdefault(_signature(term), renamed).name
+            values[name] = values[name] + np.asarray(term.value)
+        values_by_model.append(values)
+
     template = AutoModel(first.family, first.graph, common.values())
-    return [
-        template.with_unchecked(
-            {t.name: np.asarray(own.get(kind, 0.0)) for kind, t in common.items()}
-        )
-        for own in values
-    ]
+    aligned = []
+    for values in values_by_model:
+        params = {term.name: np.asarray(values[term.name]) for term in template.terms}
+        aligned.append(template.with_unchecked(params))
+    return aligned
+
+
+def _signature(term: Term) -> Hashable:
+    """What two terms must share for their values to be comparable."""
+    offsets = term.offsets if isinstance(term, EdgeTerm) else None
+    weight = None if term.weight is None else np.asarray(term.weight).tobytes()
+    return term.statistics, offsets, term.shared, term.bounds, weight

@@ -1,6 +1,7 @@
 """What an engine promises."""
 
 import enum
+from typing import Protocol, runtime_checkable
 
 
 class Guarantee(enum.Enum):
@@ -16,3 +17,12 @@ class Guarantee(enum.Enum):
     """Marginals whose free energy is a lower bound on log Z."""
     MONOTONE = "monotone"
     """A state whose energy is no higher than that of the start."""
+
+
+@runtime_checkable
+class Engine(Protocol):
+    """What every engine has. It adds one method for each verb that it serves."""
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """What the engine promises."""

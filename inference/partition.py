@@ -1,46 +1,44 @@
-"""The partition function."""
+"""The partition function, and its derivative."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
-from typing import ClassVar, Protocol, Self, runtime_checkable
+from typing import Protocol, runtime_checkable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mixedstate import limits
-from mixedstate.arrays import Host, Shape, default_key, detached
+from mixedstate.arrays import Shape, default_key, is_traced
 from mixedstate.errors import ModelError
-from mixedstate.families.mixed import MixedState
-from mixedstate.graphs.lattice import Lattice
-from mixedstate.inference.guarantee import Guarantee
-from mixedstate.inference.restriction import existing
+from mixedstate.inference.clamped_site import ClampedSite
+from mixedstate.inference.divergences import Averager
+from mixedstate.inference.guarantee import Engine
 from mixedstate.inference.results import Estimate
-from mixedstate.inference.sampling.burn_in import converge
-from mixedstate.inference.sampling.chains import AbstractChains
-from mixedstate.inference.sampling.gibbs import Gibbs, GibbsChains
-from mixedstate.inference.sampling.starts import initial_fields
-from mixedstate.inference.sampling.tempering import pair_log_density
+from mixedstate.inference.thermodynamic import ThermodynamicIntegration
+from mixedstate.inference.tracing import split_traced
 from mixedstate.model import AutoModel
-from mixedstate.noise import Words, fold, key_words
 
-_WINDOW_SITES = 512
+__all__ = ["ClampedSite", "Normaliser", "ThermodynamicIntegration", "log_partition"]
 
 
 @runtime_checkable
-class Normaliser(Protocol):
-    """An engine for `log_partition`."""
+class Normaliser(Engine, Protocol):
+    """An engine for `log_partition`.
 
-    @property
-    def guarantee(self) -> Guarantee:
-        """What the engine promises."""
+    One that runs on the host becomes differentiable by also being an `Averager`. Any
+    other is handed the traced model itself.
+    """
 
     def log_partition(
-        self, model: AutoModel, shape: Shape, key: Array | None
+        self, model: AutoModel, shape: Shape, key: PRNGKeyArray | None
     ) -> Estimate:
         """log Z of a checked model."""
+
+
+@runtime_checkable
+class _HostNormaliser(Normaliser, Averager, Protocol):
+    """An engine that gives both log Z and the mean statistics, its gradient."""
 
 
 def log_partition(
@@ -48,221 +46,133 @@ def log_partition(
     shape: Sequence[int] | None = None,
     *,
     engine: Normaliser | None = None,
-    key: Array | None = None,
+    key: PRNGKeyArray | None = None,
 ) -> Estimate:
     """log Z of the whole field, with its standard error.
+
+    The gradient of its `value` in the parameters φ is E[T], the mean of each term's
+    statistic, and covariates have a gradient too. `Exact` computes it exactly, and the
+    Monte Carlo engines simulate it. `BeliefPropagation` and `MeanField` give the
+    gradient of their own approximation, and they alone run under `jit` and `vmap`. The
+    standard error counts as a constant. A second derivative raises a `ModelError`,
+    except through the fixed sweeps of `BeliefPropagation(tolerance=0)`.
 
     Args:
         model: A model with all its values set.
         shape: The shape of the sites, unless the model fixes it.
-        engine: By default `ClampedSite()` where it applies, and otherwise `ThermodynamicIntegration()`.
+        engine: By default `ClampedSite()` where it applies, and otherwise
+            `ThermodynamicIntegration()`.
         key: A random key, for engines that draw.
+
+    Example:
+        >>> import jax
+        >>> import mixedstate as ms
+        >>> from mixedstate import inference
+        >>> terms = [ms.SiteTerm("a", "x")]
+        >>> coins = ms.AutoModel(ms.Bernoulli(), ms.Lattice([1]), terms)
+        >>> def log_z(a):
+        ...     model = coins.with_params(a=a)
+        ...     return inference.log_partition(model, (6,), engine=inference.Exact())
+        >>> float(jax.grad(lambda a: log_z(a).value)(0.0))  # the mean number of ones
+        3.0
     """
     sites = model.resolve_shape(shape)
     model.require_integrable(sites)
     if engine is None:
-        engine = (
-            ClampedSite()
-            if ClampedSite.suits(model, sites)
-            else ThermodynamicIntegration()
-        )
+        engine = ClampedSite()
+        if not ClampedSite.suits(model, sites):
+            engine = ThermodynamicIntegration()
+    if is_traced(model) and isinstance(engine, _HostNormaliser):
+        return _with_mean_statistics_as_gradient(engine, model, sites, key)
     return engine.log_partition(model, sites, key)
 
 
-@dataclasses.dataclass(frozen=True)
-class ClampedSite:
-    """log Z = −Σᵢ log P(xᵢ is the reference atom | all earlier sites are), each found by Gibbs.
+def _with_mean_statistics_as_gradient(
+    engine: _HostNormaliser, model: AutoModel, shape: Shape, key: PRNGKeyArray | None
+) -> Estimate:
+    """log Z from an engine on the host, with the rule d log Z = Σ E[T]·dφ.
 
-    On a large 1-D or 2-D lattice with shared terms, every site is matched to one in a 14×28 window
-    that is as far from each boundary, so the cost does not grow with the size. The error of ignoring
-    longer ranges is not in the standard error; on the published motion textures it is below 0.002 a site.
-
-    Args:
-        sweeps: How many sweeps are averaged.
-        chains: The total number of chains, shared among the sites by how many each stands for.
+    Under `grad` or `jvp` alone, JAX hands the rule concrete values, which the engine
+    can read. Under `jit`, `vmap` or a second derivative they are still traced.
     """
+    traced, constants = split_traced(model)
 
-    sweeps: int = 1000
-    chains: int = 1024
-    guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
-
-    @staticmethod
-    def suits(model: AutoModel, shape: Shape) -> bool:
-        """Whether the estimator applies."""
-        graph = model.graph
-        if (
-            not isinstance(model.family, MixedState)
-            or math.prod(shape) <= _WINDOW_SITES
-        ):
-            return isinstance(model.family, MixedState)
-        regular = (
-            isinstance(graph, Lattice)
-            and max(graph.reach) <= 2
-            and (not graph.periodic or min(shape) >= 28)
-        )
-        return regular and model.homogeneous and graph.mask is None and len(shape) <= 2
-
-    def log_partition(
-        self, model: AutoModel, shape: Shape, key: Array | None = None
-    ) -> Estimate:
-        """The estimate."""
-        if not self.suits(model, shape):
+    def concrete_model(values: AutoModel) -> AutoModel:
+        if is_traced((values, key)):
             raise ModelError(
-                f"ClampedSite needs a MixedState family, on at most {_WINDOW_SITES} sites or on an unmasked "
-                "1-D or 2-D lattice with shared terms and short edges; use ThermodynamicIntegration"
+                f"{type(engine).__name__} runs on the host, so its log_partition "
+                "has one derivative, and runs under neither jit nor vmap; "
+                "BeliefPropagation and MeanField do"
             )
-        model, counts = _window(model, shape)
-        sites = np.flatnonzero(counts)
-        weights = counts.ravel()[sites]
-        repeats = np.maximum(2, np.round(self.chains * weights / weights.sum())).astype(
-            int
-        )
-        targets = np.repeat(sites, repeats)
-        free = (np.arange(counts.size) >= targets[:, None]).reshape(-1, *counts.shape)
-        seed = key_words(default_key(key))
-        fields = initial_fields(fold(seed, 0), model, free.shape, "half", "float32")
-        fields = jnp.where(model.family.per_event(free), fields, model.family.vacant)
-        chains, _ = converge(
-            Gibbs().start(model, fields, jnp.asarray(free)), fold(seed, 1)
-        )
-        rho = np.asarray(
-            _mean_atom_probability(chains, fold(seed, 2), self.sweeps // 2, targets),
-            float,
-        )
-        groups = np.split(rho, np.cumsum(repeats)[:-1])
-        means, variances = np.array(
-            [(g.mean(), g.var(ddof=1) / len(g)) for g in groups]
-        ).T
-        relative = variances / means**2
-        return Estimate(
-            float(-weights @ (np.log(means) + relative / 2)),
-            float(np.sqrt(weights**2 @ relative)),
-        )
+        concrete: AutoModel = eqx.combine(jax.device_get(values), constants)
+        # The verb could not check values that were traced.
+        concrete = concrete.with_params(concrete.params)
+        concrete.require_integrable(shape)
+        return concrete
+
+    def estimate_at(concrete: AutoModel) -> Estimate:
+        result = engine.log_partition(concrete, shape, key)
+        return Estimate(_as_jax(result.value), _as_jax(result.stderr))
+
+    @jax.custom_jvp
+    def estimate(values: AutoModel) -> Estimate:
+        return estimate_at(concrete_model(values))
+
+    @estimate.defjvp
+    def estimate_and_tangent(
+        primals: tuple[AutoModel], tangents: tuple[AutoModel]
+    ) -> tuple[Estimate, Estimate]:
+        concrete = concrete_model(*primals)
+        if is_traced(model.family):
+            raise ModelError(
+                "log_partition has a derivative in the values and covariates of terms, "
+                "but not in the arrays of a family"
+            )
+        result = estimate_at(concrete)
+        slope = _directional_derivative(engine, concrete, *tangents, shape, key)
+        return result, Estimate(slope, jnp.zeros_like(result.stderr))
+
+    return estimate(traced)
 
 
-def _window(model: AutoModel, shape: Shape) -> tuple[AutoModel, Host]:
-    """The model to simulate, and how many of the real sites each of its sites stands for."""
-    if math.prod(shape) <= _WINDOW_SITES:
-        return model, existing(model, shape).astype(int)
-    assert isinstance(model.graph, Lattice)
-    sides = np.minimum(shape, (14, 28)[-len(shape) :])
-    if model.graph.periodic:
-        counts = np.zeros(sides, int)  # every site of a large torus is in the bulk
-        counts[(0,) * (len(shape) - 1) + (13,)] = math.prod(shape)
-        return model.on(Lattice(model.graph.offsets)), counts
-    per_axis = [np.ones(side, int) for side in sides]
-    for axis, (n, side) in enumerate(zip(shape, sides)):
-        # Earlier rows are all clamped, so only the distance to the last row matters.
-        per_axis[axis][0 if axis == 0 else min(13, side - 1)] += n - side
-    return model, per_axis[0] if len(shape) == 1 else np.outer(*per_axis)
+def _directional_derivative(
+    averager: Averager,
+    model: AutoModel,
+    direction: AutoModel,
+    shape: Shape,
+    key: PRNGKeyArray | None,
+) -> Float[Array, ""]:
+    """The change in log Z along `direction`, whose constant leaves are None.
 
-
-@jax.jit
-def _mean_atom_probability(
-    chains: AbstractChains, seed: Words, draws: Array, targets: Array
-) -> Array:
-    def step(
-        i: Array, carry: tuple[AbstractChains, Array]
-    ) -> tuple[AbstractChains, Array]:
-        chains, total = carry[0].advance(fold(seed, i), 2), carry[1]
-        theta = [
-            t.reshape(len(targets), -1)[jnp.arange(len(targets)), targets]
-            for t in chains.model.conditionals(chains.fields())
-        ]
-        return chains, total + jnp.exp(
-            -chains.model.family.log_normalizer(tuple(theta))
-        )
-
-    return (
-        jax.lax.fori_loop(
-            0, draws, step, (chains, jnp.zeros(len(targets), jnp.float32))
-        )[1]
-        / draws
-    )  # type: ignore[no-any-return]
-
-
-@dataclasses.dataclass(frozen=True)
-class ThermodynamicIntegration:
-    """Integrates d log Z/dt as the couplings are scaled by t from 0 to 1. It suits any model.
-
-    The standard error includes that of the quadrature, which matters when the path crosses a phase
-    transition.
-
-    Args:
-        nodes: The number of values of t, less than a power of two by one.
-        sweeps: How many sweeps are averaged; by default fewer on a large field, which averages itself.
+    A term adds value · weight · T to the log density at each site or edge. If only its
+    value varies, the mean of the term's own statistic is the slope. If its weight
+    varies, the slope needs the unweighted mean of T at each site or edge.
     """
+    terms = []
+    changes = {}
+    for term, change in zip(model.terms, direction.terms):
+        if change.weight is not None:
+            # The product rule: d(value · weight) = dvalue · weight + value · dweight.
+            changes[term.name] = _as_jax(term.value) * _as_jax(change.weight)
+            if change.value is not None:
+                changes[term.name] += _as_jax(change.value) * _as_jax(term.weight)
+            term = term.replace(
+                value=term.strength, weight=None, shared=False, bounds=(-np.inf, np.inf)
+            )
+        elif change.value is not None:
+            changes[term.name] = _as_jax(change.value)
+        terms.append(term)
 
-    nodes: int = 31
-    sweeps: int | None = None
-    guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
-
-    def log_partition(
-        self, model: AutoModel, shape: Shape, key: Array | None = None
-    ) -> Estimate:
-        """The estimate."""
-        size, seed = math.prod(shape), key_words(default_key(key))
-        repeats = int(np.clip(2**14 // size, 2, 32))
-        limits.require(size * repeats * self.nodes, limits.SITES, "sites in all chains")
-        heat, weights = _rule(self.nodes | 1)
-        fields = initial_fields(
-            fold(seed, 0), model, (len(heat) * repeats, *shape), "half", "float32"
-        )
-        chains: AbstractChains = _Heated(
-            Gibbs().start(model, fields, None), jnp.repeat(jnp.float32(heat), repeats)
-        )
-        chains, burned = converge(chains, fold(seed, 1))
-        sweeps = self.sweeps or max(int(np.clip(2**22 // size, 64, 2048)), burned // 2)
-        _, gains = chains.record(
-            fold(seed, 2), 2, max(sweeps // 64, 1), draws=64, observe=pair_log_density
-        )
-        gains = np.asarray(gains, float).mean(1).reshape(len(heat), repeats)
-        means, variances = gains.mean(1), gains.var(1, ddof=1) / repeats
-        change = weights.copy()
-        change[1::2] -= _rule(len(heat) // 2)[1]
-        quadrature = max((change @ means) ** 2 - 4 * change**2 @ variances, 0.0)
-        value = independent_log_partition(model, shape) + weights @ means
-        return Estimate(float(value), math.sqrt(weights**2 @ variances + quadrature))
+    local_model = AutoModel(model.family, model.graph, terms)
+    with jax.core.eval_context():
+        replicates = averager.mean_statistics(local_model, shape, default_key(key))
+    slope = jnp.zeros(())
+    for name, difference in changes.items():
+        mean = _as_jax(replicates[name].mean(0))
+        slope += jnp.sum(mean * difference)
+    return slope
 
 
-def independent_log_partition(model: AutoModel, shape: Shape) -> float:
-    """log Z with the couplings switched off."""
-    with jax.enable_x64(True):
-        alpha = detached(model).natural_parameters().alpha
-        theta = tuple(
-            jnp.asarray(alpha.get(u, 0.0), float)
-            for u in range(len(model.family.names))
-        )
-        return float(
-            np.broadcast_to(model.family.log_normalizer(theta), shape)[
-                existing(model, shape)
-            ].sum()
-        )
-
-
-def _rule(count: int) -> tuple[Host, Host]:
-    """Fejér's nested rule on (0, 1), crowded toward 1, where a nearly critical model changes fastest."""
-    angles, odd = (
-        np.pi * np.arange(1, count + 1) / (count + 1),
-        np.arange(1, count + 1, 2),
-    )
-    weights = (
-        2 * np.sin(angles) / (count + 1) * (np.sin(np.outer(angles, odd)) / odd).sum(1)
-    )
-    rest = (1 + np.cos(angles)) / 2
-    return 1 - rest**2, weights * 2 * rest
-
-
-class _Heated(AbstractChains):
-    gibbs: GibbsChains
-    heat: Array
-
-    @property
-    def model(self) -> AutoModel:
-        return self.gibbs.model
-
-    def fields(self) -> Array:
-        return self.gibbs.fields()
-
-    def sweep(self, seed: Words) -> Self:
-        return type(self)(self.gibbs.sweep(seed, heat=self.heat), self.heat)
+def _as_jax(value: object) -> Array:
+    """An array in JAX's default precision, in which log Z is differentiated."""
+    return jnp.asarray(value, float)

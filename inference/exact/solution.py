@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from mixedstate.arrays import Host
 
@@ -13,24 +14,24 @@ class Solved(NamedTuple):
 
     Attributes:
         log_partition: log Z.
-        means: E[Sᵢ], with axes (site, statistic).
+        means: E[Sᵢ] at each site.
         products: E[Sᵢ Sⱼᵀ] on each edge.
-        probabilities: Of each site's states.
-        draw: Gives that many independent configurations, with axes (draw, site, *event).
+        probabilities: The probability of each state of each site.
+        draw: Gives so many independent configurations, with axes (draw, site, *event).
         best: The most probable configuration, for a finite family.
     """
 
     log_partition: float
-    means: Host
-    products: Host
-    probabilities: Host
+    means: Float[Host, "sites statistics"]
+    products: Float[Host, "edges statistics statistics"]
+    probabilities: Float[Host, "sites states"]
     draw: Callable[[np.random.Generator, int], Host]
-    best: Host | None = None
+    best: Float[Host, " sites"] | None = None
 
 
-def normalised(log_weights: Host) -> tuple[float, Host]:
-    """The log of the total, and the shares."""
+def normalised(log_weights: Float[Host, "*axes"]) -> tuple[float, Float[Host, "*axes"]]:
+    """The log of the total weight, and each weight's share of it."""
     top = log_weights.max()
     weights = np.exp(log_weights - top)
     total = weights.sum()
-    return float(top + np.log(total)), weights / total
+    return float(top + np.log(total)), np.asarray(weights / total)

@@ -1,8 +1,15 @@
-"""Gaussian mixed states, by enumerating which sites are continuous."""
+"""Gaussian mixed states, by enumerating which sites are continuous.
+
+The set of continuous sites is the support. Given a support, the density is
+exp(k + c·x − ½ xᵀQx) on its sites, whose integral and moments have closed forms. A
+plain Gaussian is the case of a single support that holds every site.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from mixedstate import limits
 from mixedstate.arrays import Host
@@ -13,56 +20,111 @@ from mixedstate.families.mixed import MixedState
 from mixedstate.inference.exact.solution import Solved, normalised
 from mixedstate.inference.restriction import Restriction
 
+# The work grows as 2ⁿ·n³ for n mixed sites, and as n³ for plain ones.
 MIXED_SITES = 16
 PLAIN_SITES = 2048
+
+# The positions of the statistics s, −x² and x in a mixed Gaussian.
+_S = 0
+_SQUARE = 1
+_X = 2
 
 
 def site_limit(family: AbstractFamily) -> int | None:
     """The most sites that this oracle takes, or None if it does not suit the family."""
-    if isinstance(family, MixedState):
-        return (
-            MIXED_SITES
-            if type(family.continuous) is Gaussian and len(family.atoms) == 1
-            else None
-        )
-    return PLAIN_SITES if type(family) is Gaussian else None
+    if type(family) is Gaussian:
+        return PLAIN_SITES
+    if not isinstance(family, MixedState) or len(family.atoms) > 1:
+        return None
+    return MIXED_SITES if type(family.continuous) is Gaussian else None
 
 
 def suits(law: Restriction) -> bool:
-    """Whether the density is Gaussian on each support: −x² couples to nothing continuous."""
-    square = len(law.family.names) - 2
-    higher = any(min(uv) == square and value.any() for uv, value in law.beta.items())
-    return site_limit(law.family) is not None and not higher
+    """Whether the density is Gaussian on each support: −x² may couple only to s."""
+    if site_limit(law.family) is None:
+        return False
+    square = law.family.index("-x^2")
+    return not any(min(uv) == square and value.any() for uv, value in law.beta.items())
+
+
+class _Gaussians(NamedTuple):
+    """The Gaussian law on each support. Sites outside a support hold zeros.
+
+    Attributes:
+        log_mass: The log of the integral of the unnormalised density.
+        mean: The mean of x.
+        covariance: Its covariance.
+        inverse_root: L⁻¹, where L Lᵀ is the precision matrix.
+    """
+
+    log_mass: Float[Host, " supports"]
+    mean: Float[Host, "supports sites"]
+    covariance: Float[Host, "supports sites sites"]
+    inverse_root: Float[Host, "supports sites sites"]
 
 
 def solve(law: Restriction) -> Solved:
-    """Sum, over the supports U, the Gaussian integral on U."""
-    n, mixed = len(law.alpha), isinstance(law.family, MixedState)
-    limits.require(
-        n, MIXED_SITES if mixed else PLAIN_SITES, "sites for exact Gaussian inference"
+    """Sum the Gaussian integral on each support over all the supports."""
+    n_sites = len(law.alpha)
+    mixed = isinstance(law.family, MixedState)
+    limit = MIXED_SITES if mixed else PLAIN_SITES
+    limits.require(n_sites, limit, "sites for exact Gaussian inference")
+
+    # Row k of `supports` holds s at every site: the binary digits of k.
+    supports = np.ones((1, n_sites))
+    if mixed:
+        digits = np.arange(2**n_sites)[:, None] >> np.arange(n_sites)
+        supports = (digits & 1).astype(float)
+    gaussians = _gaussians(law, supports)
+    log_partition, weights = normalised(gaussians.log_mass)
+    means, products = _moments(law, supports, gaussians, weights)
+    continuous = weights @ supports
+    probabilities = np.column_stack([1 - continuous, continuous])
+
+    def draw(rng: np.random.Generator, count: int) -> Host:
+        chosen = rng.choice(len(weights), count, p=weights)
+        noise = rng.standard_normal((count, n_sites))
+        if mixed:
+            deviations = np.einsum("di,dij->dj", noise, gaussians.inverse_root[chosen])
+        else:
+            deviations = noise @ gaussians.inverse_root[0]
+        values = gaussians.mean[chosen] + deviations
+        return np.where(supports[chosen], values, law.family.vacant)
+
+    if mixed:
+        return Solved(log_partition, means, products, probabilities, draw)
+    # A plain Gaussian has neither the statistic s nor the state of the atom.
+    return Solved(
+        log_partition, means[:, 1:], products[:, 1:, 1:], probabilities[:, 1:], draw
     )
-    on = (
-        (np.arange(2**n)[:, None] >> np.arange(n) & 1).astype(float)
-        if mixed
-        else np.ones((1, n))
-    )
-    extra = (1 - mixed, 0)  # a plain Gaussian has no indicator
-    alpha, beta = (
-        np.pad(law.alpha, ((0, 0), extra)),
-        np.pad(law.matrices(), ((0, 0), extra, extra)),
-    )
+
+
+def _gaussians(law: Restriction, supports: Float[Host, "supports sites"]) -> _Gaussians:
+    """Complete the square on every support at once."""
+    n_sites = len(law.alpha)
     heads, tails = law.pairs.T
+    # A plain Gaussian gets zeros for the statistic s, which it lacks.
+    padding = (3 - len(law.family.names), 0)
+    alpha = np.pad(law.alpha, [(0, 0), padding])
+    beta = np.pad(law.matrices(), [(0, 0), padding, padding])
 
-    def matrix(u: int, v: int) -> Host:
-        full = np.zeros((n, n))
-        full[heads, tails], full[tails, heads] = beta[:, u, v], beta[:, v, u]
-        return full
+    def coupling(u: int, v: int) -> Float[Host, "sites sites"]:
+        """Entry (i, j) multiplies statistic u at site i and statistic v at site j."""
+        matrix = np.zeros((n_sites, n_sites))
+        matrix[heads, tails] = beta[:, u, v]
+        matrix[tails, heads] = beta[:, v, u]
+        return matrix
 
-    b, c = alpha[:, 1] + on @ matrix(1, 0).T, on * (alpha[:, 2] + on @ matrix(2, 0).T)
-    # A site off the support gets a unit row, which changes neither the determinant nor the others.
-    both = on[:, :, None] * on[:, None]
-    precision = -matrix(2, 2) * both
-    precision[:, np.arange(n), np.arange(n)] = np.where(on, 2 * b, 1)
+    # The coefficients of −x² and of x, given which neighbours are continuous.
+    b = alpha[:, _SQUARE] + supports @ coupling(_SQUARE, _S).T
+    c = supports * (alpha[:, _X] + supports @ coupling(_X, _S).T)
+
+    # A site outside the support gets a unit row, which changes neither the determinant
+    # nor the other sites.
+    both_inside = supports[:, :, None] * supports[:, None]
+    precision = -coupling(_X, _X) * both_inside
+    diagonal = np.arange(n_sites)
+    precision[:, diagonal, diagonal] = np.where(supports, 2 * b, 1)
     try:
         root = np.linalg.cholesky(precision)
     except np.linalg.LinAlgError:
@@ -70,46 +132,40 @@ def solve(law: Restriction) -> Solved:
             "the model is not integrable: a precision matrix is not positive definite"
         ) from None
     inverse_root = np.linalg.inv(root)
-    covariance = inverse_root.swapaxes(1, 2) @ inverse_root * both
+    covariance = inverse_root.swapaxes(1, 2) @ inverse_root * both_inside
     mean = np.einsum("uij,uj->ui", covariance, c)
-    discrete = on @ (alpha[:, 0] + 0.5 * math.log(2 * math.pi)) + 0.5 * np.sum(
-        on @ matrix(0, 0) * on, axis=1
-    )
-    log_z, weights = normalised(
-        discrete
-        - np.log(root.diagonal(0, 1, 2)).sum(1)
-        + 0.5 * np.sum(c * mean, axis=1)
-    )
 
-    means = np.stack([on, -(covariance.diagonal(0, 1, 2) + mean**2), mean], axis=-1)
+    # On m sites the integral is exp(k) · (2π)^(m/2) · |Q|^(−1/2) · exp(½ cᵀQ⁻¹c).
+    site_part = supports @ (alpha[:, _S] + 0.5 * math.log(2 * math.pi))
+    pair_part = 0.5 * np.sum(supports @ coupling(_S, _S) * supports, axis=1)
+    half_log_determinant = np.log(root.diagonal(0, 1, 2)).sum(1)
+    quadratic = 0.5 * np.sum(c * mean, axis=1)
+    log_mass = site_part + pair_part - half_log_determinant + quadratic
+    return _Gaussians(log_mass, mean, covariance, inverse_root)
+
+
+def _moments(
+    law: Restriction,
+    supports: Float[Host, "supports sites"],
+    gaussians: _Gaussians,
+    weights: Float[Host, " supports"],
+) -> tuple[Float[Host, "sites 3"], Float[Host, "edges 3 3"]]:
+    """E[Sᵢ] and E[Sᵢ Sⱼᵀ] for the statistics (s, −x², x), over all the supports."""
+    heads, tails = law.pairs.T
+    mean = gaussians.mean
+    mean_square = gaussians.covariance.diagonal(0, 1, 2) + mean**2
+    means = np.stack([supports, -mean_square, mean], axis=-1)
     products = np.einsum(
         "u,uea,ueb->eab", weights, means[:, heads], means[:, tails], optimize=True
     )
-    v, m_head, m_tail = covariance[:, heads, tails], mean[:, heads], mean[:, tails]
-    products[:, 2, 2] += weights @ v  # Isserlis's theorem gives the rest
-    products[:, 1, 2] -= weights @ (2 * m_head * v)
-    products[:, 2, 1] -= weights @ (2 * m_tail * v)
-    products[:, 1, 1] += weights @ (2 * v * v + 4 * m_head * m_tail * v)
-    share = weights @ on
 
-    def draw(rng: np.random.Generator, count: int) -> Host:
-        chosen, noise = (
-            rng.choice(len(weights), count, p=weights),
-            rng.standard_normal((count, n)),
-        )
-        spread = (
-            np.einsum("di,dij->dj", noise, inverse_root[chosen])
-            if mixed
-            else noise @ inverse_root[0]
-        )
-        return np.where(on[chosen], mean[chosen] + spread, law.family.vacant)
-
-    keep = slice(1 - mixed, None)
-    probabilities = np.column_stack([1 - share, share])[:, keep]
-    return Solved(
-        log_z,
-        np.tensordot(weights, means, 1)[:, keep],
-        products[:, keep, keep],
-        probabilities,
-        draw,
-    )
+    # Those are products of means. Isserlis's theorem gives the covariances to add.
+    covariance = gaussians.covariance[:, heads, tails]
+    at_heads = mean[:, heads]
+    at_tails = mean[:, tails]
+    of_squares = 2 * covariance**2 + 4 * at_heads * at_tails * covariance
+    products[:, _X, _X] += weights @ covariance
+    products[:, _SQUARE, _X] -= weights @ (2 * at_heads * covariance)
+    products[:, _X, _SQUARE] -= weights @ (2 * at_tails * covariance)
+    products[:, _SQUARE, _SQUARE] += weights @ of_squares
+    return np.tensordot(weights, means, 1), products

@@ -1,28 +1,35 @@
-"""Any family, by a table over every combination of the sites' labels or quadrature nodes."""
+"""Any family, by a table over every combination of the sites' labels or nodes."""
 
 import math
 
 import jax
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mixedstate import limits
 from mixedstate.arrays import Host
 from mixedstate.errors import ConvergenceError, ModelError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
-from mixedstate.inference.exact.nodes import Nodes, Window, nodes_of
+from mixedstate.inference.exact.nodes import Window, nodes_of
 from mixedstate.inference.exact.solution import Solved, normalised
 from mixedstate.inference.restriction import Restriction, host_statistics
 from mixedstate.noise import Noise
 
 CONFIGURATIONS = 2**22
-_POINTS = {
-    1: 4000,
-    2: 400,
-    3: 120,
-    4: 44,
-}  # along each axis of an integral with this many dimensions
+"""The most entries in a table."""
+
+# The points along each axis of an integral of so many dimensions. They keep its table
+# within `CONFIGURATIONS`.
+_POINTS = {1: 4000, 2: 400, 3: 120, 4: 44}
+# Four scalar sites would leave too few points for a family with a sharp peak.
+_SCALAR_SITES = 3
+
+# A coarse rule finds where the mass lies. It has half the points, within these limits,
+# and is refitted at most so many times.
+_COARSE_POINTS = (30, 200)
+_REFITS = 30
+# The fine rule is trusted if its log Z is this close to that of the coarse one.
 _AGREEMENT = 2e-3
 
 
@@ -30,122 +37,142 @@ def site_limit(family: AbstractFamily) -> int:
     """The most sites that this oracle takes."""
     if isinstance(family, AbstractFinite):
         return int(math.log2(CONFIGURATIONS) / math.log2(max(family.n_labels, 2)))
-    size = math.prod(family.event_shape)
-    return 3 if size == 1 else max(_POINTS) // size
+    n_coordinates = math.prod(family.event_shape)
+    return min(max(_POINTS) // n_coordinates, _SCALAR_SITES)
 
 
 def solve(law: Restriction) -> Solved:
-    """Enumerate a finite family, or integrate any other with rules fitted to where its mass lies."""
-    family, n = law.family, len(law.alpha)
-    limits.require(
-        n, site_limit(family), f"sites for exact inference on {type(family).__name__}"
-    )
-    windows = [Window.standard(family)] * n
+    """Enumerate a finite family, or integrate another by rules fitted to its mass."""
+    family = law.family
+    n_sites = len(law.alpha)
+    what = f"sites for exact inference on {type(family).__name__}"
+    limits.require(n_sites, site_limit(family), what)
+    windows = [Window.standard(family)] * n_sites
     if isinstance(family, AbstractFinite):
         return _Table(law, windows, 0).solved()
-    points = _POINTS[n * math.prod(family.event_shape)]
-    rough = min(max(points // 2, 30), 200)
-    for _ in range(30):
-        coarse = _Table(law, windows, rough)
-        moved = [
-            w.refitted(coarse.nodes[i], coarse.marginal(i), rough)
-            for i, w in enumerate(windows)
+
+    points = _POINTS[n_sites * math.prod(family.event_shape)]
+    coarse_points = int(np.clip(points // 2, *_COARSE_POINTS))
+    for _ in range(_REFITS):
+        coarse = _Table(law, windows, coarse_points)
+        previous = windows
+        windows = [
+            window.refitted(coarse.nodes[site], coarse.marginal(site), coarse_points)
+            for site, window in enumerate(previous)
         ]
-        if all(map(Window.near, windows, moved)):
+        if all(map(Window.near, previous, windows)):
             break
-        windows = moved
-    fine = _Table(law, moved, points)
-    if not abs(fine.log_total - coarse.log_total) < _AGREEMENT:
+    fine = _Table(law, windows, points)
+    if not abs(fine.log_partition - coarse.log_partition) < _AGREEMENT:
         raise ConvergenceError(
-            "quadrature did not converge: the model is not integrable, or is very nearly so"
+            "quadrature did not converge: the model is not integrable, or is very "
+            "nearly so"
         )
     return fine.solved()
 
 
 class _Table:
-    def __init__(self, law: Restriction, windows: list[Window], points: int) -> None:
-        self.law, self.axes = law, range(len(windows))
-        self.nodes: list[Nodes] = [
-            nodes_of(law.family, window, points) for window in windows
-        ]
-        table = np.zeros([len(nodes.values) for nodes in self.nodes])
-        for i, (nodes, alpha) in enumerate(zip(self.nodes, law.alpha)):
-            linear = (nodes.statistics * np.where(nodes.statistics == 0, 0, alpha)).sum(
-                1
-            )
-            table += np.expand_dims(nodes.log_weights + linear, self._others(i))
-        for (i, j), beta in zip(law.pairs, law.matrices()):
-            pair = self.nodes[i].statistics @ beta @ self.nodes[j].statistics.T
-            table += np.expand_dims(pair if i < j else pair.T, self._others(i, j))
-        if table.max() == -np.inf:
-            raise ModelError("every configuration is forbidden")
-        self.log_total, self.shares = normalised(table)
+    """The probability of every combination of nodes, with one axis for each site."""
 
-    def _others(self, *sites: int) -> tuple[int, ...]:
-        return tuple(axis for axis in self.axes if axis not in sites)
+    def __init__(self, law: Restriction, windows: list[Window], points: int) -> None:
+        self.law = law
+        self.sites = list(range(len(windows)))
+        self.nodes = [nodes_of(law.family, window, points) for window in windows]
+
+        log_weights = np.zeros([len(nodes.values) for nodes in self.nodes])
+        for site, (nodes, alpha) in enumerate(zip(self.nodes, law.alpha)):
+            # A forbidden label's α of −∞ must not meet the zeros of other labels.
+            safe_alpha = np.where(nodes.statistics == 0, 0, alpha)
+            unary = nodes.log_weights + (nodes.statistics * safe_alpha).sum(1)
+            log_weights += self._along(unary, site)
+        for (head, tail), beta in zip(law.pairs.tolist(), law.matrices()):
+            pair = self.nodes[head].statistics @ beta @ self.nodes[tail].statistics.T
+            log_weights += self._along(pair if head < tail else pair.T, head, tail)
+        if log_weights.max() == -np.inf:
+            raise ModelError("every configuration is forbidden")
+        self.log_partition, self.probabilities = normalised(log_weights)
+
+    def _along(self, array: Host, *sites: int) -> Host:
+        """An array over some sites, with axes of length one for all the others."""
+        others = [site for site in self.sites if site not in sites]
+        return np.expand_dims(array, others)
 
     def marginal(self, *sites: int) -> Host:
-        return np.asarray(
-            np.einsum(self.shares, list(self.axes), [int(site) for site in sites])
-        )
+        """The joint probabilities of the nodes of some sites."""
+        return np.asarray(np.einsum(self.probabilities, self.sites, list(sites)))
 
-    def _values(self, flat: Host) -> Host:
-        chosen = np.unravel_index(flat, self.shares.shape)
-        return np.stack(
-            [nodes.values[at] for nodes, at in zip(self.nodes, chosen)], axis=1
-        )
+    def _values(self, entries: Int[Host, " draws"]) -> Float[Host, "draws sites ..."]:
+        """The configurations at some entries of the flattened table."""
+        indices = np.unravel_index(entries, self.probabilities.shape)
+        by_site = [nodes.values[index] for nodes, index in zip(self.nodes, indices)]
+        return np.stack(by_site, axis=1)
+
+    def _draw(
+        self, rng: np.random.Generator, count: int
+    ) -> Float[Host, "draws sites ..."]:
+        flat = self.probabilities.ravel()
+        values = self._values(rng.choice(len(flat), count, p=flat))
+        if isinstance(self.law.family, AbstractFinite):
+            return values
+        return _redraw_each_site(self.law, values, rng)
 
     def solved(self) -> Solved:
-        law, nodes, finite = (
-            self.law,
-            self.nodes,
-            isinstance(self.law.family, AbstractFinite),
-        )
-        singles, size = [self.marginal(i) for i in self.axes], len(law.family.names)
-        products = [
-            nodes[i].statistics.T @ self.marginal(i, j) @ nodes[j].statistics
-            for i, j in law.pairs
-        ]
-        states = [
-            p if finite else [*p[: n.n_atoms], p[n.n_atoms :].sum()]
-            for p, n in zip(singles, nodes)
-        ]
+        """The law that the table describes."""
+        finite = isinstance(self.law.family, AbstractFinite)
+        means = []
+        states = []
+        for site, nodes in enumerate(self.nodes):
+            marginal = self.marginal(site)
+            means.append(marginal @ nodes.statistics)
+            if finite:
+                states.append(marginal)
+            else:
+                at_atoms, at_points = np.split(marginal, [nodes.n_atoms])
+                states.append(np.append(at_atoms, at_points.sum()))
 
-        def draw(rng: np.random.Generator, count: int) -> Host:
-            values = self._values(
-                rng.choice(self.shares.size, count, p=self.shares.ravel())
-            )
-            return values if finite else _off_the_grid(law, values, rng)
+        products = np.zeros_like(self.law.matrices())
+        for edge, (head, tail) in enumerate(self.law.pairs.tolist()):
+            at_head = self.nodes[head].statistics
+            at_tail = self.nodes[tail].statistics
+            products[edge] = at_head.T @ self.marginal(head, tail) @ at_tail
 
+        best = None
+        if finite:
+            (best,) = self._values(np.array([self.probabilities.argmax()]))
         return Solved(
-            self.log_total,
-            np.array([p @ n.statistics for p, n in zip(singles, nodes)]),
-            np.reshape(products, (-1, size, size)),
-            np.array(states),
-            draw,
-            self._values(np.array([self.shares.argmax()]))[0] if finite else None,
+            log_partition=self.log_partition,
+            means=np.array(means),
+            products=products,
+            probabilities=np.array(states),
+            draw=self._draw,
+            best=best,
         )
 
 
-def _off_the_grid(law: Restriction, values: Host, rng: np.random.Generator) -> Host:
-    """Redraw each site from its conditional, which keeps the law and makes the values continuous."""
-    for i, alpha in enumerate(law.alpha):
+def _redraw_each_site(
+    law: Restriction, values: Float[Host, "draws sites ..."], rng: np.random.Generator
+) -> Float[Host, "draws sites ..."]:
+    """Redraw each site from its conditional law, in place.
+
+    That keeps the joint law, and moves the values off the grid of nodes.
+    """
+    for site, alpha in enumerate(law.alpha):
         theta = np.tile(alpha, (len(values), 1))
         for (head, tail), beta in zip(law.pairs, law.matrices()):
-            if i in (head, tail):
-                theta += host_statistics(law.family, values[:, head + tail - i]) @ (
-                    beta.T if i == head else beta
-                )
+            if site == head:
+                theta += host_statistics(law.family, values[:, tail]) @ beta.T
+            elif site == tail:
+                theta += host_statistics(law.family, values[:, head]) @ beta
         with jax.enable_x64(True):
-            values[:, i] = draw_sites(
-                law.family, jax.random.key(rng.integers(2**31)), theta
-            )
+            key = jax.random.key(rng.integers(2**31))
+            values[:, site] = draw_sites(law.family, key, theta)
     return values
 
 
 @jax.jit
-def draw_sites(family: AbstractFamily, key: Array, theta: Array) -> Array:
+def draw_sites(
+    family: AbstractFamily, key: PRNGKeyArray, theta: Float[Array, "sites statistics"]
+) -> Float[Array, "sites *event"]:
     """One value for each row of natural parameters."""
-    return family.sample(
-        Noise.from_key(key, theta.shape[:1], theta.dtype), tuple(theta.T)
-    )
+    noise = Noise.from_key(key, theta.shape[:1], theta.dtype)
+    return family.sample(noise, tuple(theta.T))

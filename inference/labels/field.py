@@ -2,147 +2,174 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Bool, Float, Int, Real, Shaped
 
-from mixedstate.arrays import Numeric, Shape, cast
+from mixedstate.arrays import AnyArray, Shape, add_batch_axes, cast
 from mixedstate.errors import ModelError
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.model import AutoModel
 from mixedstate.terms import Matrix
 
+UNROLLED_LABELS = 16
+"""Up to this many labels, a loop over them is unrolled, which XLA vectorises best."""
+
 
 class Coupling(NamedTuple):
-    """The log potential of one class of edges. Edge axes have length 1 where it is the same everywhere.
+    """The log potential of one class of edges, in one of two forms.
+
+    The axes of the edges have length one where it is the same on every edge.
 
     Attributes:
-        agree: For a Potts shape, what equal labels gain, with axes (label or 1, *edges).
+        diagonal: For a Potts form, the log potential of equal labels, with axes
+            (labels or 1, *edges). That of unequal labels is zero.
         table: Otherwise every entry, with axes (head's label, tail's label, *edges).
     """
 
-    agree: Array | None = None
+    diagonal: Array | None = None
     table: Array | None = None
+
+    @classmethod
+    def of(cls, family: AbstractFinite, beta: Matrix, ndim: int) -> "Coupling":
+        """The form that suits β, on a graph whose edges have `ndim` axes."""
+        entries = {
+            (family.label_of(u), family.label_of(v)): value
+            for (u, v), value in beta.items()
+        }
+        edges = jnp.broadcast_shapes((1,) * ndim, *map(jnp.shape, entries.values()))
+        labels = range(family.n_labels)
+
+        def entry(head: int, tail: int) -> Array:
+            return jnp.broadcast_to(entries.get((head, tail), jnp.float32(0)), edges)
+
+        def row(head: int) -> Array:
+            return jnp.stack([entry(head, tail) for tail in labels])
+
+        if any(head != tail for head, tail in entries):
+            return cls(table=jnp.stack([row(head) for head in labels]))
+        # One term that serves every label leaves the same object in every entry, which
+        # can be seen even when its value is traced.
+        if all(entries.get((k, k)) is entries.get((0, 0)) for k in labels):
+            return cls(diagonal=entry(0, 0)[None])
+        return cls(diagonal=jnp.stack([entry(k, k) for k in labels]))
 
     def reversed(self) -> "Coupling":
         """The same with head and tail exchanged."""
-        return self if self.table is None else Coupling(table=self.table.swapaxes(0, 1))
+        if self.table is None:
+            return self
+        return Coupling(table=self.table.swapaxes(0, 1))
 
-    def at(self, heads: Numeric, tails: Numeric) -> Array:
-        """The log potential of each edge, given its labels."""
-        shape = jnp.broadcast_shapes(jnp.shape(heads), jnp.shape(tails))
-        if self.agree is not None:
-            return jnp.where(
-                heads == tails, pick(self.agree, jnp.broadcast_to(heads, shape)), 0
-            )
+    def masked(self, kept: Bool[AnyArray, "*edges"]) -> "Coupling":
+        """The same on the edges that are kept, and zero on the others."""
+
+        def zeroed(part: Array) -> Array:
+            return part * add_batch_axes(kept, part).astype(part.dtype)
+
+        coupling: Coupling = jax.tree.map(zeroed, self)
+        return coupling
+
+    def at(
+        self, heads: Int[AnyArray, "*edges"], tails: Int[AnyArray, "*edges"]
+    ) -> Float[Array, "..."]:
+        """The log potential of each edge, given the labels at its ends."""
+        if self.diagonal is not None:
+            return jnp.where(heads == tails, pick(self.diagonal, heads), 0)
         assert self.table is not None
-        return pick(
-            self.table.reshape(-1, *self.table.shape[2:]),
-            heads * len(self.table) + tails,
-        )
+        n_labels = len(self.table)
+        by_pair = self.table.reshape(-1, *self.table.shape[2:])
+        return pick(by_pair, heads * n_labels + tails)
 
 
 class LabelField(NamedTuple):
-    """Log potentials, with `unary` on axes (label, *sites). Absent sites are flat and uncoupled."""
+    """The log potentials of a finite family. Absent sites are flat and uncoupled.
+
+    Attributes:
+        graph: The model's graph.
+        unary: The log potential of each label at each site.
+        couplings: That of each class of edges.
+    """
 
     graph: AbstractGraph
-    unary: Array
+    unary: Float[Array, "labels *sites"]
     couplings: tuple[Coupling, ...]
 
     @classmethod
     def of(cls, model: AutoModel, shape: Shape) -> "LabelField":
         """The arrays of a model, in float32."""
-        family, graph = finite_family(model), model.graph
+        family = finite_family(model)
+        graph = model.graph
         natural = cast(model, "float32").natural_parameters()
         zero = jnp.zeros((), jnp.float32)
-        logits = family.logits(
-            tuple(natural.alpha.get(u, zero) for u in range(len(family.names)))
-        )
-        unary = jnp.stack([jnp.broadcast_to(logit, shape) for logit in logits]).astype(
-            jnp.float32
-        )
-        couplings = [_coupling(family, matrix, len(shape)) for matrix in natural.beta]
+        alpha = tuple(natural.alpha.get(u, zero) for u in range(len(family.names)))
+        logits = [jnp.asarray(logit, jnp.float32) for logit in family.logits(alpha)]
+        unary = jnp.stack([jnp.broadcast_to(logit, shape) for logit in logits])
+        couplings = [Coupling.of(family, beta, len(shape)) for beta in natural.beta]
+
         if graph.mask is not None:
-            unary = jnp.where(graph.mask, unary, 0)
-            for k, (agree, table) in enumerate(couplings):
-                both = jnp.logical_and(*graph.ends(k, graph.mask))
-                couplings[k] = Coupling(
-                    *(None if part is None else part * both for part in (agree, table))
-                )
+            unary = jnp.where(graph.mask[None], unary, 0)
+            for k, coupling in enumerate(couplings):
+                head_exists, tail_exists = graph.ends(k, graph.mask)
+                couplings[k] = coupling.masked(head_exists & tail_exists)
         return cls(graph, unary, tuple(couplings))
 
-    def real_edges(self, k: int) -> Array:
-        """Which entries of a per-edge array of class k are edges, and not beyond a boundary."""
-        return jnp.asarray(self.graph.ends(k, jnp.ones(self.unary.shape[1:], bool))[1])
+    @property
+    def shape(self) -> Shape:
+        """The shape of the sites."""
+        return self.unary.shape[1:]
 
-    def local_gains(self, labels: Array) -> list[Array]:
-        """The log potential of each site, then of each class of edges."""
-        edges = (
-            c.at(*self.graph.ends(k, labels)) * self.real_edges(k)
-            for k, c in enumerate(self.couplings)
-        )
-        return [pick(self.unary, labels), *edges]
+    def is_edge(self, k: int) -> Bool[Array, "*edges"]:
+        """Which entries of a per-edge array of class k do not cross a free boundary."""
+        _, has_tail = self.graph.ends(k, jnp.ones(self.shape, bool))
+        return jnp.asarray(has_tail)
 
-    def energy(self, labels: Array) -> Array:
+    def log_potentials(self, labels: Int[Array, "*sites"]) -> list[Array]:
+        """The log potential of each site, and then of each edge, class by class."""
+        potentials = [pick(self.unary, labels)]
+        for k, coupling in enumerate(self.couplings):
+            heads, tails = self.graph.ends(k, labels)
+            on_edges = coupling.at(heads, tails)
+            potentials.append(on_edges * self.is_edge(k).astype(on_edges.dtype))
+        return potentials
+
+    def energy(self, labels: Int[Array, "*sites"]) -> Float[Array, ""]:
         """The negative log density of a labelling, up to log Z."""
-        return -jnp.asarray(sum(gains.sum() for gains in self.local_gains(labels)))
+        return -jnp.asarray(sum(part.sum() for part in self.log_potentials(labels)))
 
-    def start(self, init: Array | None) -> Array:
-        """The given labels where they are allowed, and elsewhere each site's own best."""
+    def start(self, init: Real[Array, "*sites"] | None) -> Int[Array, "*sites"]:
+        """The given labels where they are allowed, and elsewhere the best unary."""
         best = self.unary.argmax(0).astype(jnp.int32)
         if init is None:
             return best
         given = jnp.maximum(init, 0).astype(jnp.int32)
-        return jnp.where(
-            (init >= 0) & (pick(self.unary, given) > -jnp.inf), given, best
-        )
+        allowed = (init >= 0) & (pick(self.unary, given) > -jnp.inf)
+        return jnp.where(allowed, given, best)
 
-    def output(self, labels: Array) -> Array:
-        """Labels with −1 at absent sites."""
-        return (
-            labels
-            if self.graph.mask is None
-            else jnp.where(self.graph.mask, labels, -1)
-        )
+    def output(self, labels: Int[Array, "*sites"]) -> Int[Array, "*sites"]:
+        """The labels, with −1 at absent sites."""
+        if self.graph.mask is None:
+            return labels
+        return jnp.where(self.graph.mask, labels, -1)
 
 
 def finite_family(model: AutoModel) -> AbstractFinite:
     """The model's family, which must be finite."""
     if not isinstance(model.family, AbstractFinite):
         raise ModelError(
-            f"this needs a finite family such as Categorical, not {type(model.family).__name__}"
+            "this needs a finite family such as Categorical, "
+            f"not {type(model.family).__name__}"
         )
     return model.family
 
 
-def pick(stack: Array, index: Array) -> Array:
+def pick(
+    stack: Shaped[Array, "labels ..."], index: Int[AnyArray, "..."]
+) -> Shaped[Array, "..."]:
     """stack[index[i], i] at every i. A few selections are faster than a gather."""
-    if len(stack) > 16:
+    if len(stack) > UNROLLED_LABELS:
         return jnp.take_along_axis(stack, index[None], 0, mode="promise_in_bounds")[0]
     chosen = stack[0]
     for label in range(1, len(stack)):
         chosen = jnp.where(index == label, stack[label], chosen)
     return chosen
-
-
-def _coupling(family: AbstractFinite, matrix: Matrix, ndim: int) -> Coupling:
-    entries = {
-        (family.label_of(u), family.label_of(v)): value
-        for (u, v), value in matrix.items()
-    }
-    shape, labels = (
-        jnp.broadcast_shapes((1,) * ndim, *map(jnp.shape, entries.values())),
-        range(family.n_labels),
-    )
-
-    def entry(a: int, b: int) -> Array:
-        return jnp.broadcast_to(entries.get((a, b), jnp.float32(0)), shape)
-
-    if any(a != b for a, b in entries):
-        return Coupling(
-            table=jnp.stack([jnp.stack([entry(a, b) for b in labels]) for a in labels])
-        )
-    uniform = all(entries.get((a, a)) is entries.get((0, 0)) for a in labels)
-    return Coupling(
-        agree=jnp.stack([entry(a, a) for a in (labels[:1] if uniform else labels)])
-    )

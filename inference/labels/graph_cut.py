@@ -1,66 +1,116 @@
-"""Alpha-expansion. This is the one module that calls PyMaxflow, which is under the GPL."""
+"""Alpha-expansion. This is the one module that calls PyMaxflow, which is under the GPL.
+
+A move offers one label to every site. With yᵢ = 1 where site i takes it, the energy
+changes by Σᵢ costᵢ·yᵢ + Σᵢⱼ capacityᵢⱼ·[yᵢ ≠ yⱼ], which a minimum cut minimises. JAX
+builds each move and settles most of its sites, and the host cuts the rest.
+"""
 
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Int8, PRNGKeyArray, Real
 
-from mixedstate.arrays import Host, Shape
+from mixedstate.arrays import AnyArray, Host, Shape
+from mixedstate.graphs.base import AbstractGraph
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.labels.field import LabelField, pick
 from mixedstate.inference.results import Mode
+from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
+
+# What is known about a site in a move. The values also serve as signs.
+_KEEP = -1
+_UNDECIDED = 0
+_SWITCH = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class GraphCut:
-    """Offers each label in turn to every site at once, and takes the best offer by a minimum cut.
+    """Alpha-expansion: a minimum cut decides which sites take each label in turn.
 
-    With two labels that attract, the result is the global optimum. A pair that a cut cannot represent
-    is replaced by an upper bound that is tight at the current labels, so the energy never rises.
+    With two labels that attract, the result is the global optimum. A pair that a cut
+    cannot represent is replaced by an upper bound that is tight at the current labels,
+    so the energy never rises. The cuts run on the host, outside `jit`.
 
     Args:
         cycles: The most passes over the labels.
+        tolerance: A move must lower the energy by this share of the total size of its
+            changes, so that rounding alone never passes for a gain.
+        min_decided: Before each cut, passes over the field decide the sites whose
+            choice is certain. They stop once one decides no more than this share of the
+            sites. It affects only the speed.
     """
 
     cycles: int = 50
+    tolerance: float = 1e-6
+    min_decided: float = 0.005
     guarantee: ClassVar[Guarantee] = Guarantee.MONOTONE
 
     def mode(
-        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+        self,
+        model: AutoModel,
+        shape: Shape,
+        key: PRNGKeyArray | None = None,
+        init: Real[AnyArray, "*sites"] | None = None,
     ) -> Mode:
-        """Expand labels until none lowers the energy, starting from `init` or each site's own best."""
+        """Expand labels until none lowers the energy, from `init` or the best unary."""
+        with on_host(self, (model, init)):
+            return self._expand(model, shape, init)
+
+    def _expand(self, model: AutoModel, shape: Shape, init: AnyArray | None) -> Mode:
         field, labels = _prepare(shape, model, init)
-        count, idle, moves = len(field.unary), 0, 0
-        ends = [np.asarray(end).ravel() for end in _tails(field)]
-        while idle < count and moves < self.cycles * count:
-            label, moves = moves % count, moves + 1
-            decided, costs, capacities = jax.device_get(
-                _reduced_move(field, labels, label)
-            )
-            switch, improved = (
-                _cut(
-                    decided.ravel(),
-                    costs.ravel(),
-                    [c.ravel() for c in capacities],
-                    ends,
-                ),
-                False,
-            )
+        edges = jax.device_get(_numbered_edges(field))
+        n_labels = len(field.unary)
+        moves = 0
+        # The labels that cannot improve the current labelling. That includes the one
+        # which produced it.
+        n_exhausted = 0
+        while n_exhausted < n_labels and moves < self.cycles * n_labels:
+            label = moves % n_labels
+            move = jax.device_get(_reduced_move(self.min_decided, field, labels, label))
+            switch = _minimum_cut(move, edges)
+            moves += 1
+            n_exhausted += 1
             if switch.any():
-                labels, improved = _accept(field, labels, label, switch.reshape(shape))
-            idle = 1 if improved else idle + 1
+                labels, improved = _accept(
+                    self.tolerance, field, labels, label, switch.reshape(shape)
+                )
+                if improved:
+                    n_exhausted = 1
         state, energy = _finish(field, labels)
-        return Mode(
-            np.asarray(state), float(energy), converged=idle >= count, steps=moves
-        )
+        converged = n_exhausted >= n_labels
+        return Mode(np.asarray(state), float(energy), converged=converged, steps=moves)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+class _Move(NamedTuple):
+    """An expansion move, reduced to its undecided sites.
+
+    Attributes:
+        decisions: Whether each site keeps its label, switches or is undecided.
+        costs: What switching costs an undecided site, given its decided neighbours.
+        capacities: For each class of edges, the capacities between undecided sites.
+    """
+
+    decisions: Int8[AnyArray, "*sites"]
+    costs: Float[AnyArray, "*sites"]
+    capacities: Sequence[AnyArray]
+
+
+class _Reduction(NamedTuple):
+    """The decisions so far, and how many sites the last two passes left undecided."""
+
+    decisions: Int8[Array, "*sites"]
+    n_undecided: Int[Array, ""]
+    n_undecided_before: Int[Array, ""]
+
+
+@functools.partial(jax.jit, static_argnames="shape")
 def _prepare(
     shape: Shape, model: AutoModel, init: Array | None
 ) -> tuple[LabelField, Array]:
@@ -74,111 +124,139 @@ def _finish(field: LabelField, labels: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _tails(field: LabelField) -> list[Array]:
-    """For each class, the number of the site at each edge's head, then at its tail."""
-    numbers = jnp.arange(field.unary[0].size, dtype=jnp.int32).reshape(
-        field.unary.shape[1:]
-    )
-    return [
-        end for k in range(len(field.couplings)) for end in field.graph.ends(k, numbers)
-    ]
+def _numbered_edges(field: LabelField) -> list[tuple[Array, Array]]:
+    """For each class, the numbers of the sites at its edges' heads and tails."""
+    numbers = jnp.arange(field.unary[0].size, dtype=jnp.int32).reshape(field.shape)
+    edges = []
+    for k in range(len(field.couplings)):
+        heads, tails = field.graph.ends(k, numbers)
+        edges.append((heads.ravel(), tails.ravel()))
+    return edges
 
 
-@jax.jit
-def _reduced_move(
-    field: LabelField, labels: Array, label: Array
-) -> tuple[Array, Array, list[Array]]:
-    """The move as Σ costᵢ·yᵢ + Σ capacity·[yᵢ ≠ yⱼ], with the sites whose y is certain taken out.
-
-    A site keeps its label if switching costs more than all its undecided edges could save, and
-    switches in the opposite case. Each such site may settle its neighbours in turn.
-
-    Returns:
-        −1, 0 or 1 for keep, undecided or switch; the costs; and the capacities between undecided sites.
-    """
-    graph, capacities = field.graph, []
+def _expansion(
+    field: LabelField, labels: Int[Array, "*sites"], label: Int[Array, ""]
+) -> tuple[Float[Array, "*sites"], list[Array]]:
+    """The costs and the capacities of the move that offers `label`."""
     costs = pick(field.unary, labels) - field.unary[label]
+    capacities = []
     for k, coupling in enumerate(field.couplings):
-        heads, tails = graph.ends(k, labels)
-        offered, real = jnp.full_like(heads, label), field.real_edges(k) / 2
-        neither, tail, head, both = (
-            coupling.at(a, b) for a in (heads, offered) for b in (tails, offered)
-        )
-        capacities.append(jnp.maximum(neither + both - tail - head, 0) * real)
-        costs += graph.collect(
-            k,
-            (neither - both + tail - head) * real,
-            (neither - both - tail + head) * real,
-        )
+        heads, tails = field.graph.ends(k, labels)
+        offered = jnp.full_like(heads, label)
+        # The log potential of each edge, according to which of its ends switch.
+        neither = coupling.at(heads, tails)
+        tail_only = coupling.at(heads, offered)
+        head_only = coupling.at(offered, tails)
+        both = coupling.at(offered, offered)
 
-    def around(values: Array) -> Array:
-        ends = (graph.ends(k, values) for k in range(len(capacities)))
-        return jnp.asarray(
-            sum(
-                graph.collect(k, c * t, c * h)
-                for k, (c, (h, t)) in enumerate(zip(capacities, ends))
-            )
-        )
+        half = field.is_edge(k).astype(costs.dtype) / 2
+        # A cut cannot represent a negative capacity. Raising it to zero gives an upper
+        # bound on the energy that is tight when nothing switches.
+        capacities.append(jnp.maximum(neither + both - tail_only - head_only, 0) * half)
+        head_costs = (neither - both + tail_only - head_only) * half
+        tail_costs = (neither - both - tail_only + head_only) * half
+        costs += field.graph.collect(k, head_costs, tail_costs)
+    return costs, capacities
 
-    def settle(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        decided, left, _ = state
-        # The least that switching can cost, with every undecided neighbour switching too, and the most.
-        least, most = (
-            costs - around(jnp.where(decided < 0, -1.0, 1.0)),
-            costs - around(jnp.where(decided > 0, 1.0, -1.0)),
-        )
-        decided = jnp.where(least >= 0, -1, jnp.where(most < 0, 1, 0)).astype(jnp.int8)
-        return decided, (decided == 0).sum(dtype=jnp.int32), left
 
-    start = (
-        jnp.zeros(labels.shape, jnp.int8),
-        jnp.int32(labels.size),
-        jnp.int32(2 * labels.size),
+@functools.partial(jax.jit, static_argnames="min_decided")
+def _reduced_move(
+    min_decided: float, field: LabelField, labels: Array, label: Array
+) -> _Move:
+    """The move that offers `label`, without the sites whose choice is certain.
+
+    This is dead-end elimination. A site keeps its label if switching would not pay even
+    with all its undecided neighbours switching too. It switches if that pays even with
+    none of them switching. Each decision may settle the site's neighbours in turn.
+    """
+    costs, capacities = _expansion(field, labels, label)
+
+    def switching_cost(signs: Array) -> Array:
+        """Each site's cost if neighbours with sign 1 switch and those with −1 keep."""
+        return costs - _weighted_sum(field.graph, capacities, signs)
+
+    def decide(reduction: _Reduction) -> _Reduction:
+        known = reduction.decisions
+        least = switching_cost(jnp.where(known < _UNDECIDED, -1.0, 1.0))
+        most = switching_cost(jnp.where(known > _UNDECIDED, 1.0, -1.0))
+        decisions = jnp.where(most < 0, _SWITCH, _UNDECIDED)
+        decisions = jnp.where(least >= 0, _KEEP, decisions).astype(jnp.int8)
+        n_undecided = (decisions == _UNDECIDED).sum(dtype=jnp.int32)
+        return _Reduction(decisions, n_undecided, reduction.n_undecided)
+
+    def worth_another_pass(reduction: _Reduction) -> Array:
+        newly_decided = reduction.n_undecided_before - reduction.n_undecided
+        return newly_decided > int(min_decided * labels.size)
+
+    start = _Reduction(
+        decisions=jnp.full(labels.shape, _UNDECIDED, jnp.int8),
+        n_undecided=jnp.int32(labels.size),
+        n_undecided_before=jnp.int32(2 * labels.size),
     )
-    decided = lax.while_loop(lambda s: s[2] - s[1] > labels.size // 200, settle, start)[
-        0
-    ]
-    inner = [
-        c * jnp.logical_and(*graph.ends(k, decided == 0))
-        for k, c in enumerate(capacities)
-    ]
-    return decided, costs - around(decided.astype(costs.dtype)), inner
+    decisions = lax.while_loop(worth_another_pass, decide, start).decisions
+
+    remaining = []
+    for k, capacity in enumerate(capacities):
+        head_is_open, tail_is_open = field.graph.ends(k, decisions == _UNDECIDED)
+        remaining.append(capacity * (head_is_open & tail_is_open).astype(costs.dtype))
+    return _Move(decisions, switching_cost(decisions.astype(costs.dtype)), remaining)
 
 
-def _cut(decided: Host, costs: Host, capacities: list[Host], ends: list[Host]) -> Host:
-    """Which sites switch."""
+def _weighted_sum(
+    graph: AbstractGraph, capacities: list[Array], values: Float[Array, "*sites"]
+) -> Float[Array, "*sites"]:
+    """Σⱼ capacityᵢⱼ · valuesⱼ over the neighbours j of each site i."""
+    by_class = []
+    for k, capacity in enumerate(capacities):
+        at_heads, at_tails = graph.ends(k, values)
+        by_class.append(graph.collect(k, capacity * at_tails, capacity * at_heads))
+    return jnp.asarray(sum(by_class))
+
+
+def _minimum_cut(move: _Move, edges: list[tuple[Host, Host]]) -> Bool[Host, " sites"]:
+    """Which sites switch in the best move."""
     import maxflow
 
-    switch, sites = decided > 0, np.flatnonzero(decided == 0)
-    if not len(sites):
-        return np.asarray(switch)
-    edges = [np.flatnonzero(capacity > 0) for capacity in capacities]
-    graph = maxflow.Graph[float](len(sites), sum(map(len, edges)))
-    nodes = np.empty(len(decided), np.uint32)
-    nodes[sites] = own = graph.add_nodes(len(sites))
-    for chosen, capacity, heads, tails in zip(edges, capacities, ends[::2], ends[1::2]):
-        if len(chosen):
-            weights = capacity[chosen].astype(float)
-            graph.add_edges(
-                nodes[heads[chosen]], nodes[tails[chosen]], weights, weights
-            )
-    graph.add_grid_tedges(own, costs[sites].astype(float), 0.0)
-    graph.maxflow()
-    switch[sites] = graph.get_grid_segments(own)
-    return np.asarray(switch)
+    decisions = np.ravel(move.decisions)
+    switch = np.asarray(decisions == _SWITCH)
+    undecided = np.flatnonzero(decisions == _UNDECIDED)
+    if not len(undecided):
+        return switch
+
+    capacities = [np.ravel(capacity) for capacity in move.capacities]
+    used_edges = [np.flatnonzero(capacity > 0) for capacity in capacities]
+    network = maxflow.Graph[float](len(undecided), sum(map(len, used_edges)))
+    nodes = network.add_nodes(len(undecided))
+    node_of_site = np.empty(len(decisions), np.uint32)
+    node_of_site[undecided] = nodes
+    for used, capacity, (heads, tails) in zip(used_edges, capacities, edges):
+        if len(used):
+            weights = capacity[used].astype(float)
+            head_nodes = node_of_site[heads[used]]
+            tail_nodes = node_of_site[tails[used]]
+            network.add_edges(head_nodes, tail_nodes, weights, weights)
+    # A site on the sink's side switches, and pays for its edge from the source.
+    network.add_grid_tedges(nodes, np.ravel(move.costs)[undecided].astype(float), 0.0)
+    network.maxflow()
+    switch[undecided] = network.get_grid_segments(nodes)
+    return switch
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="tolerance")
 def _accept(
-    field: LabelField, labels: Array, label: Array, switch: Array
-) -> tuple[Array, Array]:
-    """The move, if it truly gains. Differences are taken before summing, to keep their digits."""
+    tolerance: float,
+    field: LabelField,
+    labels: Int[Array, "*sites"],
+    label: Int[Array, ""],
+    switch: Bool[Array, "*sites"],
+) -> tuple[Int[Array, "*sites"], Bool[Array, ""]]:
+    """The labels after the move if it lowers the true energy, and whether it does."""
     moved = jnp.where(switch, label, labels).astype(labels.dtype)
-    changes = [
-        new - old
-        for new, old in zip(field.local_gains(moved), field.local_gains(labels))
-    ]
-    improved = sum(c.sum() for c in changes) > 1e-6 * sum(
-        jnp.abs(c).sum() for c in changes
-    )
-    return jnp.where(improved, moved, labels), jnp.asarray(improved)
+    # Differences are taken before the sum, which would round a small gain away.
+    after = field.log_potentials(moved)
+    before = field.log_potentials(labels)
+    changes = [new - old for new, old in zip(after, before)]
+    gain = sum(change.sum() for change in changes)
+    size = sum(jnp.abs(change).sum() for change in changes)
+    improved = jnp.asarray(gain > tolerance * size)
+    return jnp.where(improved, moved, labels), improved

@@ -1,125 +1,182 @@
-"""The arithmetic of messages. Each kind turns a site's cavity into what it tells a neighbour."""
+"""The arithmetic of belief propagation.
+
+The message from site i to its neighbour j is m(xⱼ) ∝ Σ cavity(xᵢ) ψ(xᵢ, xⱼ), summed
+over xᵢ. The cavity is i's belief without the message from j, and ψ is the potential of
+the edge. Max-product takes a maximum in place of the sum.
+"""
 
 import dataclasses
 import functools
 from typing import Any, Protocol, runtime_checkable
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.scipy.special import logsumexp
+from jaxtyping import Array, Float
 
-from mixedstate.inference.labels.field import Coupling
+from mixedstate.inference.labels.field import UNROLLED_LABELS, Coupling
+
+LOG_ZERO = -1e30
+"""Stands for the −∞ of a forbidden label where a gradient would meet ∞ − ∞."""
+
+LOG_RANGE = 60.0
+"""The widest span of log probabilities that float32 holds safely as probabilities."""
+
+ByLabel = Float[Array, "labels *places"]
+"""A number for each label, at each site or edge."""
 
 
 @runtime_checkable
 class Algebra(Protocol):
-    """How beliefs are represented and combined. Arrays have the labels along their first axis."""
+    """How beliefs and messages are represented and combined."""
 
     @property
     def neutral(self) -> float:
-        """The message that says nothing."""
+        """The value of a uniform message."""
 
-    def from_log(self, log_values: Array) -> Array:
-        """A message or a unary from its logarithm."""
+    def from_log(self, log_values: ByLabel) -> ByLabel:
+        """A message or a unary from its logarithm, scaled so that its peak is one."""
 
-    def to_log(self, values: Array) -> Array:
-        """The inverse."""
+    def to_log(self, values: ByLabel) -> ByLabel:
+        """The logarithm of a message."""
+
+    def log_floor(self, degree: int) -> float:
+        """The lowest log message for which a product of `degree` of them is safe."""
 
     def prepare(self, coupling: Coupling) -> Coupling:
         """A coupling in the form that `send` takes."""
 
-    def combine(self, first: Array, second: Array) -> Array:
+    def combine(self, first: ByLabel, second: ByLabel) -> ByLabel:
         """The product of two beliefs."""
 
-    def send(self, cavity: Array, coupling: Coupling) -> Array:
+    def send(self, cavity: ByLabel, coupling: Coupling) -> ByLabel:
         """The normalised message from an edge's head to its tail."""
+
+    def change(self, old: ByLabel, new: ByLabel) -> ByLabel:
+        """The relative change in each entry of a message."""
+
+    def probabilities(self, beliefs: ByLabel) -> ByLabel:
+        """Beliefs as probabilities that sum to one."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Probabilities:
-    """Sum-product with no logarithms: the fast kind, for couplings too weak to underflow."""
+    """Sum-product without logarithms. It is fast, but strong couplings underflow."""
 
     neutral = 1.0
 
-    def from_log(self, log_values: Array) -> Array:
-        return jnp.exp(log_values - lax.stop_gradient(log_values.max(0)))
+    def from_log(self, log_values: ByLabel) -> ByLabel:
+        return jnp.exp(_peak_at_zero(log_values))
 
-    def to_log(self, values: Array) -> Array:
+    def to_log(self, values: ByLabel) -> ByLabel:
         return jnp.log(values)
 
+    def log_floor(self, degree: int) -> float:
+        return -LOG_RANGE / degree
+
     def prepare(self, coupling: Coupling) -> Coupling:
-        if coupling.agree is not None:
-            return Coupling(agree=jnp.expm1(coupling.agree))
+        if coupling.diagonal is not None:
+            return Coupling(diagonal=jnp.expm1(coupling.diagonal))
         assert coupling.table is not None
         return Coupling(table=jnp.exp(coupling.table))
 
-    def combine(self, first: Array, second: Array) -> Array:
+    def combine(self, first: ByLabel, second: ByLabel) -> ByLabel:
         return first * second
 
-    def send(self, cavity: Array, coupling: Coupling) -> Array:
-        share = cavity * (1 / _over_labels(jnp.add, cavity))
-        if coupling.agree is not None:
-            return 1 + coupling.agree * share
+    def send(self, cavity: ByLabel, coupling: Coupling) -> ByLabel:
+        # One reciprocal for each site is cheaper than a division for each label.
+        shares = cavity * (1 / _over_labels(jnp.add, cavity))
+        if coupling.diagonal is not None:
+            # With ψ = 1 + (eᵝ − 1)·[xᵢ = xⱼ], the sum over xᵢ has a closed form.
+            return 1 + coupling.diagonal * shares
         assert coupling.table is not None
-        return _over_labels(jnp.add, share[:, None] * coupling.table)
+        return _over_labels(jnp.add, shares[:, None] * coupling.table)[0]
+
+    def change(self, old: ByLabel, new: ByLabel) -> ByLabel:
+        return jnp.abs(new - old) / old
+
+    def probabilities(self, beliefs: ByLabel) -> ByLabel:
+        return beliefs / beliefs.sum(0, keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Logarithms:
-    """Sum-product, or max-product if `maximum`, exact for couplings of any strength."""
+    """Sum-product or max-product on logarithms, for couplings of any strength."""
 
-    maximum: bool = False
+    max_product: bool = False
     neutral = 0.0
 
-    def from_log(self, log_values: Array) -> Array:
-        return log_values - lax.stop_gradient(log_values.max(0))
+    def from_log(self, log_values: ByLabel) -> ByLabel:
+        return _peak_at_zero(log_values)
 
-    def to_log(self, values: Array) -> Array:
+    def to_log(self, values: ByLabel) -> ByLabel:
         return values
+
+    def log_floor(self, degree: int) -> float:
+        return -jnp.inf
 
     def prepare(self, coupling: Coupling) -> Coupling:
         return coupling
 
-    def combine(self, first: Array, second: Array) -> Array:
+    def combine(self, first: ByLabel, second: ByLabel) -> ByLabel:
         return first + second
 
-    def send(self, cavity: Array, coupling: Coupling) -> Array:
-        return self.from_log(self.marginalise(cavity, coupling))
+    def send(self, cavity: ByLabel, coupling: Coupling) -> ByLabel:
+        return _peak_at_zero(self.marginalise(cavity, coupling))
 
-    def marginalise(self, cavity: Array, coupling: Coupling) -> Array:
+    def change(self, old: ByLabel, new: ByLabel) -> ByLabel:
+        return jnp.abs(new - old) / (1 + jnp.abs(old))
+
+    def probabilities(self, beliefs: ByLabel) -> ByLabel:
+        return jax.nn.softmax(beliefs, axis=0)
+
+    def marginalise(self, cavity: ByLabel, coupling: Coupling) -> ByLabel:
         """The message before it is normalised."""
-        cavity = jnp.maximum(
-            cavity, -1e30
-        )  # a forbidden label must not give ∞ − ∞ in a gradient
+        cavity = jnp.maximum(cavity, LOG_ZERO)
         if coupling.table is not None:
             joint = cavity[:, None] + coupling.table
-            return joint.max(0) if self.maximum else jnp.asarray(logsumexp(joint, 0))
-        assert coupling.agree is not None
-        # What the other labels add up to. Subtracting from the total would cancel at the best label,
-        # so the sum without that one is formed apart.
+            if self.max_product:
+                return joint.max(0)
+            return jnp.asarray(logsumexp(joint, 0))
+
+        # In the Potts form the sender either agrees with the receiver's label, or has
+        # any other label and a potential of one.
+        assert coupling.diagonal is not None
+        agreeing = cavity + coupling.diagonal
+        if self.max_product:
+            return jnp.maximum(agreeing, self._over_other_labels(cavity))
+        return jnp.logaddexp(agreeing, self._over_other_labels(cavity))
+
+    def _over_other_labels(self, cavity: ByLabel) -> ByLabel:
+        """For each label, the maximum or the log-sum-exp over all the other labels."""
         labels = lax.broadcasted_iota(jnp.int32, cavity.shape, 0)
         top = _over_labels(jnp.maximum, cavity)
-        best = labels == _over_labels(
-            jnp.minimum, jnp.where(cavity == top, labels, len(cavity))
-        )
-        lesser = jnp.where(best, -1e30, cavity)
-        second = _over_labels(jnp.maximum, lesser)
-        if self.maximum:
-            return jnp.maximum(cavity + coupling.agree, jnp.where(best, second, top))
-        top, second = lax.stop_gradient((top, second))
+        tied_for_top = jnp.where(cavity == top, labels, len(cavity))
+        is_best = labels == _over_labels(jnp.minimum, tied_for_top)
+        without_best = jnp.where(is_best, LOG_ZERO, cavity)
+        runner_up = _over_labels(jnp.maximum, without_best)
+        if self.max_product:
+            return jnp.where(is_best, runner_up, top)
+
+        # Subtracting a label's own weight from the total would cancel at the best
+        # label, so the sum without that one is formed apart, on its own scale.
+        top = lax.stop_gradient(top)
+        runner_up = lax.stop_gradient(runner_up)
         weights = jnp.exp(cavity - top)
-        rest = jnp.where(
-            best,
-            _over_labels(jnp.add, jnp.exp(lesser - second)),
-            _over_labels(jnp.add, weights) - weights,
-        )
-        return jnp.logaddexp(
-            cavity + coupling.agree, jnp.where(best, second, top) + jnp.log(rest)
-        )
+        total_without_best = _over_labels(jnp.add, jnp.exp(without_best - runner_up))
+        total_without_own = _over_labels(jnp.add, weights) - weights
+        others = jnp.where(is_best, total_without_best, total_without_own)
+        return jnp.where(is_best, runner_up, top) + jnp.log(others)
+
+
+def _peak_at_zero(log_values: ByLabel) -> ByLabel:
+    """Subtract the largest entry. Beliefs ignore the shift, so it has no gradient."""
+    return log_values - lax.stop_gradient(log_values.max(0, keepdims=True))
 
 
 def _over_labels(operation: Any, values: Array) -> Array:
-    """A reduction over the first axis; unrolled when short, which XLA vectorises much better."""
-    if len(values) > 16:
-        return jnp.asarray(operation.reduce(values, axis=0))
-    return jnp.asarray(functools.reduce(operation, list(values)))
+    """Reduce the first axis to length one with a ufunc, such as `jnp.add`."""
+    if len(values) > UNROLLED_LABELS:
+        return jnp.asarray(operation.reduce(values, axis=0))[None]
+    return jnp.asarray(functools.reduce(operation, list(values)))[None]

@@ -1,51 +1,66 @@
 """Loopy belief propagation."""
 
+import collections
 import dataclasses
 import functools
-import itertools
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.scipy.special import logsumexp
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Real
 
-from mixedstate.arrays import Shape, is_traced
+from mixedstate.arrays import AnyArray, Shape, is_traced
 from mixedstate.errors import DataError
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.labels.field import LabelField, finite_family
-from mixedstate.inference.labels.messages import Algebra, Logarithms, Probabilities
+from mixedstate.inference.labels.iteration import FixedPoint, iterate
+from mixedstate.inference.labels.messages import (
+    LOG_RANGE,
+    LOG_ZERO,
+    Algebra,
+    Logarithms,
+    Probabilities,
+)
 from mixedstate.inference.labels.schedules import Messages, Network
 from mixedstate.inference.results import Estimate, Marginals, Mode
+from mixedstate.inference.tracing import stationary_value
 from mixedstate.model import AutoModel
 from mixedstate.noise import Noise
 from mixedstate.terms import EdgeTerm
 
-_SAFE_TOTAL = 60.0  # products of messages then stay within float32
-_SAFE_REPULSION = 4.0
+# Below this β, the Potts message 1 + (eᵝ − 1)·p loses too many digits in float32.
+_STRONGEST_REPULSION = -4.0
 
 
 @dataclasses.dataclass(frozen=True)
 class BeliefPropagation:
-    """Sum-product for `marginals` and the Bethe `log_partition`, and max-product for `mode`.
+    """Sum-product for `marginals` and the Bethe log Z, and max-product for `mode`.
 
-    A message costs O(labels) when β is diagonal, as in a Potts model, and O(labels²) otherwise.
+    A message costs O(labels) when β is diagonal, as in a Potts model, and O(labels²)
+    otherwise.
 
     Args:
         iterations: The most sweeps.
-        tolerance: Stop once no message changes by more than this share. With 0, exactly `iterations`
-            sweeps run, and the result can be differentiated.
-        damping: The share of its old value that a message keeps. Try 0.5 if sweeps oscillate.
-        schedule: "parallel" updates every message at once. "sequential" carries news across a free
-            lattice in one sweep, and goes colour by colour elsewhere; it needs far fewer, slower sweeps.
+        tolerance: Stop once no message changes by more than this share. With 0, exactly
+            `iterations` sweeps run, and the result can be differentiated through them.
+        damping: The share of its old value that a message keeps. Try 0.5 if sweeps
+            oscillate.
+        schedule: "parallel" updates every message at once. "sequential" carries
+            information across a free lattice in one sweep, and goes colour by colour
+            elsewhere. It needs far fewer sweeps, but each is slower.
+        tie_break: `mode` adds fixed noise of this size to the unaries, so that a tie
+            between labellings breaks the same way at every site.
     """
 
     iterations: int = 200
-    tolerance: float = 1e-5
-    damping: float = 0.0
+    tolerance: float | int = 1e-5
+    damping: float | int = 0.0
     schedule: Literal["parallel", "sequential"] = "parallel"
+    tie_break: float = 1e-4
     guarantee: ClassVar[Guarantee] = Guarantee.EXACT_ON_TREES
 
     def __post_init__(self) -> None:
@@ -59,166 +74,170 @@ class BeliefPropagation:
             )
 
     def marginals(
-        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+        self,
+        model: AutoModel,
+        shape: Shape,
+        key: PRNGKeyArray | None = None,
+        init: PyTree = None,
     ) -> Marginals:
         """The beliefs. `init` is the `state` of an earlier result on the same graph."""
-        result: Marginals = _marginals(self, _algebra(model), shape, model, init)
+        result: Marginals = _marginals(self, _algebra_for(model), shape, model, init)
         return result
 
     def log_partition(
-        self, model: AutoModel, shape: Shape, key: Array | None = None
+        self, model: AutoModel, shape: Shape, key: PRNGKeyArray | None = None
     ) -> Estimate:
-        """The Bethe estimate."""
-        value = _bethe(shape, model, self.marginals(model, shape).state)
-        return Estimate(value if is_traced(value) else float(value))
+        """The Bethe estimate. Its gradient is the mean statistics under the beliefs."""
+
+        def log_messages(model: AutoModel) -> Messages:
+            messages: Messages = self.marginals(model, shape).state
+            return messages
+
+        bethe = functools.partial(_bethe, shape)
+        if is_traced(model) and self.tolerance > 0:
+            return Estimate(stationary_value(bethe, log_messages, model))
+        # A fixed number of sweeps need not reach a stationary point, so a derivative
+        # has to go through them.
+        return Estimate.without_error(bethe(model, log_messages(model)))
 
     def mode(
-        self, model: AutoModel, shape: Shape, key: Array | None = None, init: Any = None
+        self,
+        model: AutoModel,
+        shape: Shape,
+        key: PRNGKeyArray | None = None,
+        init: Real[AnyArray, "*sites"] | None = None,
     ) -> Mode:
-        """The label of greatest max-marginal at each site, or `init` if that is better."""
+        """The label of greatest max-marginal at each site, or `init` if better."""
         result: Mode = _mode(self, shape, model, init)
         return result
 
-    def propagate(
-        self, network: Network, init: Messages | None
-    ) -> tuple[Messages, Array, Array]:
-        """The messages, whether they settled, and the number of sweeps."""
-        algebra = network.algebra
-        sweep = network.parallel if self.schedule == "parallel" else network.sequential
+    def propagate(self, network: Network, init: PyTree) -> FixedPoint:
+        """Pass messages, from uniform ones or from the state of an earlier result."""
 
-        def measured(
-            state: tuple[Messages, Array, Array],
-        ) -> tuple[Messages, Array, Array]:
-            old, _, count = state
-            new = sweep(old, self.damping)
-            pairs = zip(itertools.chain(*old), itertools.chain(*new))
-            changes = [
-                (jnp.abs(b - a) / (a if algebra.neutral else 1 + jnp.abs(a))).max(
-                    initial=0
-                )
-                for a, b in pairs
-            ]
-            return new, jnp.max(jnp.stack(changes)), count + 1
+        def sweep(messages: Messages) -> Messages:
+            if self.schedule == "parallel":
+                return network.parallel(messages, self.damping)
+            return network.sequential(messages, self.damping)
 
-        messages = network.silence() if init is None else network.restore(init)
-        if self.tolerance == 0:
-            messages = lax.fori_loop(
-                0, self.iterations, lambda _, m: sweep(m, self.damping), messages
+        def largest_change(old: Messages, new: Messages) -> Array:
+            changes = jax.tree.leaves(jax.tree.map(network.algebra.change, old, new))
+            return jnp.stack([change.max(initial=0) for change in changes]).max()
+
+        start = network.uniform_messages() if init is None else network.restore(init)
+        if self.tolerance > 0:
+            return iterate(
+                sweep, largest_change, start, self.tolerance, self.iterations
             )
-            return messages, jnp.array(False), jnp.array(self.iterations)
-        start = messages, jnp.float32(jnp.inf), jnp.int32(0)
-        messages, change, count = lax.while_loop(
-            lambda s: (s[1] > self.tolerance) & (s[2] < self.iterations),
-            measured,
-            start,
-        )
-        return messages, change <= self.tolerance, count
+        # A loop of known length can be differentiated in reverse mode.
+        messages = lax.fori_loop(0, self.iterations, lambda _, old: sweep(old), start)
+        return FixedPoint(messages, jnp.array(False), jnp.array(self.iterations))
 
 
-def _algebra(model: AutoModel) -> Algebra:
-    """Plain probabilities if the couplings are known to be mild, from their values or their bounds."""
+def _algebra_for(model: AutoModel) -> Algebra:
+    """Plain probabilities if the couplings are known to be mild, else logarithms."""
     finite_family(model)
     if not isinstance(model.graph, Lattice):
         return Logarithms()
-    extremes: dict[object, Any] = {}
+    lowest, highest = _coupling_range(model)
+    degree = 2 * len(model.graph.offsets)
+    if lowest >= _STRONGEST_REPULSION and degree * (highest - lowest) <= LOG_RANGE:
+        return Probabilities()
+    return Logarithms()
+
+
+def _coupling_range(model: AutoModel) -> tuple[float, float]:
+    """An interval that holds zero and every entry of β.
+
+    A traced value is known only to lie within its term's bounds.
+    """
+    lowest: dict[object, float] = collections.defaultdict(float)
+    highest: dict[object, float] = collections.defaultdict(float)
     for term in model.terms:
-        if isinstance(term, EdgeTerm):
-            if is_traced(term) and term.weight is not None:
-                return Logarithms()
-            strength = (
-                np.array(term.bounds) if is_traced(term) else np.asarray(term.strength)
-            )
-            for k, (pair, c) in itertools.product(
-                model.graph.select(term.offsets), term.statistics
-            ):
-                ends = np.sort(
-                    c * np.array([strength.min(initial=0), strength.max(initial=0)])
-                )
-                extremes[k, pair] = extremes.get((k, pair), 0) + ends
-    low, high = (
-        np.min([0, *(e[0] for e in extremes.values())]),
-        np.max([0, *(e[1] for e in extremes.values())]),
-    )
-    mild = (
-        low >= -_SAFE_REPULSION
-        and 2 * len(model.graph.offsets) * (high - low) <= _SAFE_TOTAL
-    )
-    return Probabilities() if mild else Logarithms()
+        if not isinstance(term, EdgeTerm):
+            continue
+        if not is_traced(term):
+            strengths = np.asarray(term.strength)
+        elif term.weight is None:
+            strengths = np.array(term.bounds)
+        else:
+            return -np.inf, np.inf
+        extremes = [float(strengths.min(initial=0)), float(strengths.max(initial=0))]
+        for k in model.graph.select(term.offsets):
+            for pair, coefficient in term.statistics:
+                if coefficient:
+                    low, high = sorted(coefficient * end for end in extremes)
+                    lowest[k, pair] += low
+                    highest[k, pair] += high
+    return min(lowest.values(), default=0.0), max(highest.values(), default=0.0)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnames=("engine", "algebra", "shape"))
 def _marginals(
     engine: BeliefPropagation,
     algebra: Algebra,
     shape: Shape,
     model: AutoModel,
-    init: Any,
+    init: PyTree,
 ) -> Marginals:
-    network, family = (
-        Network(LabelField.of(model, shape), algebra),
-        finite_family(model),
-    )
+    network = Network(LabelField.of(model, shape), algebra)
     messages, converged, steps = engine.propagate(network, init)
-    beliefs = network.beliefs(messages)
-    beliefs = (
-        beliefs / beliefs.sum(0) if algebra.neutral else jax.nn.softmax(beliefs, axis=0)
-    )
-    probabilities = jnp.moveaxis(
-        beliefs if model.graph.mask is None else beliefs * model.graph.mask, 0, -1
-    )
-    means = probabilities[..., family.label_of(0) :]
+    by_label = algebra.probabilities(network.beliefs(messages))
+    if model.graph.mask is not None:
+        by_label = by_label * model.graph.mask[None].astype(by_label.dtype)
+    probabilities = jnp.moveaxis(by_label, 0, -1)
+    # The statistics are the indicators of the labels, from some label onward.
+    means = probabilities[..., finite_family(model).label_of(0) :]
+    state = jax.tree.map(algebra.to_log, messages)
     return Marginals(
-        probabilities,
-        means,
-        state=jax.tree.map(algebra.to_log, messages),
-        converged=converged,
-        steps=steps,
+        probabilities, means, state=state, converged=converged, steps=steps
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnames=("engine", "shape"))
 def _mode(
     engine: BeliefPropagation, shape: Shape, model: AutoModel, init: Array | None
 ) -> Mode:
     field = LabelField.of(model, shape)
-    # Ties between equally good labellings must break the same way at every site.
-    nudge = 1e-4 * Noise.from_key(jax.random.key(0), field.unary.shape).uniform()
-    network = Network(
-        field._replace(unary=field.unary + nudge), Logarithms(maximum=True)
-    )
+    noise = Noise.from_key(jax.random.key(0), field.unary.shape).uniform()
+    without_ties = field._replace(unary=field.unary + engine.tie_break * noise)
+    network = Network(without_ties, Logarithms(max_product=True))
     messages, converged, steps = engine.propagate(network, None)
-    labels, given = (
-        network.beliefs(messages).argmax(0).astype(jnp.int32),
-        field.start(init),
-    )
-    labels = jnp.where(field.energy(given) < field.energy(labels), given, labels)
-    return Mode(
-        field.output(labels), field.energy(labels), converged=converged, steps=steps
-    )
+
+    decoded = network.beliefs(messages).argmax(0).astype(jnp.int32)
+    given = field.start(init)
+    labels = jnp.where(field.energy(given) < field.energy(decoded), given, decoded)
+    energy = field.energy(labels)
+    return Mode(field.output(labels), energy, converged=converged, steps=steps)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _bethe(shape: Shape, model: AutoModel, state: Messages) -> Array:
-    field, algebra = LabelField.of(model, shape), Logarithms()
-    network, exists = (
-        Network(field, algebra),
-        True if model.graph.mask is None else model.graph.mask,
-    )
-    messages = network.restore(state)
-    beliefs = network.beliefs(messages)
-    norms = logsumexp(beliefs, 0)
-    total = jnp.sum((norms + field.unary.max(0)) * exists)
-    for k, (coupling, (at_tails, at_heads)) in enumerate(
-        zip(field.couplings, messages)
-    ):
-        heads, tails = field.graph.ends(k, beliefs - norms)
-        at_tails = (
-            field.graph.ends(k, at_tails)[1]
-            if isinstance(field.graph, Lattice)
-            else at_tails
-        )
-        joint = algebra.marginalise(heads - at_heads, coupling) + jnp.maximum(
-            tails - at_tails, -1e30
-        )
-        total += jnp.where(field.real_edges(k), logsumexp(joint, 0), 0).sum()
+@functools.partial(jax.jit, static_argnames="shape")
+def _bethe(shape: Shape, model: AutoModel, log_messages: Messages) -> Float[Array, ""]:
+    """The Bethe approximation, log Z ≈ Σᵢ log Zᵢ + Σᵢⱼ log Zᵢⱼ.
+
+    Zᵢ normalises the belief bᵢ, and Zᵢⱼ = Σ ψᵢⱼ · (bᵢ / mⱼᵢ) · (bⱼ / mᵢⱼ) over both
+    labels. In this form it is stationary in the messages m at any fixed point.
+    """
+    field = LabelField.of(model, shape)
+    graph = field.graph
+    algebra = Logarithms()
+    network = Network(field, algebra)
+    messages = network.restore(log_messages)
+    unnormalised = network.beliefs(messages)
+    log_norms = logsumexp(unnormalised, 0)
+    beliefs = unnormalised - log_norms[None]
+
+    # The network took each unary's peak out as a constant, so it returns as one.
+    site_terms = log_norms + lax.stop_gradient(field.unary.max(0))
+    if graph.mask is not None:
+        site_terms = jnp.where(graph.mask, site_terms, 0)
+    total = jnp.sum(site_terms)
+
+    for k, (forward, backward) in enumerate(messages):
+        at_heads, at_tails = graph.ends(k, beliefs)
+        if isinstance(graph, Lattice):
+            _, forward = graph.ends(k, forward)  # It was indexed by the tail.
+        from_heads = algebra.marginalise(at_heads - backward, field.couplings[k])
+        tail_cavity = jnp.maximum(at_tails - forward, LOG_ZERO)
+        edge_terms = logsumexp(from_heads + tail_cavity, 0)
+        total += jnp.where(field.is_edge(k), edge_terms, 0).sum()
     return total

@@ -1,46 +1,75 @@
-"""Sparse graphs as equal blocks of one colour, each with a table of its neighbours."""
+"""Sparse graphs as equal blocks of one colour, each with a table of its neighbours.
+
+The graph's `Schedule` cuts the colours into blocks of one size, so a single compiled
+loop serves any number of colours. Fields are stored block after block, one site to a
+cell. A rectangular table holds the first few neighbours of each site, and the further
+neighbours of sites of high degree spill into a list.
+"""
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
-from mixedstate.arrays import Numeric, Shape
+from mixedstate.arrays import Numeric, Shape, Tree
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.graph import Graph
+from mixedstate.graphs.schedule import Schedule
 from mixedstate.inference.sampling.layout import (
     AbstractLayout,
-    Adjustment,
+    SweepOptions,
     site_numbers,
 )
-from mixedstate.noise import Words
+from mixedstate.noise import Noise, Words
 from mixedstate.terms import Matrix, NaturalParameters, accumulate
 
 
-class _Rows(eqx.Module):
-    """Everything that the update of each block reads, stacked along the first axis."""
+class _Neighbours(NamedTuple):
+    """The cells that hold some neighbours, and the β toward each."""
+
+    cells: Array
+    beta: Matrix
+
+
+class _BlockInputs(NamedTuple):
+    """What the update of a block reads. Arrays have a first axis of blocks.
+
+    A parameter that all sites share stays a scalar.
+
+    Attributes:
+        alpha: α by statistic, with axes (blocks, cells).
+        free: Which cells may change, or None if all may.
+        table: The first neighbours of each cell, with axes (blocks, width, cells).
+        spill: The other neighbours, with axes (blocks, entries).
+        spill_owners: The cell within the block to which each spilled entry belongs.
+    """
 
     alpha: dict[int, Numeric]
     free: Array | None
-    neighbours: Array
-    beta: Matrix
-    spilled: Array
-    spilled_beta: Matrix
-    spilled_lanes: Array
+    table: _Neighbours
+    spill: _Neighbours
+    spill_owners: Array
 
 
 class Blocks(AbstractLayout):
-    """A graph's fields in block order, followed by one vacant cell that stands for no neighbour."""
+    """A graph's fields and parameters, in the order of its blocks.
+
+    Attributes:
+        state: The value in each cell. The last cell is vacant, and stands for the
+            neighbours that a site of low degree lacks.
+        cell_of_site: The cell that holds each site.
+        inputs: What each block's update reads.
+    """
 
     family: AbstractFamily
     shape: Shape = eqx.field(static=True)
-    state: Array
-    sites: Array
-    positions: Array
-    rows: _Rows
+    state: Float[Array, "groups cells lanes *event"]
+    cell_of_site: Int[Array, " sites"]
+    inputs: _BlockInputs
 
     @classmethod
     def of(
@@ -49,101 +78,134 @@ class Blocks(AbstractLayout):
         graph: Graph,
         natural: NaturalParameters,
         symmetric: bool,
-        fields: Array,
-        free: Array | None,
+        fields: Float[Array, "groups sites lanes *event"],
+        free: Bool[Array, "#groups sites #lanes"] | None,
     ) -> "Blocks":
-        """Lay out fields and free sites that have axes (groups, sites, lanes, ...)."""
-        plan = jax.tree.map(jnp.asarray, graph.schedule)
-        n, edges, blocks = graph.n_sites, len(graph.heads), plan.blocks
-        sites = blocks.ravel()
-        positions = (
-            jnp.zeros(n + 1, jnp.int32)
-            .at[sites]
-            .set(jnp.arange(len(sites), dtype=jnp.int32))
-        )
-        starts = jnp.append(plan.starts, 2 * edges)
-        entries = starts[blocks][:, None] + jnp.arange(plan.width)[:, None]
-        entries = jnp.where(entries < starts[blocks + 1][:, None], entries, -1)
+        """Lay out some fields. `symmetric` says that β equals its transpose."""
+        schedule: Schedule = jax.tree.map(jnp.asarray, graph.schedule)
+        n_sites = graph.n_sites
+        n_edges = len(graph.heads)
+        (matrix,) = natural.beta
 
-        def table(entries: Array) -> tuple[Array, Matrix]:
+        # Blocks are padded to their common size with the site number `n_sites`.
+        blocks = jnp.asarray(schedule.blocks)
+        site_of_cell = blocks.ravel()
+        vacant_cell = len(site_of_cell)
+        cells = jnp.arange(vacant_cell, dtype=jnp.int32)
+        cell_of_site = jnp.zeros(n_sites + 1, jnp.int32).at[site_of_cell].set(cells)
+
+        def neighbours(entries: Array) -> _Neighbours:
             if not entries.size:
-                return entries, {}
-            neighbours = jnp.where(
-                entries < 0, len(sites), positions[plan.others[entries]]
+                return _Neighbours(entries, {})
+            found = cell_of_site[schedule.others[entries]]
+            links = jnp.asarray(schedule.links[entries])
+            return _Neighbours(
+                jnp.where(entries < 0, vacant_cell, found),
+                _beta_on_links(matrix, symmetric, n_edges, links),
             )
-            (matrix,) = natural.beta
-            links, beta = plan.links[entries], {}
-            for u, v in sorted(matrix.keys() | {(v, u) for u, v in matrix}):
-                sides = matrix.get((u, v), 0), matrix.get((v, u), 0)
-                if symmetric and not jnp.ndim(sides[0]):
-                    beta[u, v] = sides[0]
-                else:
-                    beta[u, v] = jnp.concatenate(
-                        [jnp.broadcast_to(side, edges) for side in sides]
-                    )[links]
-            return neighbours, beta
 
-        # Padding cells repeat the last site's α, so that what they draw is valid; nothing reads them.
-        last = jnp.minimum(blocks, n - 1)
-        alpha = {u: a[last] if a.ndim else a for u, a in natural.alpha.items()}
-        frees = None if free is None else free[:, last].swapaxes(0, 1)
-        rows = _Rows(
-            alpha, frees, *table(entries), *table(plan.spill), plan.spill_lanes
+        # Padding repeats the last site's α, so that it draws valid values. Nothing
+        # reads them.
+        real_sites = jnp.minimum(blocks, n_sites - 1)
+        if free is not None:
+            free = free[:, real_sites].swapaxes(0, 1)
+        inputs = _BlockInputs(
+            alpha=_index_arrays(natural.alpha, real_sites),
+            free=free,
+            table=neighbours(_table_entries(schedule, n_edges)),
+            spill=neighbours(jnp.asarray(schedule.spill)),
+            spill_owners=jnp.asarray(schedule.spill_lanes),
         )
-        return cls(family, graph.shape, fields, sites, positions[:n], rows).written(
-            fields
-        )
+        order = jnp.append(site_of_cell, n_sites)
+        state = jnp.take(fields, order, axis=1, fill_value=family.vacant)
+        return cls(family, graph.shape, state, cell_of_site[:n_sites], inputs)
 
-    def written(self, fields: Array) -> Self:
-        order = jnp.append(self.sites, self.shape[0])
-        return dataclasses.replace(
-            self, state=jnp.take(fields, order, axis=1, fill_value=self.family.vacant)
-        )
+    def read(self) -> Float[Array, "groups sites lanes *event"]:
+        return _gather(self.state, self.cell_of_site)
 
-    def read(self) -> Array:
-        return _gather(self.state, self.positions)
+    def sweep(self, seed: Words, options: SweepOptions) -> "Blocks":
+        n_blocks, _, block_size = self.inputs.table.cells.shape
 
-    def sweep(self, seed: Words, adjustment: Adjustment) -> Self:
-        count, _, size = self.rows.neighbours.shape
-
-        def spread(tree: Numeric, slot: int | slice = slice(None)) -> Numeric:
-            return jax.tree.map(lambda a: a[slot][None, :, None] if a.ndim else a, tree)
-
-        def draw(b: Array, state: Array) -> Array:
-            row: _Rows = jax.tree.map(lambda a: a[b] if a.ndim else a, self.rows)
-            old = lax.dynamic_slice_in_dim(state, b * size, size, axis=1)
-            cells = b * size + lax.iota(jnp.int32, size)
+        def update(block: Array, state: Array) -> Array:
+            inputs = _index_arrays(self.inputs, block)
+            first_cell = block * block_size
+            old = lax.dynamic_slice_in_dim(state, first_cell, block_size, axis=1)
             numbers = site_numbers(
-                old.shape[:3], [cells], (count * size,), adjustment.place.chain
+                old.shape[:3],
+                [first_cell + lax.iota(jnp.int32, block_size)],
+                (n_blocks * block_size,),
+                options.placement.first_chain,
             )
-            around = lax.optimization_barrier(_gather(state, row.neighbours))
-            pull = self.pull(
-                (spread(row.beta, k), around[:, k]) for k in range(len(row.neighbours))
-            )
-            if row.spilled.size:
-                for u, part in self.pull(
-                    [(spread(row.spilled_beta), _gather(state, row.spilled))]
-                ).items():
-                    total = jnp.zeros(numbers.shape, state.dtype)
-                    accumulate(
-                        pull,
-                        u,
-                        total.at[:, row.spilled_lanes].add(
-                            part, mode="promise_in_bounds"
-                        ),
-                    )
-            return self.redraw(
-                seed, numbers, spread(row.alpha), pull, adjustment, old, row.free
-            )
+            sums = self._block_sums(inputs, state, numbers.shape)
+            alpha = _along_cells(inputs.alpha)
+            noise = Noise(seed, numbers, old.dtype)
+            new = self.redraw(noise, alpha, sums, options, old, inputs.free)
+            # The barrier keeps the draw out of the in-place write, where it is slower.
+            new = lax.optimization_barrier(new)
+            return lax.dynamic_update_slice_in_dim(state, new, first_cell, axis=1)
 
-        def update(b: Array, state: Array) -> Array:
-            new = lax.optimization_barrier(draw(b, state))
-            return lax.dynamic_update_slice_in_dim(state, new, b * size, axis=1)
+        state = lax.fori_loop(0, n_blocks, update, self.state)
+        return dataclasses.replace(self, state=state)
 
-        return dataclasses.replace(
-            self, state=lax.fori_loop(0, count, update, self.state)
+    def _block_sums(
+        self, inputs: _BlockInputs, state: Array, shape: Shape
+    ) -> dict[int, Numeric]:
+        """Σⱼ βᵢⱼ S(xⱼ) for one block, whose shape is (groups, cells, lanes)."""
+        table = inputs.table
+        # The barrier has the values gathered once, and not once for each statistic.
+        values = lax.optimization_barrier(_gather(state, table.cells))
+        sums = self.neighbour_sums(
+            (_along_cells(_index_arrays(table.beta, slot)), values[:, slot])
+            for slot in range(len(table.cells))
         )
+        spill = inputs.spill
+        if spill.cells.size:
+            spilled = (_along_cells(spill.beta), _gather(state, spill.cells))
+            for u, products in self.neighbour_sums([spilled]).items():
+                owners = jnp.zeros(shape, state.dtype).at[:, inputs.spill_owners]
+                accumulate(sums, u, owners.add(products, mode="promise_in_bounds"))
+        return sums
 
 
-def _gather(state: Array, cells: Array) -> Array:
+def _table_entries(
+    schedule: Schedule, n_edges: int
+) -> Int[Array, "blocks width cells"]:
+    """The schedule's entries for each cell's first neighbours, padded with −1."""
+    starts = jnp.append(schedule.starts, 2 * n_edges)
+    first = starts[schedule.blocks][:, None]
+    end = starts[schedule.blocks + 1][:, None]
+    entries = first + jnp.arange(schedule.width, dtype=first.dtype)[None, :, None]
+    return jnp.where(entries < end, entries, -1)
+
+
+def _beta_on_links(
+    matrix: Matrix, symmetric: bool, n_edges: int, links: Int[Array, "..."]
+) -> Matrix:
+    """β as a site sees it: as it is from an edge's head, transposed from its tail."""
+    beta: Matrix = {}
+    for u, v in sorted(matrix.keys() | {(v, u) for u, v in matrix}):
+        from_head = matrix.get((u, v), 0)
+        from_tail = matrix.get((v, u), 0)
+        if symmetric and not jnp.ndim(from_head):
+            beta[u, v] = from_head
+            continue
+        # Link e is edge e seen from its head, and link e + n_edges from its tail.
+        at_heads = jnp.broadcast_to(from_head, n_edges)
+        at_tails = jnp.broadcast_to(from_tail, n_edges)
+        beta[u, v] = jnp.concatenate([at_heads, at_tails])[links]
+    return beta
+
+
+def _index_arrays(tree: Tree, index: Array | int | tuple[slice | None, ...]) -> Tree:
+    """Index every array in a tree, and leave the scalars, which all sites share."""
+    indexed: Tree = jax.tree.map(lambda leaf: leaf[index] if leaf.ndim else leaf, tree)
+    return indexed
+
+
+def _along_cells(tree: Tree) -> Tree:
+    """Give vectors over cells the axes (groups, cells, lanes)."""
+    return _index_arrays(tree, (None, slice(None), None))
+
+
+def _gather(state: Array, cells: Int[Array, "..."]) -> Array:
     return state.at[:, cells].get(mode="promise_in_bounds", wrap_negative_indices=False)

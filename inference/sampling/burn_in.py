@@ -1,70 +1,88 @@
-"""Running chains until they have forgotten their start."""
+"""Running chains until they no longer depend on their start."""
 
-import jax.numpy as jnp
+import dataclasses
+
 import numpy as np
-from jax import Array
+from jaxtyping import Float
 
-from mixedstate.arrays import to_host
-from mixedstate.errors import ConvergenceError
-from mixedstate.inference.sampling.chains import AbstractChains
-from mixedstate.model import AutoModel
+from mixedstate.arrays import Host, Numeric, to_host
+from mixedstate.errors import ConvergenceError, DataError, ModelError
+from mixedstate.inference.sampling.chains import Chains, statistic_totals
 from mixedstate.noise import Words, fold
 
-MOST_SWEEPS = 2**18
-_LOOKS = 32
-_CORRELATION = 0.6
 
+@dataclasses.dataclass(frozen=True)
+class BurnIn:
+    """When a sampler that was given no number of sweeps counts as converged.
 
-def summaries(model: AutoModel, fields: Array) -> Array:
-    """The total of each of the family's statistics over each field: the slow modes of a sampler."""
-    totals = [
-        s.reshape(len(fields), -1).sum(1) for s in model.family.site_statistics(fields)
-    ]
-    return jnp.stack(totals, axis=1)
+    The chains run in rounds, each twice as long as the last. A round records the totals
+    Σᵢ S(xᵢ) at evenly spaced times. It passes if every total has a low lag-one
+    autocorrelation, both within the chains and in their mean. With the defaults, such a
+    round spans well over ten autocorrelation times.
 
-
-def converge(chains: AbstractChains, seed: Words) -> tuple[AbstractChains, int]:
-    """Run in rounds of doubling length until a round shows neither drift nor long memory.
-
-    Each round looks at the chains 32 times. It passes when successive looks at every summary are
-    only weakly correlated, so that it spans well over ten autocorrelation times.
-
-    Returns:
-        The chains and the number of sweeps run.
+    Args:
+        draws: How many times a round records the totals.
+        max_autocorrelation: The autocorrelation below which a round passes.
+        max_sweeps: Raise a `ConvergenceError` if no round has passed after so many.
     """
-    done, thin = 0, 2
-    while done < MOST_SWEEPS:
-        chains, seen = chains.record(
-            fold(seed, thin), thin, thin, draws=_LOOKS, observe=summaries
+
+    draws: int = 32
+    max_autocorrelation: float = 0.6
+    max_sweeps: int = 2**18
+
+    def __post_init__(self) -> None:
+        if self.draws < 4 or not 0 < self.max_autocorrelation < 1:
+            raise DataError(f"need draws ≥ 4 and 0 < max_autocorrelation < 1: {self}")
+
+    def run(self, chains: Chains, seed: Words) -> tuple[Chains, int]:
+        """The converged chains, and the number of sweeps that they ran."""
+        sweeps = 0
+        thin = 2
+        while sweeps < self.max_sweeps:
+            chains, recorded = chains.record(
+                fold(seed, thin), thin, thin, draws=self.draws, observe=statistic_totals
+            )
+            sweeps += self.draws * thin
+            totals = to_host(recorded).astype(float)
+            require_finite(totals)
+            # Slow mixing shows within each chain, and drift in the mean over chains.
+            within_chains = _largest_autocorrelation(totals)
+            of_the_mean = _largest_autocorrelation(totals.mean(0, keepdims=True))
+            if max(within_chains, of_the_mean) < self.max_autocorrelation:
+                return chains, sweeps
+            thin *= 2
+        raise ConvergenceError(
+            f"the sampler was still drifting after {sweeps:,} sweeps: the model is "
+            "very near a phase transition or the edge of integrability. Pass sweeps= "
+            "to take what a fixed run gives."
         )
-        done, looks = done + _LOOKS * thin, to_host(seen).astype(float)
-        require_finite(looks)
-        # Drift stands out in the mean over chains, and slow mixing within each chain.
-        if max(_memory(looks), _memory(looks.mean(0, keepdims=True))) < _CORRELATION:
-            return chains, done
-        thin *= 2
-    raise ConvergenceError(
-        f"the sampler was still drifting after {done:,} sweeps: the model is very near a phase "
-        "transition or the edge of integrability. Pass sweeps= to take what a fixed run gives."
-    )
 
 
-def _memory(looks: np.ndarray) -> float:
-    """The largest correlation between successive looks."""
-    centred = looks - looks.mean(1, keepdims=True)
-    steps, spread = (
-        (np.diff(centred, axis=1) ** 2).sum((0, 1)),
-        (centred**2).sum((0, 1)),
-    )
-    return float(
-        np.max(np.where(spread > 0, 1 - steps / (2 * np.maximum(spread, 1e-300)), 0))
-    )
+def _largest_autocorrelation(series: Float[Host, "chains draws statistics"]) -> float:
+    """The largest lag-one autocorrelation of any statistic, pooled over the chains.
+
+    It is 1 − d / 2 for von Neumann's ratio d = Σ (yₜ₊₁ − yₜ)² / Σ (yₜ − ȳ)², and 0 for
+    a statistic that never changes.
+    """
+    centred = series - series.mean(1, keepdims=True)
+    squared_steps = (np.diff(centred, axis=1) ** 2).sum((0, 1))
+    squared_deviations = (centred**2).sum((0, 1))
+    varies = squared_deviations > 0
+    ratio = squared_steps / np.where(varies, squared_deviations, 1)
+    return float(np.max(np.where(varies, 1 - ratio / 2, 0)))
 
 
-def require_finite(values: np.ndarray | Array) -> None:
+def require_finite(values: Numeric) -> None:
     """Raise if chains have run off to infinity."""
     if not np.isfinite(values).all():
         raise ConvergenceError(
-            "the sampler's values overflowed: the model is not integrable, or its parameters leave the "
-            "family's domain for some neighbours"
+            "the sampler's values overflowed: the model is not integrable, or its "
+            "parameters leave the family's domain for some neighbours"
         )
+
+
+def sweeps_needed() -> ModelError:
+    """The error for a traced run without `sweeps=`. Burn-in rules run on the host."""
+    return ModelError(
+        "under jit or vmap the sampler cannot test for convergence: pass sweeps="
+    )

@@ -4,27 +4,33 @@ import abc
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Bool, Float, PyTree, Real
 
-from mixedstate.arrays import Numeric
-from mixedstate.inference.guarantee import Guarantee
+from mixedstate.arrays import AnyArray, Numeric
+from mixedstate.inference.guarantee import Engine
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold
 
+# On an accelerator, a loop of unknown length waits for the host at every turn. Most
+# sweeps therefore run in inner loops of this fixed length.
 _BURST = 32
 
-Observer = Callable[[AutoModel, Array], Any]
-"""A function of the model and a batch of fields that returns a pytree with one leading entry per field."""
+Chains = TypeVar("Chains", bound="AbstractChains")
+
+Observer = Callable[[AutoModel, Array], PyTree]
+"""Maps the model and a batch of fields to arrays with one leading entry a field."""
 
 
 class AbstractChains(eqx.Module):
     """The state of a batch of Markov chains."""
 
+    # To a type checker this is read-only, so that a field or a property may serve.
     if TYPE_CHECKING:
 
         @property
@@ -34,35 +40,35 @@ class AbstractChains(eqx.Module):
         model: eqx.AbstractVar[AutoModel]
 
     @abc.abstractmethod
-    def fields(self) -> Array:
-        """The current fields, as floats, with the chains along the first axis."""
+    def fields(self) -> Float[Array, "chains *field"]:
+        """The current fields, as floats."""
 
     @abc.abstractmethod
-    def sweep(self, seed: Words) -> Self:
+    def sweep(self: Chains, seed: Words) -> Chains:
         """Update every free site once."""
 
-    def advance(self, seed: Words, sweeps: Numeric) -> Self:
-        """Run some sweeps; their number may be traced."""
-        chains, done = self, 0
-        if jax.default_backend() != "cpu":
-            # A loop of unknown length waits for the host at every turn, so most sweeps run in bursts.
-            def burst(n: Array, chains: Self) -> Self:
-                seeds = fold(seed, n * _BURST + jnp.arange(_BURST))
-                return lax.scan(lambda c, words: (c.sweep(words), None), chains, seeds)[
-                    0
-                ]
+    def advance(self: Chains, seed: Words, sweeps: Numeric) -> Chains:
+        """Run some sweeps. Their number may be traced."""
 
-            chains, done = (
-                lax.fori_loop(0, sweeps // _BURST, burst, chains),
-                sweeps // _BURST * _BURST,
-            )
-        moved: Self = lax.fori_loop(
-            done, sweeps, lambda i, chains: chains.sweep(fold(seed, i)), chains
-        )
-        return moved
+        def one_sweep(i: Array, chains: Chains) -> Chains:
+            return chains.sweep(fold(seed, i))
+
+        def one_burst(n: Array, chains: Chains) -> Chains:
+            seeds = fold(seed, n * _BURST + jnp.arange(_BURST, dtype=n.dtype))
+            chains, _ = lax.scan(lambda c, words: (c.sweep(words), None), chains, seeds)
+            return chains
+
+        chains = self
+        done: Numeric = 0
+        if jax.default_backend() != "cpu":
+            n_bursts = sweeps // _BURST
+            chains = lax.fori_loop(0, n_bursts, one_burst, chains)
+            done = n_bursts * _BURST
+        advanced: Chains = lax.fori_loop(done, sweeps, one_sweep, chains)
+        return advanced
 
     def record(
-        self,
+        self: Chains,
         seed: Words,
         burn: Numeric,
         thin: Numeric,
@@ -70,19 +76,18 @@ class AbstractChains(eqx.Module):
         draws: int,
         observe: Observer,
         average: bool = False,
-    ) -> tuple[Self, Any]:
-        """Observe the chains after `burn` sweeps, and then after every `thin`, `draws` times in all.
+    ) -> tuple[Chains, PyTree]:
+        """Observe the chains `draws` times: after `burn` sweeps, then every `thin`.
 
         Returns:
-            The moved chains, and the observations with axes (chain, draw, ...) or their running mean.
+            The moved chains, and the observations with axes (chain, draw, ...). With
+            `average`, their mean over the draws takes their place.
         """
-        result: tuple[Self, Any] = _record(
-            self, seed, burn, thin, draws, observe, average
-        )
-        return result
+        chains, observations = _record(self, seed, burn, thin, draws, observe, average)
+        return chains, observations
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnames=("draws", "observe", "average"))
 def _record(
     chains: AbstractChains,
     seed: Words,
@@ -91,58 +96,88 @@ def _record(
     draws: int,
     observe: Observer,
     average: bool,
-) -> tuple[AbstractChains, Any]:
-    def look(chains: AbstractChains) -> Any:
+) -> tuple[AbstractChains, PyTree]:
+    def observation(chains: AbstractChains) -> PyTree:
         return observe(chains.model, chains.fields())
 
-    def step(
-        carry: tuple[AbstractChains, Any], i: Array
-    ) -> tuple[tuple[AbstractChains, Any], Any]:
+    def move(chains: AbstractChains, draw: Array) -> AbstractChains:
+        # The burn-in shares the loop, so that the sweep is compiled only once.
+        return chains.advance(fold(seed, draw), jnp.where(draw == 0, burn, thin))
+
+    def keep_each(chains: AbstractChains, draw: Array) -> tuple[AbstractChains, PyTree]:
+        chains = move(chains, draw)
+        return chains, observation(chains)
+
+    def keep_mean(
+        carry: tuple[AbstractChains, PyTree], draw: Array
+    ) -> tuple[tuple[AbstractChains, PyTree], None]:
         chains, mean = carry
-        chains = chains.advance(fold(seed, i), jnp.where(i == 0, burn, thin))
-        seen = look(chains)
-        if average:
-            return (
-                chains,
-                jax.tree.map(lambda m, new: m + (new - m) / (i + 1), mean, seen),
-            ), None
-        return (chains, None), seen
+        chains = move(chains, draw)
+        update = functools.partial(_running_mean, draw + 1)
+        return (chains, jax.tree.map(update, mean, observation(chains))), None
 
-    def zeros(leaf: jax.ShapeDtypeStruct) -> Array:
-        return jnp.zeros(leaf.shape, jnp.promote_types(leaf.dtype, jnp.float32))
+    if average:
+        zeros = jax.tree.map(_float_zeros, jax.eval_shape(observation, chains))
+        (chains, mean), _ = lax.scan(keep_mean, (chains, zeros), jnp.arange(draws))
+        return chains, mean
+    chains, by_draw = lax.scan(keep_each, chains, jnp.arange(draws))
+    return chains, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), by_draw)
 
-    start = jax.tree.map(zeros, jax.eval_shape(look, chains)) if average else None
-    (chains, mean), seen = lax.scan(step, (chains, start), jnp.arange(draws))
-    return chains, mean if average else jax.tree.map(
-        lambda leaf: leaf.swapaxes(0, 1), seen
-    )
+
+def _running_mean(count: Array, mean: Array, new: Numeric) -> Array:
+    """The mean of `count` values, from that of all but the newest."""
+    return mean + (jnp.asarray(new, mean.dtype) - mean) / count.astype(mean.dtype)
+
+
+def _float_zeros(like: jax.ShapeDtypeStruct) -> Array:
+    """Zeros in which to average observations, which may be integers or flags."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.zeros(like.shape, jnp.promote_types(like.dtype, jnp.float32))
 
 
 @runtime_checkable
-class Sampler(Protocol):
+class Sampler(Engine, Protocol):
     """An engine for `sample`, `trace` and `impute`."""
-
-    @property
-    def guarantee(self) -> Guarantee:
-        """What the engine promises."""
 
     @property
     def dtype(self) -> str:
         """The precision of its fields."""
 
     def start(
-        self, model: AutoModel, fields: Array, free: Array | None
+        self,
+        model: AutoModel,
+        fields: Real[AnyArray, "chains *field"],
+        free: Bool[AnyArray, "#chains *sites"] | None,
     ) -> AbstractChains:
-        """Chains that begin at `fields`, shaped (chain, *sites), and change only where `free` is true."""
+        """Chains that begin at `fields`, and change only where `free` is true."""
 
 
-def whole_fields(model: AutoModel, fields: Array) -> Array:
+def whole_fields(
+    model: AutoModel, fields: Float[Array, "chains *field"]
+) -> Real[Array, "chains *field"]:
     """The observer that keeps the fields themselves."""
     return model.family.output(fields)
 
 
-def sufficient_statistics(model: AutoModel, fields: Array) -> dict[str, Array]:
+def sufficient_statistics(
+    model: AutoModel, fields: Float[Array, "chains *field"]
+) -> dict[str, Array]:
     """The observer that keeps each term's statistic."""
-    return OrderedDict(
-        model.statistics(fields)
-    )  # JAX would sort the keys of a plain one
+    # JAX would sort the keys of a plain dictionary.
+    return OrderedDict(model.statistics(fields))
+
+
+def statistic_totals(
+    model: AutoModel, fields: Float[Array, "chains *field"]
+) -> Float[Array, "chains statistics"]:
+    """The observer that keeps Σᵢ S(xᵢ), in which a sampler's slow modes show."""
+    statistics = model.family.site_statistics(fields)
+    totals = [jnp.reshape(s, (len(fields), -1)).sum(1) for s in statistics]
+    return jnp.stack(totals, axis=1)
+
+
+def pair_log_density(
+    model: AutoModel, fields: Float[Array, "chains *field"]
+) -> Float[Array, " chains"]:
+    """The observer that keeps Σᵢⱼ S(xᵢ)ᵀ βᵢⱼ S(xⱼ), the couplings' log density."""
+    return -model.edge_potentials(fields).reshape(len(fields), -1).sum(1)

@@ -1,13 +1,14 @@
 """Chromatic Gibbs sampling."""
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import equinox as eqx
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Real
 
-from mixedstate.arrays import cast
+from mixedstate.arrays import AnyArray, cast
 from mixedstate.errors import DataError
 from mixedstate.graphs.graph import Graph
 from mixedstate.graphs.lattice import Lattice
@@ -16,8 +17,8 @@ from mixedstate.inference.sampling.blocks import Blocks
 from mixedstate.inference.sampling.chains import AbstractChains
 from mixedstate.inference.sampling.layout import (
     AbstractLayout,
-    Adjustment,
-    Place,
+    Placement,
+    SweepOptions,
     from_lanes,
     to_lanes,
 )
@@ -27,13 +28,50 @@ from mixedstate.noise import Words
 from mixedstate.terms import EdgeTerm
 
 
+class GibbsChains(AbstractChains):
+    """A batch of Gibbs chains, in the layout that suits the model's graph."""
+
+    model: AutoModel
+    layout: AbstractLayout
+    relaxation: float = eqx.field(static=True)
+
+    def fields(self) -> Float[Array, "chains *field"]:
+        return from_lanes(self.layout.read(), self.layout.shape)
+
+    def sweep(
+        self,
+        seed: Words,
+        *,
+        coupling_scale: Float[Array, " chains"] | None = None,
+        alpha_shift: Float[Array, " chains"] | None = None,
+        placement: Placement | None = None,
+    ) -> "GibbsChains":
+        """Update every free site once. `SweepOptions` describes the options."""
+        options = SweepOptions(
+            coupling_scale=self._in_lanes(coupling_scale),
+            alpha_shift=self._in_lanes(alpha_shift),
+            relaxation=self.relaxation,
+            placement=placement or Placement(),
+        )
+        return dataclasses.replace(self, layout=self.layout.sweep(seed, options))
+
+    def _in_lanes(self, per_chain: Array | None) -> Array | None:
+        """One number a chain, shaped to broadcast against the layout's sites."""
+        if per_chain is None:
+            return None
+        sites = self.layout.shape
+        with_site_axes = per_chain.reshape(-1, *[1] * len(sites))
+        return to_lanes(with_site_axes, sites, len(per_chain))
+
+
 class Gibbs(eqx.Module):
     """Redraws all the sites of one colour at once, each from its conditional law.
 
     Args:
         dtype: "float32", or "float64" where JAX has it enabled.
-        relaxation: From 0 to below 1. Gaussian-type values then overshoot their conditional mean by this
-            share, which keeps the law and speeds up smooth fields by up to (1 + r) / (1 − r).
+        relaxation: The strength r of Adler's over-relaxation, from 0 to below 1.
+            Gaussian-type values then overshoot their conditional mean by this share,
+            which keeps the law and speeds up smooth fields by up to (1 + r) / (1 − r).
     """
 
     dtype: str = eqx.field(static=True, default="float32")
@@ -47,9 +85,12 @@ class Gibbs(eqx.Module):
             )
 
     def start(
-        self, model: AutoModel, fields: Array, free: Array | None
-    ) -> "GibbsChains":
-        """Chains that begin at `fields` and change only where `free` is true."""
+        self,
+        model: AutoModel,
+        fields: Real[AnyArray, "chains *field"],
+        free: Bool[AnyArray, "#chains *sites"] | None,
+    ) -> GibbsChains:
+        """Chains that begin at `fields`, and change only where `free` is true."""
         chains: GibbsChains = _start(self, model, fields, free)
         return chains
 
@@ -58,64 +99,33 @@ OVER_RELAXED = Gibbs(relaxation=0.9)
 """The sampler for gaps and blocks, whose slow modes are smooth."""
 
 
-class GibbsChains(AbstractChains):
-    """Gibbs chains."""
-
-    model: AutoModel
-    layout: AbstractLayout
-    relaxation: float = eqx.field(static=True)
-
-    def fields(self) -> Array:
-        return from_lanes(self.layout.read(), self.layout.shape)
-
-    def sweep(
-        self,
-        seed: Words,
-        heat: Array | None = None,
-        tilt: Array | None = None,
-        place: Place | None = None,
-    ) -> Self:
-        """Update every free site once. `heat` and `tilt` hold one number a chain, as in `Adjustment`."""
-        shape = self.layout.shape
-        heat, tilt = jax.tree.map(
-            lambda a: to_lanes(a.reshape(-1, *[1] * len(shape)), shape, len(a)),
-            (heat, tilt),
-        )
-        return dataclasses.replace(
-            self,
-            layout=self.layout.sweep(
-                seed, Adjustment(heat, tilt, self.relaxation, place or Place())
-            ),
-        )
-
-
 @jax.jit
 def _start(
     engine: Gibbs, model: AutoModel, fields: Array, free: Array | None
 ) -> GibbsChains:
-    model, fields = cast(model, engine.dtype), fields.astype(engine.dtype)
-    family, graph, chains = model.family, model.graph, len(fields)
+    model = cast(model, engine.dtype)
+    family = model.family
+    graph = model.graph
+    n_chains = len(fields)
     shape = fields.shape[1 : 1 + graph.ndim]
+
+    fields = fields.astype(engine.dtype)
     if graph.mask is not None:
-        fields = jax.numpy.where(family.per_event(graph.mask), fields, family.vacant)
-        free = graph.mask[None] if free is None else free & graph.mask
-    fields, free = (
-        to_lanes(fields, shape, chains),
-        None if free is None else to_lanes(free, shape, chains),
-    )
+        # An absent site is clamped at the vacant value, whose statistics are zero.
+        exists = jnp.asarray(graph.mask)[None]
+        fields = jnp.where(family.per_event(exists), fields, family.vacant)
+        free = exists if free is None else free & exists
+    fields = to_lanes(fields, shape, n_chains)
+    if free is not None:
+        free = to_lanes(free, shape, n_chains)
+
     natural = model.natural_parameters()
+    layout: AbstractLayout
     if isinstance(graph, Lattice):
-        return GibbsChains(
-            model,
-            Planes.of(family, graph, shape, natural, fields, free),
-            engine.relaxation,
-        )
-    assert isinstance(graph, Graph)
-    symmetric = all(
-        term.symmetric for term in model.terms if isinstance(term, EdgeTerm)
-    )
-    return GibbsChains(
-        model,
-        Blocks.of(family, graph, natural, symmetric, fields, free),
-        engine.relaxation,
-    )
+        layout = Planes.of(family, graph, shape, natural, fields, free)
+    else:
+        assert isinstance(graph, Graph)
+        edge_terms = [term for term in model.terms if isinstance(term, EdgeTerm)]
+        symmetric = all(term.symmetric for term in edge_terms)
+        layout = Blocks.of(family, graph, natural, symmetric, fields, free)
+    return GibbsChains(model, layout, engine.relaxation)

@@ -6,16 +6,18 @@ import math
 import operator
 import typing
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree, Real
 
 from mixedstate import limits
 from mixedstate.arrays import (
+    AnyArray,
+    Data,
     Numeric,
     Shape,
     as_float,
@@ -26,7 +28,7 @@ from mixedstate.arrays import (
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import as_mask, check_fields
 from mixedstate.inference.guarantee import Guarantee
-from mixedstate.inference.sampling.burn_in import converge, require_finite
+from mixedstate.inference.sampling.burn_in import BurnIn, require_finite, sweeps_needed
 from mixedstate.inference.sampling.chains import (
     AbstractChains,
     Observer,
@@ -34,168 +36,194 @@ from mixedstate.inference.sampling.chains import (
     whole_fields,
 )
 from mixedstate.inference.sampling.gibbs import Gibbs
-from mixedstate.inference.sampling.held import HELD_SWEEPS, HeldChains, check_share
+from mixedstate.inference.sampling.held import HeldChains, Steering, check_share
+from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
 from mixedstate.inference.sampling.starts import STARTS, Start, initial_fields
+from mixedstate.inference.tracing import is_compiling, on_host
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold, key_words
 
+# Draw number k folds k into the seed. The burn-in folds a number that no draw reaches.
+_BURN_IN_STREAM = np.uint32(0xFFFFFFFE)
+
 
 class Trace(NamedTuple):
-    """What `trace` saw.
+    """What `trace` recorded.
 
     Attributes:
-        values: The observations, with axes (chain, draw, ...) as ArviZ expects, or (chain, ...) if averaged.
+        values: The observations, with axes (chain, draw, ...) as ArviZ expects, or
+            (chain, ...) if they were averaged.
         state: The last field of each chain, from which another call can go on.
         sweeps: How many sweeps each chain ran.
     """
 
-    values: Any
-    state: Array
-    sweeps: int
+    values: PyTree
+    state: AnyArray
+    sweeps: Numeric
 
 
 class Run(eqx.Module):
-    """The arguments of `sample`, checked. Chains start from `given`, or else as `kind` says."""
+    """The arguments of `sample`, checked.
+
+    Attributes:
+        batch: The leading axes of the result, over which the chains are spread.
+        shape: The shape of the sites.
+        given: The fields at which the chains begin, if the caller gave some.
+        start: Where they begin otherwise.
+        free: Which sites may change, or None if all may.
+        atom_share: The share of atoms to hold, if any.
+        steering: How to hold it.
+    """
 
     key: Array
     model: AutoModel
-    given: Numeric
-    free: Numeric
-    atom_share: Numeric
     engine: Sampler = eqx.field(static=True)
     batch: Shape = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
-    kind: Start = eqx.field(static=True, default="half")
+    given: Real[AnyArray, "#chains *field"] | None = None
+    start: Start = eqx.field(static=True, default="half")
+    free: Bool[AnyArray, "#chains *sites"] | None = None
+    atom_share: Numeric | None = None
+    steering: Steering = eqx.field(static=True, default=Steering())
 
     @classmethod
     def of(
         cls,
-        key: Array,
+        key: PRNGKeyArray,
         model: AutoModel,
         shape: Sequence[int] | None,
-        chains: int | None = None,
-        init: Numeric | Start = "half",
-        clamp: Numeric = None,
-        engine: Sampler | None = None,
-        atom_share: Numeric = None,
+        *,
+        chains: int | None,
+        init: Data | Start,
+        clamp: Data | None,
+        engine: Sampler | None,
     ) -> "Run":
-        """Validate what `sample` takes."""
+        """Validate the arguments that `sample` and `trace` share."""
         if not isinstance(key, jax.Array) or not isinstance(model, AutoModel):
             raise ModelError(
-                "the first two arguments are a key from jax.random.key, then an AutoModel"
+                "the first two arguments are a key from jax.random.key, then an "
+                "AutoModel"
             )
-        batch: Shape = () if chains is None else (at_least(1, chains, "chains"),)
+        batch: Shape = ()
+        if chains is not None:
+            require_at_least(1, chains, "chains")
+            batch = (chains,)
+
+        given = None
+        start: Start = "half"
         if isinstance(init, str):
             if init not in STARTS or clamp is not None:
                 raise DataError(
                     f"init must be a field, or one of {STARTS} when no site is clamped"
                 )
-            given, sites = None, model.resolve_shape(shape)
+            start = init
+            sites = model.resolve_shape(shape)
         else:
-            (given, own, sites), init = _given_start(model, init), "half"
-            if (shape is not None and tuple(shape) != sites) or (
-                batch and own not in ((), batch)
-            ):
-                raise DataError(
-                    f"init has shape {(*own, *sites)}, which is not that of the chains and sites"
-                )
-            batch = batch or own
+            given, batch, sites = _check_init(model, init, batch, shape)
         limits.require(math.prod((*batch, *sites)), limits.SITES, "sites in all chains")
         model.require_integrable(sites)
-        if clamp is not None and not is_traced(clamp):
-            clamp = as_mask(
-                clamp,
-                (*batch, *sites) if np.ndim(clamp) > len(sites) else sites,
-                "clamp",
-            )
-        free = None if clamp is None else ~clamp.reshape(-1, *sites)
-        engine = engine or Gibbs()
-        if atom_share is not None:
-            check_share(model, engine, atom_share)
-            init = (
-                "continuous" if init == "half" else init
-            )  # bands would outlive the run
-        return cls(
-            key,
-            model,
-            given,
-            free,
-            atom_share,
-            engine,
-            batch,
-            sites,
-            typing.cast(Start, init),
+
+        free = None
+        if clamp is not None:
+            free = ~_check_clamp(clamp, batch, sites)
+        if engine is None:
+            engine = Gibbs()
+        return cls(key, model, engine, batch, sites, given, start, free)
+
+    def with_atom_share(self, share: Numeric, steering: Steering) -> "Run":
+        """The same run with the share of atoms held."""
+        check_share(self.model, self.engine, share)
+        start = self.start
+        if start == "half":
+            start = "continuous"  # With the share held, the bands would never go.
+        return dataclasses.replace(
+            self, start=start, atom_share=share, steering=steering
         )
 
     def begin(self) -> tuple[AbstractChains, Words]:
         """The chains at their start, and the seed to run them with."""
-        seed, shape = key_words(self.key), (math.prod(self.batch), *self.shape)
+        seed = key_words(self.key)
+        shape = (math.prod(self.batch), *self.shape)
         if self.given is None:
             draw = functools.partial(
                 initial_fields,
                 fold(seed, 0),
                 self.model,
                 shape,
-                self.kind,
+                self.start,
                 self.engine.dtype,
             )
             fields = materialised(draw, seed[0])
         else:
-            fields = jnp.broadcast_to(
-                self.given, (*shape, *self.model.family.event_shape)
-            )
+            event_shape = self.model.family.event_shape
+            fields = jnp.broadcast_to(self.given, (*shape, *event_shape))
         chains = self.engine.start(self.model, fields, self.free)
-        return chains if self.atom_share is None else HeldChains.of(
-            chains, self.atom_share
-        ), fold(seed, 1)
+        if self.atom_share is not None:
+            chains = HeldChains.of(chains, self.atom_share, self.steering)
+        return chains, fold(seed, 1)
 
-    def observe(
+    def trace(
         self,
-        sweeps: int | None,
-        draws: int,
-        thin: int,
         observe: Observer,
+        *,
+        draws: int = 1,
+        thin: Numeric = 1,
         average: bool = False,
+        sweeps: Numeric | None = None,
+        burn_in: BurnIn | None = None,
     ) -> Trace:
-        """Burn in for some sweeps, or until converged, and then record."""
-        plan = _Plan(at_least(1, draws, "draws"), observe, average, self.batch)
-        at_least(1, thin, "thin")
+        """Burn in for some sweeps, or else until converged, and then record."""
+        require_at_least(1, draws, "draws")
+        require_at_least(1, thin, "thin")
+        recorder = _Recorder(draws, observe, average, self.batch)
+        run = refuse_biased_derivative(self, self.model.family, self.engine)
         if sweeps is None and self.atom_share is not None:
-            sweeps = HELD_SWEEPS
+            sweeps = self.steering.sweeps
+
         if self.engine.guarantee is Guarantee.EXACT:
-            done = 1
-            with jax.enable_x64(self.engine.dtype == "float64"):
-                seen, state, check = jax.tree.map(
-                    np.array, plan.follow(*detached(self).begin(), done, thin)
-                )
+            sweeps = 1
+            recording = _record_exact_draws(run, recorder, thin)
         elif sweeps is not None:
-            done = at_least(0, sweeps, "sweeps")
-            seen, state, check = _fixed_run(self, plan, done, thin)
-        elif is_traced(self):
-            raise ModelError(
-                "under jit or vmap the sampler cannot test for convergence: pass sweeps="
-            )
+            require_at_least(0, sweeps, "sweeps")
+            recording = _begin_and_record(run, recorder, sweeps, thin)
+        elif is_traced(run) or is_compiling():
+            raise sweeps_needed()
         else:
-            chains, seed = _begin(self)
-            chains, done = converge(chains, fold(seed, np.uint32(0xFFFFFFFE)))
-            seen, state, check = _follow(plan, chains, seed, 0, thin)
-        if not is_traced(check):
-            require_finite(check)
-        return Trace(seen, state, done + (draws - 1) * thin)
+            chains, seed = begin(run)
+            rule = burn_in or BurnIn()
+            chains, sweeps = rule.run(chains, fold(seed, _BURN_IN_STREAM))
+            recording = _record(recorder, chains, seed, 0, thin)
+
+        if not is_traced(recording.zero_if_finite):
+            require_finite(recording.zero_if_finite)
+        total_sweeps = sweeps + (draws - 1) * thin
+        return Trace(recording.values, recording.state, total_sweeps)
+
+
+class _Recording(NamedTuple):
+    """The observations, the last fields, and a number that is NaN if they overflowed.
+
+    The host can read that one number without copying the fields from the device.
+    """
+
+    values: PyTree
+    state: AnyArray
+    zero_if_finite: AnyArray
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _Recorder:
+    """What to keep from a run. It is static, and the numbers of sweeps are not."""
+
     draws: int
     observe: Observer
     average: bool
     batch: Shape
 
-    def follow(
+    def record(
         self, chains: AbstractChains, seed: Words, burn: Numeric, thin: Numeric
-    ) -> tuple[Any, Array, Array]:
-        """The observations, the last fields, and a number that is finite if those are."""
-        chains, seen = chains.record(
+    ) -> _Recording:
+        chains, values = chains.record(
             seed,
             burn,
             thin,
@@ -203,50 +231,97 @@ class _Plan:
             observe=self.observe,
             average=self.average,
         )
-        model, fields = chains.model, chains.fields()
-        check = (
-            fields * 0
-            if model.graph.mask is None
-            else jnp.where(model.family.per_event(model.graph.mask), fields * 0, 0)
-        )
-        return (
-            seen,
-            whole_fields(model, fields).reshape(*self.batch, *fields.shape[1:]),
-            check.sum(),
-        )
+        model = chains.model
+        fields = chains.fields()
+        zeros = fields * 0
+        if model.graph.mask is not None:
+            # The vacant value at an absent site may itself be NaN.
+            exists = model.family.per_event(model.graph.mask[None])
+            zeros = jnp.where(exists, zeros, 0)
+        state = whole_fields(model, fields).reshape(*self.batch, *fields.shape[1:])
+        return _Recording(values, state, zeros.sum())
 
 
-def _whole_run(
-    run: Run, plan: _Plan, burn: Numeric, thin: Numeric
-) -> tuple[Any, Array, Array]:
-    return plan.follow(*run.begin(), burn, thin)
+begin = jax.jit(Run.begin)
+"""`Run.begin`, compiled."""
+
+_record = jax.jit(_Recorder.record, static_argnums=0)
 
 
-_begin = jax.jit(Run.begin)
-_follow = jax.jit(_Plan.follow, static_argnums=0)
-_fixed_run = jax.jit(_whole_run, static_argnums=1)
+@functools.partial(jax.jit, static_argnames="recorder")
+def _begin_and_record(
+    run: Run, recorder: _Recorder, burn: Array, thin: Array
+) -> _Recording:
+    chains, seed = run.begin()
+    return recorder.record(chains, seed, burn, thin)
 
 
-def at_least(least: int, count: Numeric, name: str) -> Any:
-    """A count, checked unless it is traced."""
-    if not is_traced(count) and operator.index(count) < least:
+def _record_exact_draws(run: Run, recorder: _Recorder, thin: Numeric) -> _Recording:
+    """Independent draws, as NumPy arrays so that they keep the engine's precision."""
+    with on_host(run.engine, run), jax.enable_x64(run.engine.dtype == "float64"):
+        chains, seed = detached(run).begin()
+        recording = recorder.record(chains, seed, 1, thin)
+        on_the_host: _Recording = jax.tree.map(np.array, recording)
+    return on_the_host
+
+
+def require_at_least(least: int, count: Numeric, name: str) -> None:
+    """Raise if a count is too small. A traced count is not checked."""
+    if is_traced(count):
+        return
+    if operator.index(typing.cast(int, count)) < least:
         raise DataError(f"{name} must be at least {least}, not {count}")
-    return count
 
 
-def _given_start(model: AutoModel, init: Numeric) -> tuple[Numeric, Shape, Shape]:
+def _check_init(
+    model: AutoModel, init: Data, batch: Shape, shape: Sequence[int] | None
+) -> tuple[AnyArray, Shape, Shape]:
+    """The starting fields along one axis, the batch of chains, and the sites' shape."""
+    values: AnyArray
     if is_traced((init, model.graph)):
-        init = as_float(init)
-        last = init.ndim - len(model.family.event_shape)
-        first = last - model.graph.ndim
-        return (
-            init.reshape(-1, *init.shape[first:]),
-            init.shape[:first],
-            init.shape[first:last],
-        )
-    fields = check_fields(model, init)
-    if fields.missing is not None:
+        values = as_float(init)
+        own_batch, sites = split_axes(model, values.shape)
+        values = values.reshape(-1, *values.shape[len(own_batch) :])
+    else:
+        fields = check_fields(model, init)
+        if fields.missing is not None:
+            raise DataError(
+                "init has missing values; to draw them given the rest, use impute"
+            )
+        values = fields.values
+        own_batch = fields.batch
+        sites = fields.shape
+
+    wrong_sites = shape is not None and tuple(shape) != sites
+    wrong_batch = batch != () and own_batch not in ((), batch)
+    if wrong_sites or wrong_batch:
         raise DataError(
-            "init has missing values; to draw them given the rest, use impute"
+            f"init has shape {(*own_batch, *sites)}, which is not that of the chains "
+            "and sites"
         )
-    return fields.values, fields.batch, fields.shape
+    return values, batch or own_batch, sites
+
+
+def split_axes(model: AutoModel, shape: Shape) -> tuple[Shape, Shape]:
+    """The batch axes and the site axes of an array of fields of this shape."""
+    event_shape = model.family.event_shape
+    end = len(shape) - len(event_shape)
+    first = end - model.graph.ndim
+    if first < 0 or shape[end:] != event_shape:
+        raise DataError(
+            f"the data has shape {shape}, but the model's sites have "
+            f"{model.graph.ndim} axes, and each value has shape {event_shape}"
+        )
+    return shape[:first], model.resolve_shape(shape[first:end])
+
+
+def _check_clamp(
+    clamp: Data, batch: Shape, sites: Shape
+) -> Bool[AnyArray, "chains *sites"]:
+    """The clamped sites of each chain, or one set of them that all chains share."""
+    if is_traced(clamp):
+        return jnp.asarray(clamp, bool).reshape(-1, *sites)
+    expected = sites
+    if np.ndim(clamp) > len(sites):
+        expected = (*batch, *sites)
+    return as_mask(clamp, expected, "clamp").reshape(-1, *sites)

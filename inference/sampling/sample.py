@@ -2,52 +2,66 @@
 
 from collections.abc import Sequence
 
-from jax import Array
+from jaxtyping import Array, PRNGKeyArray, Real
 
-from mixedstate.arrays import Numeric
+from mixedstate.arrays import AnyArray, Data, Numeric
+from mixedstate.inference.sampling.burn_in import BurnIn
 from mixedstate.inference.sampling.chains import (
     Observer,
     Sampler,
     sufficient_statistics,
     whole_fields,
 )
+from mixedstate.inference.sampling.held import Steering
 from mixedstate.inference.sampling.run import Run, Trace
 from mixedstate.inference.sampling.starts import Start
 from mixedstate.model import AutoModel
 
 
 def sample(
-    key: Array,
+    key: PRNGKeyArray,
     model: AutoModel,
     shape: Sequence[int] | None = None,
     *,
-    sweeps: int | None = None,
+    sweeps: Numeric | None = None,
     chains: int | None = None,
     draws: int | None = None,
-    thin: int = 1,
-    init: Numeric | Start = "half",
-    clamp: Numeric = None,
-    atom_share: float | None = None,
+    thin: Numeric = 1,
+    init: Data | Start = "half",
+    clamp: Data | None = None,
+    atom_share: Numeric | None = None,
     engine: Sampler | None = None,
-) -> Array:
+    burn_in: BurnIn | None = None,
+    steering: Steering | None = None,
+) -> Real[AnyArray, "..."]:
     """Draw fields from a model.
+
+    With `sweeps=`, this runs under `jit` and `vmap`. Gibbs draws that are continuous in
+    the parameters, such as a plain Gaussian's, also have a derivative in forward mode.
+    Differentiating any other draw raises a `ModelError`, because the result would miss
+    its jumps between atoms or labels, its rejections and its swaps.
 
     Args:
         key: A JAX random key.
         model: A model with all its values set.
         shape: The shape of the sites, unless the model or `init` fixes it.
-        sweeps: Run exactly this many sweeps before the first draw. By default, run until converged,
-            which cannot be done under `jit`.
+        sweeps: Run exactly this many sweeps before the first draw. By default, run
+            until converged, which cannot be done under `jit`.
         chains: Run this many independent chains, along a leading axis.
         draws: Keep this many fields of each chain, along the next axis.
         thin: The number of sweeps between draws.
-        init: A starting field, one for each chain, or "atoms", "continuous" or "half". From half atoms
-            and half continuous values, a model that has two phases ends in the stable one.
+        init: A starting field, one for each chain, or "atoms", "continuous" or "half".
+            From half atoms and half continuous values, a model that has two phases
+            ends in the stable one.
         clamp: True at the sites that keep their value in `init`.
-        atom_share: Hold the share of sites on atoms near this value. Fits to real data often lie just
-            off a phase transition, and left alone simulate to nearly all atoms or none. Patches keep
-            growing as such a run goes on, so `sweeps` (by default 1000) sets their size.
+        atom_share: Hold the share of sites on atoms near this value. Fits to real data
+            often lie just off a phase transition, and left alone simulate to nearly all
+            atoms or none. Patches keep growing as such a run goes on, so `sweeps` (by
+            default 1000) sets their size.
         engine: `Gibbs()` by default.
+        burn_in: The test of convergence when there is no `sweeps`. It is `BurnIn()` by
+            default.
+        steering: How `atom_share` is held. It is `Steering()` by default.
 
     Returns:
         An array of shape ([chains], [draws], *shape).
@@ -59,38 +73,55 @@ def sample(
         >>> inference.sample(jax.random.key(0), model, (16, 24), chains=3).shape
         (3, 16, 24)
     """
-    run = Run.of(key, model, shape, chains, init, clamp, engine, atom_share)
+    run = Run.of(
+        key, model, shape, chains=chains, init=init, clamp=clamp, engine=engine
+    )
+    if atom_share is not None:
+        run = run.with_atom_share(atom_share, steering or Steering())
     if draws is None:
-        return run.observe(sweeps, 1, thin, _nothing).state
-    fields: Array = run.observe(sweeps, draws, thin, whole_fields).values
-    return fields if run.batch else fields[0]
+        return run.trace(_nothing, thin=thin, sweeps=sweeps, burn_in=burn_in).state
+
+    fields: AnyArray = run.trace(
+        whole_fields, draws=draws, thin=thin, sweeps=sweeps, burn_in=burn_in
+    ).values
+    if run.batch:
+        return fields
+    return fields[0]
 
 
 def trace(
-    key: Array,
+    key: PRNGKeyArray,
     model: AutoModel,
     shape: Sequence[int] | None = None,
     *,
     draws: int,
     observe: Observer = sufficient_statistics,
     average: bool = False,
-    sweeps: int | None = None,
+    sweeps: Numeric | None = None,
     chains: int | None = None,
-    thin: int = 1,
-    init: Numeric | Start = "half",
-    clamp: Numeric = None,
+    thin: Numeric = 1,
+    init: Data | Start = "half",
+    clamp: Data | None = None,
     engine: Sampler | None = None,
+    burn_in: BurnIn | None = None,
 ) -> Trace:
     """Run chains as `sample` does, but keep statistics in place of fields.
 
+    The other arguments, and what can be traced or differentiated, are as in `sample`.
+
     Args:
-        observe: A function of the model and a batch of fields; by default each term's statistic.
+        draws: How many times each chain is observed.
+        observe: A function of the model and a batch of fields. By default it gives each
+            term's statistic.
         average: Keep only the running mean over the draws, in constant memory.
     """
-    return Run.of(key, model, shape, chains, init, clamp, engine).observe(
-        sweeps, draws, thin, observe, average
+    run = Run.of(
+        key, model, shape, chains=chains, init=init, clamp=clamp, engine=engine
+    )
+    return run.trace(
+        observe, draws=draws, thin=thin, average=average, sweeps=sweeps, burn_in=burn_in
     )
 
 
 def _nothing(model: AutoModel, fields: Array) -> None:
-    return None
+    """The observer for a run of which only the last fields are wanted."""

@@ -1,13 +1,15 @@
 """Where chains begin."""
 
 import functools
+import typing
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import lax
+from jaxtyping import Array, Bool, Float
 
-from mixedstate.arrays import Shape, cast
+from mixedstate.arrays import Shape, add_batch_axes, cast
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference.sampling.layout import numbered
@@ -15,37 +17,63 @@ from mixedstate.model import AutoModel
 from mixedstate.noise import Noise, Words
 
 Start = Literal["half", "atoms", "continuous"]
-STARTS = ("half", "atoms", "continuous")
-_BAND = 32
+STARTS: tuple[Start, ...] = typing.get_args(Start)
+
+# Each band of a half start is about this many sites wide: enough to hold a phase, and
+# few enough for a front to cross it quickly.
+_BAND_WIDTH = 32
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnames=("shape", "start", "dtype"))
 def initial_fields(
-    seed: Words, model: AutoModel, shape: Shape, kind: Start, dtype: str
-) -> Array:
-    """Fields of shape (chain, *sites): on the reference atom, continuous, or half of each.
+    seed: Words, model: AutoModel, shape: Shape, start: Start, dtype: str
+) -> Float[Array, "chains *field"]:
+    """Fields on the reference atom, or continuous, or half of each.
 
-    The halves alternate in bands. Flat fronts favour neither phase of a model that has two, so the
-    stable one advances, and it has no further to go on a large lattice than on a small one.
-    For a finite family the opposite starts are the first and last labels, and "half" is random.
+    Continuous values are drawn without the couplings. The halves alternate in bands.
+    Flat fronts favour neither phase of a model that has two, so the stable one
+    advances, and it has no further to go on a large lattice than on a small one.
+
+    For a finite family the opposite starts are the first and the last label, and
+    "half" is random.
+
+    Args:
+        seed: The random seed.
+        model: The model.
+        shape: The shape (chains, *sites).
+        start: Which of the three starts.
+        dtype: The precision.
     """
-    family, noise = model.family, Noise(seed, numbered(shape), dtype)
+    family = model.family
+    numbers = numbered(shape)
+    noise = Noise(seed, numbers, dtype)
     alpha = cast(model, dtype).natural_parameters().alpha
-    theta = tuple(alpha.get(u, jnp.zeros((), dtype)) for u in range(len(family.names)))
-    if isinstance(family, AbstractFinite) and kind != "half":
-        label = 0 if kind == "atoms" else family.n_labels - 1
+    zero = jnp.zeros((), dtype)
+    theta = tuple(
+        add_batch_axes(alpha.get(u, zero), numbers) for u in range(len(family.names))
+    )
+
+    if isinstance(family, AbstractFinite) and start != "half":
+        label = 0 if start == "atoms" else family.n_labels - 1
         allowed = family.logits(theta)[label] > -jnp.inf
         return jnp.where(allowed, label, family.sample(noise, theta))
     if not isinstance(family, MixedState):
         return family.sample(noise, theta).astype(dtype)
-    values = family.continuous.sample(noise, theta[len(family.atoms) :]).astype(dtype)
-    if kind == "half":
-        axis = max(range(1, len(shape)), key=lambda a: (shape[a], a))
-        bands = 2 * max(1, round(shape[axis] / (2 * _BAND)))
-        band = (jax.lax.broadcasted_iota(jnp.float32, shape, axis) + 0.5) * (
-            bands / shape[axis]
-        )
-        return jnp.where(
-            family.per_event(band.astype(jnp.int32) % 2 == 1), values, family.vacant
-        )
-    return values if kind == "continuous" else jnp.full_like(values, family.vacant)
+
+    continuous_theta = theta[len(family.atoms) :]
+    values = family.continuous.sample(noise, continuous_theta).astype(dtype)
+    if start == "continuous":
+        return values
+    if start == "atoms":
+        return jnp.full_like(values, family.vacant)
+    return jnp.where(family.per_event(_odd_bands(shape)), values, family.vacant)
+
+
+def _odd_bands(shape: Shape) -> Bool[Array, "chains *sites"]:
+    """True in every second of an even number of bands across the longest axis."""
+    site_axes = range(1, len(shape))
+    longest = max(reversed(site_axes), key=lambda axis: shape[axis])
+    n_bands = 2 * max(1, round(shape[longest] / (2 * _BAND_WIDTH)))
+    centres = lax.broadcasted_iota(jnp.float32, shape, longest) + 0.5
+    band = (centres * (n_bands / shape[longest])).astype(jnp.int32)
+    return band % 2 == 1

@@ -1,0 +1,118 @@
+"""What the verbs do under `jit`, `vmap` and `grad`.
+
+A verb either gives the right answer under a transformation or raises a `ModelError`
+that says why it cannot. These helpers serve both cases.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NoReturn, TypeVar
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float
+
+from mixedstate.arrays import Tree, is_traced
+from mixedstate.errors import ModelError
+
+Solution = TypeVar("Solution")
+
+
+def is_compiling() -> bool:
+    """Whether JAX is building a program, so that even a constant becomes a tracer."""
+    return is_traced(jax.device_put(0))
+
+
+def host_error(engine: object) -> ModelError:
+    """The error for an engine that has to read values which are traced."""
+    return ModelError(
+        f"{type(engine).__name__} runs on the host and cannot take traced values: "
+        "call it outside jit and vmap, or choose another engine"
+    )
+
+
+@contextlib.contextmanager
+def on_host(engine: object, inputs: object) -> Iterator[None]:
+    """Run the body of an engine that has to read its inputs' values.
+
+    If a function under `jit` closes over the inputs, the body runs once, while that
+    function is traced.
+
+    Raises:
+        ModelError: If any of the inputs is traced.
+    """
+    if is_traced(inputs):
+        raise host_error(engine)
+    with jax.core.eval_context():
+        yield
+
+
+def split_traced(tree: Tree) -> tuple[Tree, Tree]:
+    """The traced leaves of a tree and the others, which `equinox.combine` rejoins.
+
+    A custom derivative rule takes only the first part, because JAX would round the
+    float64 values in the second.
+    """
+    traced, concrete = eqx.partition(tree, is_traced)
+    return traced, concrete
+
+
+def refuse_derivative(tree: Tree, message: str) -> Tree:
+    """The same tree, but differentiating it raises a `ModelError` with this message.
+
+    JAX consults the rule only when some leaf depends on the variable of
+    differentiation, so `jit`, `vmap` and `stop_gradient` all pass.
+    """
+    if not is_traced(tree):
+        return tree
+    traced, concrete = split_traced(tree)
+    guarded: Tree = eqx.combine(_identity(message, traced), concrete)
+    return guarded
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _identity(message: str, tree: Tree) -> Tree:
+    return tree
+
+
+@_identity.defjvp
+def _raise_error(message: str, primals: object, tangents: object) -> NoReturn:
+    raise ModelError(message)
+
+
+def stationary_value(
+    objective: Callable[[Tree, Solution], Float[Array, ""]],
+    solve: Callable[[Tree], Solution],
+    parameters: Tree,
+) -> Float[Array, ""]:
+    """f(p, s(p)), where `solve` finds an s(p) at which the objective f is stationary.
+
+    By the envelope theorem the first derivative is ∂f/∂p with s held fixed, so the
+    solver's loop is never differentiated. A second derivative would need ds/dp, and
+    raises a `ModelError`.
+    """
+    traced, concrete = split_traced(parameters)
+
+    def solution_at(traced: Tree) -> Solution:
+        constant = refuse_derivative(
+            traced, "this engine's log_partition has only a first derivative"
+        )
+        return solve(eqx.combine(constant, concrete))
+
+    def objective_at(traced: Tree, solution: Solution) -> Array:
+        return objective(eqx.combine(traced, concrete), solution)
+
+    @jax.custom_jvp
+    def value(traced: Tree) -> Array:
+        return objective_at(traced, solution_at(traced))
+
+    @value.defjvp
+    def value_and_tangent(
+        primals: tuple[Tree], tangents: tuple[Tree]
+    ) -> tuple[Array, Array]:
+        at_solution = functools.partial(objective_at, solution=solution_at(*primals))
+        result, tangent = jax.jvp(at_solution, primals, tangents)
+        return result, tangent
+
+    return value(traced)
