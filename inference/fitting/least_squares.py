@@ -2,31 +2,35 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from mixedstate import inference
-from mixedstate.arrays import Host, is_traced, namespace
+from mixedstate.arrays import Host, add_batch_axes, is_traced, namespace
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice, opposite
 from mixedstate.inference.fitting import regression_errors
 from mixedstate.inference.fitting.moments import Moments
-from mixedstate.inference.fitting.regressors import variables
+from mixedstate.inference.fitting.regressors import layout_of, variables
 from mixedstate.inference.fitting.result import Fit
-from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.site_regression import (
     Regression,
     Roles,
-    residual_vector,
     roles_of,
     with_values,
 )
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.status import Status
 from mixedstate.model import AutoModel
+
+if TYPE_CHECKING:
+    from mixedstate.inference.fitting.settings import Settings
+else:
+    # The settings import optax, which the video tasks would wait for and never use.
+    Settings = Any
 
 # The share of an atom stays this far from 0 and 1, so that its log odds are finite.
 _SMALLEST_SHARE = 1e-6
@@ -64,8 +68,8 @@ class LeastSquares:
         [0.5, 0.5, 0.5, 0.5]
     """
 
-    shrinkage: float = 0.0
-    variance_floor: float = 0.0
+    shrinkage: float | int = 0.0
+    variance_floor: float | int = 0.0
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
     def __post_init__(self) -> None:
@@ -100,42 +104,41 @@ class LeastSquares:
         return with_values(model, self._regression(roles, moments).values(roles))
 
     def _regression(self, roles: Roles, moments: Moments) -> Regression:
-        xp = namespace(moments)
         products = moments.products
+        xp = namespace(products)
         if xp is np:
             products = products.astype(np.float64)
-        limits = np.finfo(products.dtype)
-        size = len(roles.mean)
+        gram = products[..., 1:, 1:]
+        target = products[..., 1:, :1]
+        if None in roles.mean:
+            # A regressor that no free term multiplies is replaced by zeros.
+            used = xp.asarray([role is not None for role in roles.mean], gram.dtype)
+            gram = gram * add_batch_axes(xp.outer(used, used), gram)
+            target = target * add_batch_axes(used[:, None], target)
 
-        def per_regressor(values: Any) -> Any:
-            shape = (*products.shape[:-2], size)
-            return xp.broadcast_to(xp.asarray(values, products.dtype), shape)
-
-        # A regressor that no free term multiplies is replaced by zeros.
-        used = per_regressor([role is not None for role in roles.mean])
-        gram = products[..., 1:, 1:] * used[..., None] * used[..., None, :]
-        target = products[..., 1:, 0] * used
-
-        is_slope = per_regressor(np.arange(size) > 0)
-        squares = products[..., :1, 0] + self.variance_floor
-        ridge = self.shrinkage * squares * is_slope
+        limits = np.finfo(gram.dtype)
+        tiny = math.sqrt(limits.tiny)
+        identity = add_batch_axes(xp.eye(len(roles.mean), dtype=gram.dtype), gram)
+        # The intercept, which comes first, is not shrunk.
+        on_slopes = identity - identity[..., :1] * identity
+        ridge = self.shrinkage * (products[..., :1, :1] + self.variance_floor)
         # A ridge at the level of rounding keeps an empty region's system regular.
-        ridge += 4 * limits.eps * gram.diagonal(0, -2, -1) + np.sqrt(limits.tiny)
-        identity = xp.broadcast_to(xp.eye(size, dtype=gram.dtype), gram.shape)
-        penalised = gram + ridge[..., None] * identity
-        coefficients = xp.linalg.solve(penalised, target[..., None])[..., 0]
+        rounding = 4 * float(limits.eps) * gram + tiny
+        penalised = gram + ridge * on_slopes + rounding * identity
+        slopes = xp.linalg.solve(penalised, target)
+        coefficients = slopes[..., 0]
 
-        residual = residual_vector(coefficients)
-        terms = residual[..., None] * products * residual[..., None, :]
-        unexplained = xp.maximum(terms.sum((-2, -1)), 0)
-        count = xp.maximum(products[..., 1, 1], np.sqrt(limits.tiny))
-        floor = max(self.variance_floor, np.sqrt(limits.tiny).item())
+        # Σ (y − βᵀr)² = Σ y² − βᵀ(2·Σ r·y − Σ r rᵀ·β), for any β.
+        fitted = (gram * slopes.swapaxes(-1, -2)).sum(-1, keepdims=True)
+        explained = (slopes * (2 * target - fitted)).sum((-2, -1))
+        squares = products[..., 0, 0] - explained
+        count = xp.maximum(products[..., 1, 1], tiny)
+        variance = xp.maximum(squares, 0) / count + max(self.variance_floor, tiny)
+        if roles.atom is None:
+            return Regression(coefficients, variance, 0.0)
         atom_share = 1 - count / xp.maximum(moments.sites, count)
-        return Regression(
-            coefficients,
-            unexplained / count + floor,
-            xp.clip(atom_share, _SMALLEST_SHARE, 1 - _SMALLEST_SHARE),
-        )
+        atom_share = atom_share.clip(_SMALLEST_SHARE, 1 - _SMALLEST_SHARE)
+        return Regression(coefficients, variance, atom_share)
 
     def fit(
         self,
@@ -168,10 +171,12 @@ class LeastSquares:
     def _closed_form(self, model: AutoModel, fields: Fields) -> Fit | None:
         """The fit by regression, or None if it is not a valid one."""
         roles = roles_of(model)
-        lattice = model.graph
-        assert isinstance(lattice, Lattice)
+        layout = layout_of(model)
+        lattice = layout.lattice
         values = np.asarray(fields.values, np.float64)
-        z = variables(model, values, present=fields.observed, on_atoms=True)
+        z = np.asarray(
+            variables(layout, values, present=fields.observed, on_atoms=True)
+        )
         weights = _site_weights(lattice, fields)
         flat = z.reshape(len(z), -1)
         off_atom_weights = (weights * z[1]).ravel()

@@ -12,7 +12,12 @@ from jaxtyping import Float, Integer
 from mixedstate.arrays import AnyArray, Data, Numeric, namespace
 from mixedstate.errors import DataError
 from mixedstate.fields import as_numbers
-from mixedstate.inference.fitting.regressors import Covariates, variables
+from mixedstate.inference.fitting.regressors import (
+    Covariates,
+    Layout,
+    layout_of,
+    variables,
+)
 from mixedstate.model import AutoModel
 
 
@@ -33,8 +38,8 @@ class Moments:
     gives NaN.
 
     Attributes:
-        products: Σ w·z zᵀ.
-        sites: Σ w, which counts the atoms too.
+        products: Σ w·z zᵀ, with axes (..., z, z).
+        sites: Σ w, which counts the atoms too, with the same leading axes.
 
     Example:
         >>> import numpy as np
@@ -46,6 +51,7 @@ class Moments:
         ([[5.0, 3.0, 4.0], [3.0, 2.0, 3.0], [4.0, 3.0, 5.0]], 3.0)
     """
 
+    # JAX rebuilds pytrees with placeholders for leaves, so these take any type.
     products: Any
     sites: Any
 
@@ -68,15 +74,16 @@ class Moments:
             covariates: Arrays that replace the weights of the terms with these names,
                 so that one model serves fields whose covariates differ.
         """
-        x = _as_field(model, x, weights)
+        layout = layout_of(model)
+        x = _as_field(layout, x, weights)
         xp = namespace(x)
-        z = variables(model, x, covariates)
-        site_weights = _existence(model, x)
+        z = variables(layout, x, covariates)
+        site_weights = _existence(layout, x)
         if weights is not None:
             given = xp.asarray(weights, z.dtype)
             site_weights = xp.multiply(*xp.broadcast_arrays(site_weights, given))
 
-        ndim = model.graph.ndim
+        ndim = layout.ndim
         batch = site_weights.shape[:-ndim]
         flat_weights = site_weights.reshape(*batch, 1, -1)
         flat_z = xp.moveaxis(z.reshape(*z.shape[:-ndim], -1), 0, -2)
@@ -95,17 +102,18 @@ class Moments:
         covariates: Covariates | None = None,
     ) -> "Moments":
         """The moments of each whole square cell of one field, in row-major order."""
-        x = _as_one_field(model, x)
+        layout = layout_of(model)
+        x = _as_one_field(layout, x)
         if not 1 <= side <= min(x.shape):
             raise DataError(f"a field of shape {x.shape} has no cell of side {side}")
         xp = namespace(x)
-        z = in_cells(variables(model, x, covariates), side, x.ndim)
+        z = in_cells(variables(layout, x, covariates), side, x.ndim)
         with _full_precision():
             products = xp.einsum("asc,bsc->abc", z, z)
-        if model.graph.mask is None:
+        if layout.mask is None:
             sites = xp.full(z.shape[-1], z.shape[-2], z.dtype)
         else:
-            sites = in_cells(_existence(model, x), side, x.ndim).sum(0)
+            sites = in_cells(_existence(layout, x), side, x.ndim).sum(0)
         return cls(products.transpose(2, 0, 1), sites)
 
     @classmethod
@@ -122,19 +130,20 @@ class Moments:
         A region is an index into the flattened field, such as `np.flatnonzero` gives.
         For regions that do not overlap, this is faster than a weight for each.
         """
-        x = _as_one_field(model, x)
+        layout = layout_of(model)
+        x = _as_one_field(layout, x)
         xp = namespace(x)
-        z = variables(model, x, covariates).reshape(-1, x.size)
+        z = variables(layout, x, covariates).reshape(-1, x.size)
         products = []
         sites = []
         for region in regions:
             part = _columns(z, region)
             with _full_precision():
                 products.append(part @ part.T)
-            if model.graph.mask is None:
+            if layout.mask is None:
                 sites.append(part.shape[1])
             else:
-                sites.append(_existence(model, x).ravel()[region].sum())
+                sites.append(_existence(layout, x).ravel()[region].sum())
         return cls(xp.asarray(products), xp.asarray(sites, z.dtype))
 
     @property
@@ -157,21 +166,21 @@ class Moments:
         """
         if weights is None:
             return Moments(self.products.sum(0), self.sites.sum(0))
-        xp = namespace(self, weights)
+        xp = namespace(self.products, weights)
         shares = xp.asarray(weights, self.products.dtype)
 
         def weighted_sum(array: AnyArray) -> AnyArray:
-            with _full_precision():
-                total = shares @ array.reshape(len(array), -1)
+            total: AnyArray = shares @ array.reshape(len(array), -1)
             return total.reshape(shares.shape[:-1] + array.shape[1:])
 
-        return Moments(weighted_sum(self.products), weighted_sum(self.sites))
+        with _full_precision():
+            return Moments(weighted_sum(self.products), weighted_sum(self.sites))
 
     def blended(self, other: "Moments", share: Numeric) -> "Moments":
         """(1 − share)·self + share·other, where `share` may vary over leading axes."""
-        xp = namespace(self, other, share)
+        xp = namespace(self.products, other.products, share)
         share = xp.asarray(share, self.products.dtype)
-        share = xp.broadcast_to(share, self.sites.shape)
+        share = share.reshape((1,) * (self.sites.ndim - share.ndim) + share.shape)
         products = other.products - self.products
         products *= share[..., None, None]
         products += self.products
@@ -186,7 +195,8 @@ def in_cells(values: AnyArray, side: int, ndim: int) -> AnyArray:
     """
     batch = values.shape[:-ndim]
     grid = [length // side for length in values.shape[-ndim:]]
-    whole = values[(..., *(slice(count * side) for count in grid))]
+    window: tuple[Any, ...] = (..., *(slice(count * side) for count in grid))
+    whole = values[window]
     split_shape = [length for count in grid for length in (count, side)]
     split = whole.reshape(*batch, *split_shape)
     cell_axes = range(len(batch), split.ndim, 2)
@@ -207,33 +217,32 @@ def _full_precision() -> Any:
     return jax.default_matmul_precision("highest")
 
 
-def _existence(model: AutoModel, x: AnyArray) -> AnyArray:
+def _existence(layout: Layout, x: AnyArray) -> AnyArray:
     """1 at each site that exists, and 0 at the others, in the shape of `x`."""
     xp = namespace(x)
-    exists = 1 if model.graph.mask is None else model.graph.mask
+    exists = 1 if layout.mask is None else layout.mask
     ones: AnyArray = xp.broadcast_to(xp.asarray(exists, x.dtype), x.shape)
     return ones
 
 
-def _as_field(model: AutoModel, x: Data, weights: Data | None = None) -> AnyArray:
+def _as_field(layout: Layout, x: Data, weights: Data | None = None) -> AnyArray:
     """The data as floats: a JAX array if anything is one, and otherwise NumPy's."""
     xp = namespace(x, weights)
     field: AnyArray = as_numbers(x) if xp is np else xp.asarray(x)
     if field.dtype.kind != "f":
         field = field.astype(np.float32)
-    if field.ndim < model.graph.ndim:
+    if field.ndim < layout.ndim:
         raise DataError(
-            f"the data has shape {field.shape}, but the lattice has "
-            f"{model.graph.ndim} axes"
+            f"the data has shape {field.shape}, but the lattice has {layout.ndim} axes"
         )
     return field
 
 
-def _as_one_field(model: AutoModel, x: Data) -> AnyArray:
-    field = _as_field(model, x)
-    if field.ndim != model.graph.ndim:
+def _as_one_field(layout: Layout, x: Data) -> AnyArray:
+    field = _as_field(layout, x)
+    if field.ndim != layout.ndim:
         raise DataError(
-            f"cells and regions are those of one field, with {model.graph.ndim} axes, "
+            f"cells and regions are those of one field, with {layout.ndim} axes, "
             f"but the data has shape {field.shape}"
         )
     return field

@@ -7,15 +7,16 @@ regression coefficient is its term's value times the variance.
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import Float
 
 from mixedstate.arrays import AnyArray, Numeric, is_traced, namespace
 from mixedstate.errors import ModelError
-from mixedstate.families.mixed import MixedState
 from mixedstate.families.mixed_gaussian import MixedGaussianLaw
 from mixedstate.inference.fitting.regressors import (
-    cached_by_structure,
+    cached_by_model,
     layout_of,
+    scaled,
     statistics_in,
 )
 from mixedstate.model import AutoModel
@@ -37,40 +38,28 @@ class Roles(NamedTuple):
         square: The term on the square, which sets the variance.
         mean: The term of each of (1, regressors), or None where there is no free one.
         atom: The term on `s`, or None if the family has no atom.
-        fixed: The positions of the fixed terms, whose values must be zero.
     """
 
     square: Role
     mean: tuple[Role | None, ...]
     atom: Role | None
-    fixed: tuple[int, ...]
 
 
+@cached_by_model
 def roles_of(model: AutoModel) -> Roles:
     """The roles of a model's terms, or a `ModelError` that names one with no role."""
-    roles = _roles_by_structure(model)
-    for position in roles.fixed:
-        term = model.terms[position]
-        if not is_traced(term.value) and namespace(term.value).any(term.value != 0):
-            raise _refusal(f"term {term.name!r} is fixed at a value other than 0")
-    return roles
-
-
-@cached_by_structure
-def _roles_by_structure(model: AutoModel) -> Roles:
     layout = layout_of(model)
-    has_atom = isinstance(model.family, MixedState)
-    if isinstance(model.family, MixedState) and len(model.family.atoms) > 1:
-        raise _refusal(f"its family has several atoms, {model.family.atoms}")
+    if layout.mixed is not None and len(layout.mixed.atoms) > 1:
+        raise _refusal(f"its family has several atoms, {layout.mixed.atoms}")
 
-    slopes: dict[int, Role | None] = dict.fromkeys(layout.slopes)
+    slopes: dict[str, Role | None] = {r.name: None for r in layout.regressors}
     constants: dict[str, Role] = {}
-    fixed = []
     for position, term in enumerate(model.terms):
         if term.fixed:
-            fixed.append(position)
-        elif position in slopes and statistics_in(term) == {layout.value}:
-            slopes[position] = Role(term.name, position)
+            if is_traced(term.value) or np.any(term.value != 0):
+                raise _refusal(f"term {term.name!r} is fixed at a value other than 0")
+        elif term.name in slopes and statistics_in(term) == {layout.value}:
+            slopes[term.name] = Role(term.name, position)
         elif _is_constant(term) and term.statistics[0][0] not in constants:
             ((statistic, factor),) = term.statistics
             constants[str(statistic)] = Role(term.name, position, factor)
@@ -81,10 +70,10 @@ def _roles_by_structure(model: AutoModel) -> Roles:
             )
     if layout.square not in constants:
         raise _refusal(f"it has no free site term on {layout.square!r}")
-    if has_atom and "s" not in constants:
+    if layout.mixed is not None and "s" not in constants:
         raise _refusal("it has no free site term on 's'")
     mean = (constants.get(layout.value), *slopes.values())
-    return Roles(constants[layout.square], mean, constants.get("s"), tuple(fixed))
+    return Roles(constants[layout.square], mean, constants.get("s"))
 
 
 def _is_constant(term: Term) -> bool:
@@ -114,63 +103,57 @@ class Regression(NamedTuple):
     atom_share: Numeric
 
     @classmethod
-    def of(cls, model: AutoModel) -> "Regression":
-        """The regression that a fitted model defines. Batch axes are kept."""
-        roles = roles_of(model)
-        terms = model.terms
+    def of(cls, fitted: AutoModel, template: AutoModel | None = None) -> "Regression":
+        """The regression that a fitted model defines. Batch axes are kept.
+
+        Giving the `template` from which it was fitted saves reading its terms again.
+        """
+        roles = roles_of(fitted if template is None else template)
+        terms = fitted.terms
 
         def natural(role: Role) -> Any:
-            return terms[role.position].value * role.factor
+            return scaled(terms[role.position].value, role.factor)
 
         half_precision = natural(roles.square)
-        xp = namespace(half_precision)
-        variance = xp.asarray(0.5 / half_precision)
-        zero = xp.zeros_like(variance)
-        linear = [zero if role is None else natural(role) for role in roles.mean]
-        coefficients = xp.stack(linear, axis=-1) * variance[..., None]
+        variance = 0.5 / half_precision
+        linear = [natural(role) if role else 0 * variance for role in roles.mean]
+        first_axis = namespace(variance).asarray(linear)
+        last_axis = first_axis.transpose(*range(1, first_axis.ndim), 0)
+        coefficients = last_axis * variance[..., None]
         if roles.atom is None:
-            return cls(coefficients, variance, zero)
+            return cls(coefficients, variance, 0.0)
         theta = (natural(roles.atom), half_precision, linear[0])
         return cls(coefficients, variance, MixedGaussianLaw.from_natural(theta).rho)
 
     def values(self, roles: Roles) -> dict[str, Any]:
         """The value of each free term, by name."""
-        values = {roles.square.name: 0.5 / (self.variance * roles.square.factor)}
+        variance: Any = self.variance
+        values = {roles.square.name: (0.5 / roles.square.factor) / variance}
+        natural = self.coefficients / variance[..., None]
         for k, role in enumerate(roles.mean):
             if role is not None:
-                natural = self.coefficients[..., k] / self.variance
-                values[role.name] = natural / role.factor
+                values[role.name] = scaled(natural[..., k], 1 / role.factor)
         if roles.atom is not None:
             intercept = self.coefficients[..., 0]
-            law = MixedGaussianLaw(self.atom_share, intercept, self.variance**0.5)
-            values[roles.atom.name] = law.natural()[0] / roles.atom.factor
+            law = MixedGaussianLaw(self.atom_share, intercept, variance**0.5)
+            values[roles.atom.name] = scaled(law.natural()[0], 1 / roles.atom.factor)
         return values
-
-
-def residual_vector(
-    coefficients: Float[AnyArray, "*batch regressors"],
-) -> Float[AnyArray, "*batch z"]:
-    """The vector r for which r · z is the value minus its conditional mean."""
-    xp = namespace(coefficients)
-    one = xp.ones_like(coefficients[..., :1])
-    vector: AnyArray = xp.concatenate([one, -coefficients], axis=-1)
-    return vector
 
 
 def with_values(model: AutoModel, values: dict[str, Any]) -> AutoModel:
     """`model.with_unchecked(values)`, at a tenth of its cost after the first call."""
-    structure, slots = _slots(model)
-    leaves = jax.tree.leaves(model, is_leaf=lambda leaf: leaf is None)
+    structure, own_leaves, slots = _flattened(model)
+    leaves = list(own_leaves)
     for name, value in values.items():
         leaves[slots[name]] = value
     copy: AutoModel = jax.tree.unflatten(structure, leaves)
     return copy
 
 
-@cached_by_structure
-def _slots(model: AutoModel) -> tuple[Any, dict[str, int]]:
-    """A model's structure with None as a leaf, and the leaf that holds each value."""
-    markers = {term.name: float(-1 - k) for k, term in enumerate(model.terms)}
-    marked = model.with_unchecked(markers)
-    leaves, structure = jax.tree.flatten(marked, is_leaf=lambda leaf: leaf is None)
-    return structure, {name: leaves.index(marker) for name, marker in markers.items()}
+@cached_by_model
+def _flattened(model: AutoModel) -> tuple[Any, list[Any], dict[str, int]]:
+    """A model's structure and leaves, and the place of each free term's value."""
+    markers = {term.name: np.zeros(()) for term in model.terms if not term.fixed}
+    leaves, structure = jax.tree.flatten(model.with_unchecked(markers))
+    places = {id(leaf): place for place, leaf in enumerate(leaves)}
+    return structure, leaves, {name: places[id(m)] for name, m in markers.items()}

@@ -1,6 +1,6 @@
 """`mixedstate segment` and `layers`."""
 
-import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,8 +12,15 @@ from mixedstate.cli import options, outputs, runtime
 from mixedstate.cli.options import PresetName
 
 if TYPE_CHECKING:
+    from mixedstate.arrays import Host
     from mixedstate.io.frames import Frames
-    from mixedstate.models.motion_texture.segmentation import Segmented
+    from mixedstate.io.selection import Clip
+    from mixedstate.model import AutoModel
+    from mixedstate.models.motion_texture import Measurement
+    from mixedstate.models.motion_texture.segmentation import RegionTotals, Segmented
+
+# The seconds between the overlay's frames, for a source that has no times.
+_USUAL_INTERVAL = 1 / 25
 
 Folder = Annotated[
     Path, Option("--output", "-o", metavar="FOLDER", help="Where to write the results.")
@@ -23,7 +30,7 @@ Count = Annotated[
 ]
 
 
-def _one_clip(paths: list[str]) -> Any:
+def _one_clip(paths: list[str]) -> "Clip":
     from mixedstate.io.selection import as_clips
 
     clip, *more = as_clips(paths)
@@ -39,6 +46,14 @@ def segment(
     model: Annotated[
         list[Path] | None,
         Option(metavar="MODEL.json", help="A known class; repeat it for each."),
+    ] = None,
+    template: Annotated[
+        Path | None,
+        Option(metavar="MODEL.json", help="The model to fit to each class's flow."),
+    ] = None,
+    dead_band: Annotated[
+        float | None,
+        Option(min=0, help="Speeds below this, in pixels a frame, are zero."),
     ] = None,
     history: Annotated[
         bool, Option("--history", help="Also find the changes within each region.")
@@ -56,94 +71,129 @@ def segment(
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Split a clip into dynamic textures. Writes label images, an overlay video and each region's model.
+    """Split a clip into dynamic textures.
+
+    Writes label images, an overlay video and each region's model.
 
     Example: mixedstate segment pond.avi -n 2 -o pond/
     """
-    import numpy as np
-
     from mixedstate import io
-    from mixedstate.io import files, images
+    from mixedstate.io import files
     from mixedstate.models import motion_texture
-    from mixedstate.models.motion_texture import fitting, segmentation, space_time
-    from mixedstate.models.video.pairs import pairs_of
+    from mixedstate.models.motion_texture import fitting, space_time
 
-    source, measure = _one_clip(paths), motion_texture.Measurement()
+    source = _one_clip(paths)
     clip = options.selection(downscale, roi, start, stop, stride).frames(source)
-    settings, known = (
-        fitting.settings_of(clip, measure),
-        [io.load(path) for path in model or ()],
-    )
-    for path in model or ():
-        fitting.require_same_settings(
-            io.load_measurement(path), settings, f"{path} and {clip.name}"
-        )
-    namer = recognizer and motion_texture.Recognizer.load(recognizer)
+    measurement = None
+    if dead_band is not None:
+        measurement = motion_texture.Measurement(dead_band=dead_band)
+    measure = measurement or motion_texture.Measurement()
+    settings = fitting.settings_of(clip, measure)
+    known = _known_models(model, settings, clip.name) if model else None
+    flow_model = io.load(template) if template else None
+    namer = motion_texture.Recognizer.load(recognizer) if recognizer else None
     pattern = r"labels_\d+\.png|region_\d+\.json|overlay\.mp4|history\.csv"
-    results = outputs.ResultFolder(
-        output, pattern, runtime.flattened([source], recognizer, model), overwrite
-    )
-    totals = np.zeros((2, 256))
-
-    def written(steps: Iterator["Segmented"]) -> Iterator["Segmented"]:
-        with contextlib.ExitStack() as stack:
-            append = None
-            for step in steps:
-                rate = 1 / (step.pair.interval or 0.04)
-                append = append or stack.enter_context(
-                    io.video_writer(results.path("overlay.mp4"), rate, overwrite=True)
-                )
-                append(images.overlay(step.pair.first, step.labels))
-                io.write_labels(
-                    results.path(f"labels_{step.pair.frame:05}.png"),
-                    step.labels,
-                    overwrite=True,
-                )
-                totals[:] += segmentation.region_totals(
-                    step.labels, measure(step.pair), 256
-                )
-                yield step
-
-    def maps(frames: "Frames") -> Iterator[tuple[Any, Any]]:
-        for pair in pairs_of(frames):
-            if not pair.repeated:
-                yield (
-                    measure(pair),
-                    images.read_labels(results.path(f"labels_{pair.frame:05}.png")),
-                )
+    inputs = runtime.flattened([source], recognizer, model, template)
+    results = outputs.ResultFolder(output, pattern, inputs, overwrite)
 
     with results, runtime.counted(clip) as frames, files.naming(clip.name):
-        n_textures: Any = options.count_or_auto(count, "--count")
-        steps = written(
-            motion_texture.segment_pairs(
-                frames, n_textures, preset=preset.value, models=known or None, seed=seed
-            )
+        steps = motion_texture.segment_pairs(
+            frames,
+            options.count_or_auto(count, "--count"),
+            preset=preset.value,
+            models=known,
+            template=flow_model,
+            measurement=measurement,
+            seed=seed,
         )
-        story = (
-            space_time.history_of(clip, steps, namer or None, preset.value, seed)
-            if history or namer
-            else None
-        )
-        for _ in steps:
-            pass
-        sizes, zeros = totals[:, : np.flatnonzero(totals[0])[-1] + 1]
-        for label, fitted in enumerate(
-            segmentation.region_models(lambda: maps(frames), len(sizes))
-        ):
-            if fitted is not None:
-                io.save(
-                    results.path(f"region_{label}.json"),
-                    fitted,
-                    measurement=settings,
-                    overwrite=True,
-                )
-        if story is not None:
-            files.write_text(
-                results.path("history.csv"), story.to_table().to_csv(), overwrite=True
-            )
-    runtime.show(segmentation.region_table(sizes, zeros))
+        writer = _SegmentWriter(results)
+        written = writer.passing(steps)
+        story = None
+        if history or namer is not None:
+            story = space_time.history_of(clip, written, namer, preset.value, seed)
+            text = story.to_table().to_csv()
+            files.write_text(results.path("history.csv"), text, overwrite=True)
+        else:
+            # Reading the steps is what writes them.
+            for _ in written:
+                pass
+        writer.save_models(frames, measure, settings)
+    runtime.show(writer.totals.to_table())
     if story is not None:
         runtime.show(story)
+
+
+def _known_models(
+    paths: list[Path], settings: dict[str, Any], clip_name: str
+) -> "list[AutoModel]":
+    """The saved models, which must have been measured as the clip will be."""
+    from mixedstate import io
+    from mixedstate.models.motion_texture.fitting import require_same_settings
+
+    models = [io.load(path) for path in paths]
+    for path in paths:
+        saved = io.load_measurement(path)
+        require_same_settings(saved, settings, f"{path} and {clip_name}")
+    return models
+
+
+class _SegmentWriter:
+    """Writes a segmentation to its folder a pair at a time, and totals its regions."""
+
+    def __init__(self, results: outputs.ResultFolder) -> None:
+        import numpy as np
+
+        from mixedstate import limits
+        from mixedstate.models.motion_texture.segmentation import RegionTotals
+
+        self._results = results
+        self._totals = RegionTotals(*np.zeros((2, limits.REGIONS), int))
+
+    @property
+    def totals(self) -> "RegionTotals":
+        """The totals of the regions up to the last one that has any pixels."""
+        (used,) = self._totals.sizes.nonzero()
+        return self._totals.first(int(used[-1]) + 1)
+
+    def _labels_path(self, frame: int) -> Path:
+        return self._results.path(f"labels_{frame:05}.png")
+
+    def passing(self, steps: "Iterator[Segmented]") -> "Iterator[Segmented]":
+        """The same steps, each after its labels and its overlay are written."""
+        from mixedstate import io
+        from mixedstate.io import images
+        from mixedstate.models.motion_texture.segmentation import RegionTotals
+
+        first = next(steps)
+        rate = 1 / (first.pair.interval or _USUAL_INTERVAL)
+        video = self._results.path("overlay.mp4")
+        count = len(self._totals.sizes)
+        with io.video_writer(video, rate, overwrite=True) as append:
+            for step in itertools.chain([first], steps):
+                append(images.overlay(step.pair.first, step.labels))
+                path = self._labels_path(step.pair.frame)
+                io.write_labels(path, step.labels, overwrite=True)
+                self._totals += RegionTotals.of(step.labels, step.motion, count)
+                yield step
+
+    def save_models(
+        self, frames: "Frames", measure: "Measurement", settings: dict[str, Any]
+    ) -> None:
+        """Fit and save each region's model, reading the clip and its labels again."""
+        from mixedstate import io
+        from mixedstate.models.motion_texture.segmentation import region_models
+        from mixedstate.models.video.pairs import pairs_of
+
+        def labelled_maps() -> "Iterator[tuple[Host, Host]]":
+            for pair in pairs_of(frames):
+                if not pair.repeated:
+                    yield measure(pair), io.read_labels(self._labels_path(pair.frame))
+
+        models = region_models(labelled_maps, len(self.totals.sizes))
+        for label, model in enumerate(models):
+            if model is not None:
+                path = self._results.path(f"region_{label}.json")
+                io.save(path, model, measurement=settings, overwrite=True)
 
 
 def layers(
@@ -160,47 +210,52 @@ def layers(
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Split frames into layers that each move as one. Writes label images, .flo files and a figure.
+    """Split frames into layers that each move as one.
+
+    Writes label images, .flo files and a figure.
 
     Example: mixedstate layers before.png after.png -n 3 -o layers/
     """
-    import mixedstate as ms
+    from mixedstate import io
+    from mixedstate.models import motion_clusters
+    from mixedstate.table import Table
 
     source = _one_clip(paths)
     clip = options.selection(downscale, roi, start, stop, stride).frames(source)
+    pattern = r"labels_\d+\.png|flow_\d+\.flo|layers\.png"
     results = outputs.ResultFolder(
-        output,
-        r"labels_\d+\.png|flow_\d+\.flo|layers\.png",
-        runtime.flattened([source]),
-        overwrite,
+        output, pattern, runtime.flattened([source]), overwrite
     )
-    n_clusters: Any = options.count_or_auto(count, "--count")
+    n_clusters = options.count_or_auto(count, "--count")
     with results, runtime.counted(clip) as frames:
-        for number, found in zip(
-            clip.numbers,
-            ms.models.motion_clusters.stream(
-                frames, n_clusters, preset=preset.value, seed=seed
-            ),
-        ):
-            ms.io.write_labels(
-                results.path(f"labels_{number:05}.png"), found.labels[0], overwrite=True
-            )
-            ms.io.write_flo(
-                results.path(f"flow_{number:05}.flo"), found.flow[0], overwrite=True
-            )
-            table = ms.Table(
-                {k: v for k, v in found.to_table().columns.items() if k != "pair"},
-                f"Frame {number}",
-            )
-            runtime.show(
-                {"frame": number, "clusters": table.rows(), "motions": found.motions[0]}
-                if json
-                else table,
-                json,
-            )
+        steps = motion_clusters.stream(
+            frames, n_clusters, preset=preset.value, seed=seed
+        )
+        for number, found in zip(clip.numbers, steps):
+            (labels,) = found.labels
+            (flow,) = found.flow
+            labels_path = results.path(f"labels_{number:05}.png")
+            io.write_labels(labels_path, labels, overwrite=True)
+            io.write_flo(results.path(f"flow_{number:05}.flo"), flow, overwrite=True)
+
+            columns = dict(found.to_table().columns)
+            del columns["pair"]
+            table = Table(columns, f"Frame {number}")
+            if json:
+                (motions,) = found.motions
+                record = {"frame": number, "clusters": table.rows(), "motions": motions}
+                runtime.show(record, as_json=True)
+            else:
+                runtime.show(table)
             if number == clip.numbers[0]:
-                with outputs.figure(results.path("layers.png"), 1, 2, (6, 4.2)) as axes:
-                    ms.plot.overlay(
-                        next(iter(clip)), found.labels[0], axes[0]
-                    ).set_title(f"Layers in frame {number}")
-                    ms.plot.flow(found.flow[0], axes[1]).set_title("Flow")
+                _draw_layers(results.path("layers.png"), clip, labels, flow)
+
+
+def _draw_layers(path: Path, clip: "Frames", labels: "Host", flow: "Host") -> None:
+    """Save a figure of the layers and the flow of a clip's first pair."""
+    from mixedstate import plot
+
+    with outputs.figure(path, 1, 2, (6, 4.2)) as (left, right):
+        title = f"Layers in frame {clip.numbers[0]}"
+        plot.overlay(next(iter(clip)), labels, left).set_title(title)
+        plot.flow(flow, right).set_title("Flow")

@@ -1,4 +1,7 @@
-"""Dynamic textures in video, described by mixed-state models of their motion (Crivelli et al. 2013)."""
+"""Dynamic textures in video, described by mixed-state models of their motion.
+
+The model and the published presets are those of Crivelli et al. (2013).
+"""
 
 import lazy_loader
 

@@ -1,259 +1,178 @@
-"""Segmentation on a grid of small cells, each summarised by its channels' moments."""
+"""Finding the textures on a grid of cells, from many random starts."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from mixedstate.arrays import Host, Shape
-from mixedstate.errors import DataError
-from mixedstate.inference.labels.graph_cut import GraphCut
-from mixedstate.models.labelling import Labeller, best_labels, one_hot
-from mixedstate.models.motion_texture import moments
-from mixedstate.models.motion_texture.channels import Channel, smoothed
-from mixedstate.models.potts import Potts
+from mixedstate.arrays import Host
+from mixedstate.inference.assignment import LabelEngine, best_labels, one_hot
+from mixedstate.inference.mixtures import Mixture, alternate
+from mixedstate.models.motion_texture.cell_classes import CellClasses
+from mixedstate.models.motion_texture.evidence import Evidence, Grid
+from mixedstate.models.motion_texture.motion import smoothed
+from mixedstate.models.motion_texture.settings import SegmentationSettings
 
-SMALLEST_SIDE = 16
-_MOST_CELLS = 8000
-_SITES = 16  # a cell counts as this many sites, whatever its size
-_FREEDOM = 30  # degrees of freedom of a cell's own scale
-_SMOOTHNESS = 2.5
-_WORTH_A_SPLIT, _WORTH_A_CLASS = (
-    0.6,
-    0.4,
-)  # in nats a cell: for a second class, and for each further one
-_MOST_CHOSEN = 5
-_SEEDS, _FINISHED = 96, 4
+# A blur is cut off at this many times its width, where it has all but vanished.
+_BLUR_REACH = 5
 
 
-class Evidence(NamedTuple):
-    """The moments of each channel in each cell, how much each channel counts, and how much its zeros do."""
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """The search for the labelling of lowest energy.
 
-    grid: Shape
-    side: int
-    moments: tuple[Host, ...]
-    weights: tuple[float, ...]
-    atoms: float = 0.1
-
-    @classmethod
-    def of(cls, channels: Sequence[tuple[Channel, float]]) -> "Evidence":
-        """From channels with their weights."""
-        shape = channels[0][0].values.shape
-        if min(shape) < SMALLEST_SIDE:
-            raise DataError(
-                f"frames of shape {shape} are too small to segment; sides need {SMALLEST_SIDE} pixels"
-            )
-        side = min(
-            max(4, math.ceil(math.sqrt(math.prod(shape) / _MOST_CELLS))),
-            min(shape) // 4,
-        )
-        cells = tuple(moments.by_cell(channel, side) for channel, _ in channels)
-        return cls(
-            tuple(n // side for n in shape),
-            side,
-            cells,
-            tuple(weight for _, weight in channels),
-        )
-
-    def blended(self, other: "Evidence", share: Any) -> "Evidence":
-        """A weighted mean, with that share, or one for each cell, going to `other`."""
-        share = np.reshape(np.float32(share), (-1, 1, 1))
-        return self._replace(
-            moments=tuple(
-                a + share * (b - a) for a, b in zip(self.moments, other.moments)
-            )
-        )
-
-    def laws(self, members: Host) -> list[Host]:
-        """Each class's mean moments, from weights with axes (class, cell), shrunk a little toward all cells'."""
-        members = members + np.float32(2 / members.shape[1])
-        members = members / members.sum(1, keepdims=True)
-        return [
-            (members @ m.reshape(len(m), -1)).reshape(-1, *m.shape[1:]).astype(float)
-            for m in self.moments
-        ]
-
-    def costs(self, laws: Sequence[Host]) -> Host:
-        """The negative log pseudo-likelihood of each cell under each class, with axes (class, cell).
-
-        Each cell has its own scale, which is integrated out, so one odd cell cannot cost much.
-        """
-        total = np.zeros((len(laws[0]), len(self.moments[0])), np.float32)
-        for cells, law, weight in zip(self.moments, laws, self.weights):
-            residual, variance = moments.regress(law)
-            form = (
-                residual[:, :, None] * residual[:, None] / variance[:, None, None]
-            ).reshape(len(law), -1)
-            squares = np.maximum(
-                np.float32(_SITES * form) @ cells.reshape(len(cells), -1).T, 0
-            )
-            moving, share = (
-                _SITES * cells[:, 1, 1],
-                np.float32(np.clip(law[:, 1, 1, None], 0.01, 0.99)),
-            )
-            total += (
-                weight
-                / 2
-                * (
-                    moving * np.float32(np.log(variance[:, None]))
-                    + (_FREEDOM + moving) * np.log(1 + squares / _FREEDOM)
-                )
-            )
-            total -= (
-                weight
-                * self.atoms
-                * (moving * np.log(share) + (_SITES - moving) * np.log(1 - share))
-            )
-        return total
-
-    @property
-    def smoothness(self) -> float:
-        """What two neighbouring cells gain by agreeing."""
-        return _SMOOTHNESS * sum(self.weights)
-
-
-class Partition(NamedTuple):
-    """Labels on the grid of cells, and their energy."""
-
-    labels: Host
-    classes: int
-    energy: float
-
-    @property
-    def members(self) -> Host:
-        """Axes (class, cell)."""
-        return one_hot(self.labels.ravel(), self.classes)
-
-
-def _boundary(labels: Host) -> Any:
-    return sum((np.diff(labels, axis=axis) != 0).sum((-2, -1)) for axis in (-2, -1))
-
-
-def relabel(
-    evidence: Evidence,
-    laws: Sequence[Host],
-    start: Host,
-    engine: Any,
-    smoothness: float = 1.0,
-) -> Partition:
-    """The best labels for the given class laws."""
-    costs, gain, engine = (
-        evidence.costs(laws),
-        smoothness * evidence.smoothness,
-        engine or GraphCut(),
-    )
-    field = Potts(-(costs - costs.min(0)).T.reshape(*evidence.grid, -1), gain)
-    labels = best_labels(Labeller.from_labels(engine, start)(field))
-    energy = np.take_along_axis(costs, labels.reshape(1, -1), 0).sum(
-        dtype=float
-    ) + gain * _boundary(labels)
-    return Partition(labels, len(costs), float(energy))
-
-
-def search(
-    evidence: Evidence,
-    count: int | None,
-    engine: Any,
-    smoothness: float,
-    seed: int,
-    pairs: int = 1,
-) -> Partition:
-    """The best of many starts. With no count, classes are added while each gains enough.
-
-    Chance splits gain less the more `pairs` the evidence averages, so less is then enough.
+    Attributes:
+        settings: Its constants.
+        engine: The label engine that finishes the best starts; None for `GraphCut()`.
+        seed: Chooses the starts.
     """
-    if count is not None:
-        return _search(evidence, count, engine, smoothness, np.random.default_rng(seed))
-    best = search(evidence, 1, engine, smoothness, seed)
-    for more in range(2, _MOST_CHOSEN + 1):
-        trial = search(evidence, more, engine, smoothness, seed)
-        gain = (best.energy - trial.energy) / (
-            trial.labels.size * sum(evidence.weights)
-        )
-        if (
-            gain * math.sqrt(pairs) < (_WORTH_A_SPLIT if more == 2 else _WORTH_A_CLASS)
-            or not trial.members.any(1).all()
-        ):
-            break
-        best = trial
-    return best
 
+    settings: SegmentationSettings
+    engine: LabelEngine | None = None
+    seed: int = 0
 
-def _search(
-    evidence: Evidence,
-    count: int,
-    engine: Any,
-    smoothness: float,
-    rng: np.random.Generator,
-) -> Partition:
-    """Grow classes from many sets of random patches, then finish the best few with the label engine."""
-    grid, starts = (
-        evidence.grid,
-        1 if count == 1 else max(_SEEDS // max(count, 3), _FINISHED),
-    )
-    places, radius = (
-        np.indices(grid).reshape(2, -1),
-        max(math.sqrt(math.prod(grid)) / 10, 1),
-    )
-    centres = places[:, rng.integers(places.shape[1], size=(starts, count))]
-    members = (
-        np.abs(places[:, None, None] - centres[..., None]).max(0) <= radius
-    ).astype(np.float32)
-    finished = []
-    for labels in _grown(evidence, members, smoothness)[:_FINISHED]:
-        partition = Partition(labels, count, math.inf)
-        for _ in range(3):
-            partition = relabel(
-                evidence,
-                evidence.laws(partition.members),
-                partition.labels,
-                engine,
-                smoothness,
-            )
-        finished.append(partition)
-    return min(finished, key=lambda partition: partition.energy)
-
-
-def _grown(evidence: Evidence, members: Host, smoothness: float) -> Host:
-    """Labellings from many starts at once, with blurred costs standing in for a label engine; best first."""
-    starts, count = members.shape[:2]
-    lags = (np.subtract.outer(np.arange(n), np.arange(n)) for n in evidence.grid)
-    down, across = (
-        np.float32(np.exp(-(lag**2) / 4.5) * (np.abs(lag) < 8)) for lag in lags
-    )
-    for _ in range(6):
-        costs = evidence.costs(
-            evidence.laws(members.reshape(starts * count, -1))
-        ).reshape(starts, count, *evidence.grid)
-        labels = best_labels(-(down @ costs @ across).swapaxes(0, 1))
-        members = one_hot(labels, count).swapaxes(0, 1)
-    return labels[
-        np.argsort(
-            (costs * members).sum((1, 2, 3))
-            + smoothness * evidence.smoothness * _boundary(labels)
-        )
-    ]
-
-
-def to_pixels(partition: Partition, side: int, shape: Shape) -> Host:
-    """Labels for every pixel, with the staircase of the cells rounded off."""
-
-    def stretch(array: Host, n: int) -> Host:
-        at = np.clip((np.arange(n) + 0.5) / side - 0.5, 0, array.shape[1] - 1)
-        low = at.astype(int)
-        return np.asarray(
-            array[:, low]
-            + np.float32((at - low)[:, None])
-            * (array[:, np.minimum(low + 1, array.shape[1] - 1)] - array[:, low])
-        )
-
-    members = np.array(
-        [
-            member + 2 * smoothed(member, 1)
-            for member in one_hot(partition.labels, partition.classes)
+    def best(
+        self, evidence: Evidence, count: int, *more_starts: Int[Host, "rows cols"]
+    ) -> Mixture[CellClasses]:
+        """The best mixture of that many classes, from random starts and any others."""
+        starts = list(self.starts(evidence, count)[: self.settings.finished_starts])
+        starts += more_starts
+        # Starts often reach the same regions, and those need finishing only once.
+        distinct: dict[bytes, Host] = {}
+        for labels in starts:
+            distinct.setdefault(largest_first(labels, count).tobytes(), labels)
+        mixtures = [
+            self.finished(evidence, count, labels) for labels in distinct.values()
         ]
-    )
-    return best_labels(
-        stretch(stretch(members.swapaxes(1, 2), shape[1]).swapaxes(1, 2), shape[0])
-    )
+        return min(mixtures, key=lambda mixture: mixture.energy)
+
+    def best_count(self, evidence: Evidence, pairs: int = 1) -> Mixture[CellClasses]:
+        """The best mixture, with classes added for as long as each gains enough.
+
+        A chance split gains less the more `pairs` the evidence averages, so less is
+        then enough.
+        """
+        settings = self.settings
+        needed = settings.second_class_gain
+        best = self.best(evidence, 1)
+        for count in range(2, settings.most_textures + 1):
+            trial = self.best(evidence, count)
+            gain = (best.energy - trial.energy) / (trial.labels.size * evidence.weight)
+            all_used = len(np.unique(trial.labels)) == count
+            if gain * math.sqrt(pairs) < needed or not all_used:
+                break
+            best = trial
+            needed = settings.further_class_gain
+        return best
+
+    def finished(
+        self, evidence: Evidence, count: int, labels: Int[Host, "rows cols"]
+    ) -> Mixture[CellClasses]:
+        """The mixture that the alternation reaches from some labels."""
+        classes = CellClasses(count, self.settings)
+        return alternate(
+            classes,
+            evidence,
+            coupling=classes.coupling(evidence),
+            engine=self.engine,
+            rounds=self.settings.finishing_rounds,
+            init=labels,
+        )
+
+    def starts(self, evidence: Evidence, count: int) -> Int[Host, "starts rows cols"]:
+        """Labellings grown from random patches, with the lowest energy first.
+
+        All starts advance together, as one large set of classes, and blurred scores
+        stand in for a label engine. Only the channels with moments take part, since
+        they alone are fitted quickly enough.
+        """
+        shape = evidence.grid.shape
+        if count == 1:
+            return np.zeros((1, *shape), np.int32)
+        settings = self.settings
+        evidence = Evidence(evidence.grid, evidence.moments)
+        members = self._random_patches(shape, count)
+        classes = CellClasses(len(members) * count, settings)
+        for _ in range(settings.start_rounds):
+            classes = classes.refitted(evidence, members.reshape(-1, *shape))
+            scores = classes.log_scores(evidence).reshape(members.shape)
+            labels = best_labels(blurred(scores, settings.start_blur).swapaxes(0, 1))
+            members = one_hot(labels, count).swapaxes(0, 1)
+
+        fits = (scores * members).sum((1, 2, 3))
+        energies = classes.coupling(evidence) * _boundary_lengths(labels) - fits
+        return np.asarray(labels[np.argsort(energies)])
+
+    def _random_patches(
+        self, shape: tuple[int, ...], count: int
+    ) -> Float[Host, "starts classes rows cols"]:
+        """A square patch of cells for each class of each start."""
+        settings = self.settings
+        # Two classes are no harder to find than three, so they get no more starts.
+        n_starts = settings.start_classes // max(count, 3)
+        n_starts = max(n_starts, settings.finished_starts)
+        n_cells = math.prod(shape)
+        radius = max(settings.start_radius * math.sqrt(n_cells), 1)
+        centres = np.random.default_rng(self.seed).integers(
+            n_cells, size=(n_starts, count)
+        )
+        rows, cols = np.unravel_index(centres, shape)
+        near_row = np.abs(np.arange(shape[0]) - rows[..., None]) <= radius
+        near_col = np.abs(np.arange(shape[1]) - cols[..., None]) <= radius
+        patches = near_row[..., :, None] & near_col[..., None, :]
+        return np.asarray(patches, np.float32)
+
+
+def blurred(
+    scores: Float[Host, "*classes rows cols"], width: float | int
+) -> Float[Host, "*classes rows cols"]:
+    """A Gaussian blur of each class's scores, up to a factor that all share."""
+    down = _blur_matrix(scores.shape[-2], width)
+    across = _blur_matrix(scores.shape[-1], width)
+    return np.asarray(down @ scores @ across)
+
+
+@functools.lru_cache(maxsize=8)
+def _blur_matrix(length: int, width: float | int) -> Float[Host, "length length"]:
+    """The matrix of a Gaussian blur along one axis, up to a factor."""
+    lags = np.subtract.outer(np.arange(length), np.arange(length)) / width
+    weights = np.exp(-(lags**2) / 2) * (np.abs(lags) < _BLUR_REACH)
+    return np.asarray(weights, np.float32)
+
+
+def _boundary_lengths(labels: Int[Host, "starts rows cols"]) -> Int[Host, " starts"]:
+    """How many pairs of neighbouring cells disagree."""
+    down = (labels[:, 1:] != labels[:, :-1]).sum((1, 2))
+    across = (labels[:, :, 1:] != labels[:, :, :-1]).sum((1, 2))
+    return np.asarray(down + across)
+
+
+def largest_first(labels: Int[Host, "rows cols"], count: int) -> Int[Host, "rows cols"]:
+    """The same regions, numbered in order of decreasing size."""
+    sizes = np.bincount(labels.ravel(), minlength=count)
+    ranks = np.argsort(np.argsort(-sizes, kind="stable"))
+    return np.asarray(ranks[labels], np.int32)
+
+
+def to_pixels(
+    labels: Int[Host, "_ _"], count: int, grid: Grid
+) -> Int[Host, "rows cols"]:
+    """Labels for every pixel, with the staircase of the cells rounded off."""
+    members = one_hot(labels, count)
+    rounded = np.array([member + 2 * smoothed(member, 1) for member in members])
+    # Whole rows are copied fastest, so the frame's columns are made while transposed.
+    columns = _stretched(rounded.swapaxes(1, 2), grid.side, grid.frame[1])
+    return best_labels(_stretched(columns.swapaxes(1, 2), grid.side, grid.frame[0]))
+
+
+def _stretched(cells: Host, side: int, length: int) -> Host:
+    """Linear interpolation along axis 1, from the centres of cells to every pixel."""
+    last = cells.shape[1] - 1
+    positions = np.clip((np.arange(length) + 0.5) / side - 0.5, 0, last)
+    before = positions.astype(int)
+    after = np.minimum(before + 1, last)
+    fractions = (positions - before).astype(np.float32)[:, None]
+    low = cells[:, before]
+    return np.asarray(low + fractions * (cells[:, after] - low))

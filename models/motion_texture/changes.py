@@ -1,255 +1,254 @@
 """Finding the frames at which a dynamic texture changes."""
 
 import collections
-import dataclasses
+import math
 import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 from mixedstate import inference
-from mixedstate.arrays import Host
+from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.models.labelling import check_preset
 from mixedstate.models.motion_texture import descriptors
 from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
+from mixedstate.models.motion_texture.readings import Changes as Changes
+from mixedstate.models.motion_texture.readings import Reading
+from mixedstate.models.motion_texture.settings import ChangeSettings
 from mixedstate.models.video.pairs import Pair, pairs_of
-from mixedstate.table import Table, Tabular
 
-_WINDOW, _LEAST = 6, 4  # pairs on each side of a possible change
-_LONGEST_REPEAT = (
-    5  # more repeats than this are a scene at rest, not a change of frame rate
-)
-_FLOOR = 0.02
-_THRESHOLD, _OVER_USUAL = 5.6, 2.5
+# For the published preset: the penalty that keeps the fit to one pair finite, and the
+# divergence that simulation noise alone gives.
+_PUBLISHED_RIDGE = 0.1
+_PUBLISHED_FLOOR = 1e-3
 
 
-class Reading(NamedTuple):
-    """What the detector made of one pair.
-
-    Attributes:
-        frame: The number of the pair's second frame in the source.
-        time: That frame's time in seconds, if known.
-        from_reference: The distance from the first pair since the last change.
-        from_previous: The distance from the pair before.
-        score: The step between the pairs before and from this one, relative to their own variation.
-        threshold: The score that a change must exceed.
-        change: Whether `frame` is the first after a change.
-    """
+class _Waiting(NamedTuple):
+    """A pair that has no reading yet: its second frame and time, and its descriptor."""
 
     frame: int
     time: float | None
-    from_reference: float
-    from_previous: float
-    score: float
-    threshold: float
-    change: bool
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Changes(Tabular):
-    """A reading for each pair that is not a repeat."""
-
-    readings: list[Reading]
-
-    @property
-    def frames(self) -> list[int]:
-        """The first frame after each change."""
-        return [reading.frame for reading in self.readings if reading.change]
-
-    @property
-    def times(self) -> list[float | None]:
-        """The same in seconds, or None if the source has no times."""
-        return [reading.time for reading in self.readings if reading.change]
-
-    def to_table(self) -> Table:
-        """One row for each reading."""
-        columns = {
-            name: [getattr(reading, name) for reading in self.readings]
-            for name in Reading._fields
-        }
-        return Table(
-            dict(columns),
-            f"Changes at frames {self.frames}" if self.frames else "No change",
-        )
+    descriptor: Host
 
 
 class Detector:
-    """Takes pairs one at a time, and gives out each reading once ten later pairs have been seen.
+    """Takes pairs one at a time, and gives out each reading ten pairs later.
 
-    A score compares the medians on either side of a pair, so a key frame or a flash does not count.
-    The threshold rises above its floor on a clip whose scores run high.
+    A score compares the medians on either side of a pair, so a key frame or a flash
+    does not count. The threshold rises above its floor on a clip whose scores run high.
 
     Args:
-        preset: "default" compares descriptors; "published", the divergence between 11-parameter models.
+        preset: "default", or any `ChangeSettings`, compares descriptors. "published"
+            takes the divergence between 11-parameter models.
         sensitivity: Divides the threshold.
         seed: For the published preset's simulations.
+
+    Attributes:
+        moved: Whether any pair so far was more than a repeat.
     """
 
     def __init__(
-        self, preset: str = "default", sensitivity: float = 1.0, seed: int = 0
+        self,
+        preset: str | ChangeSettings = "default",
+        sensitivity: float | int = 1.0,
+        seed: int = 0,
     ) -> None:
         if not sensitivity > 0:
             raise DataError(f"the sensitivity must be positive, not {sensitivity}")
-        self._published, self._sensitivity, self._seed = (
-            check_preset(preset),
-            sensitivity,
-            seed,
-        )
-        self._past: collections.deque[Host] = collections.deque(maxlen=_WINDOW)
-        self._waiting: list[tuple[Pair, Host]] = []
-        self._scores: collections.deque[float] = collections.deque(maxlen=250)
+        if isinstance(preset, ChangeSettings):
+            self._published = False
+            self._settings = preset
+        else:
+            self._published = check_preset(preset)
+            self._settings = ChangeSettings()
+        self._sensitivity = sensitivity
+        self._seed = seed
+        # The descriptors of the pairs before and after the next reading.
+        self._past = collections.deque[Host](maxlen=self._settings.window)
+        self._waiting: list[_Waiting] = []
+        self._scores = collections.deque[float](maxlen=self._settings.usual_pairs)
         self._reference: Host | None = None
         self._previous: Host | None = None
         self._repeats = 0
         self.moved = False
 
-    def describe(self, pair: Pair, region: Host) -> Host:
-        """The vector that stands for a region of a pair."""
+    def describe(
+        self, pair: Pair, region: Bool[Host, "rows cols"]
+    ) -> Float[Host, " features"]:
+        """The descriptor of a region of a pair."""
         if not self._published:
             return np.asarray(descriptors.describe(pair, [region])[-1])
         flow = Measurement()(pair)
         if not flow[region].any():
-            return np.zeros(22)
-        return descriptors.describe_model(
-            inference.fit(MotionTexture(), flow, mask=region, ridge=0.1).model,
-            self._seed,
+            return np.zeros(descriptors.PUBLISHED_LENGTH)
+        fitted = inference.fit(
+            MotionTexture(), flow, mask=region, ridge=_PUBLISHED_RIDGE
         )
+        return descriptors.describe_model(fitted.model, self._seed)
 
-    def update(self, pair: Pair, region: Host | None = None) -> list[Reading]:
+    def update(self, pair: Pair, region: Data | None = None) -> list[Reading]:
         """Take in a pair, or the part of it where `region` is true."""
-        self._repeats = self._repeats + 1 if pair.repeated else 0
-        self.moved |= not pair.repeated
-        if 0 < self._repeats <= _LONGEST_REPEAT:
+        settings = self._settings
+        if pair.repeated:
+            self._repeats += 1
+        else:
+            self._repeats = 0
+            self.moved = True
+        if 0 < self._repeats <= settings.longest_repeat:
             return []
-        region = (
-            np.ones(pair.first.shape, bool)
-            if region is None
-            else np.asarray(region, bool)
-        )
+
+        if region is None:
+            region = np.ones(pair.first.shape, bool)
+        region = np.asarray(region, bool)
         if region.shape != pair.first.shape or not region.any():
             raise DataError(
                 f"the mask must have shape {pair.first.shape} and not be empty"
             )
-        vector, stub = (
-            self.describe(pair, region),
-            pair._replace(first=np.empty(0), second=np.empty(0)),
-        )
-        if self._repeats == _LONGEST_REPEAT + 1:  # date the rest from its first pair
-            stub = stub._replace(
-                frame=stub.frame - _LONGEST_REPEAT * stub.step,
-                time=None
-                if stub.time is None
-                else stub.time - _LONGEST_REPEAT * (stub.interval or 0),
-            )
-        self._waiting.append((stub, vector))
-        return [self._next()] if len(self._waiting) > _WINDOW + 4 else []
+        steps = 1
+        if self._repeats == settings.longest_repeat + 1:
+            # The repeats turn out to be a rest, which is dated from the first of them.
+            steps -= settings.longest_repeat
+        time = pair.time
+        if time is not None and pair.interval is not None:
+            time += steps * pair.interval
+        frame = pair.frame + steps * pair.step
+        self._waiting.append(_Waiting(frame, time, self.describe(pair, region)))
+
+        if len(self._waiting) > settings.window + settings.lookahead:
+            return [self._next_reading()]
+        return []
 
     def finish(self) -> list[Reading]:
         """The readings that were still waiting for later pairs."""
-        return [self._next() for _ in range(len(self._waiting))]
+        return [self._next_reading() for _ in range(len(self._waiting))]
 
-    def _distance(self, first: Host, second: Host) -> float:
-        return float(
-            descriptors.model_divergence(first, second)
-            if self._published
-            else np.abs(first - second).mean()
-        )
+    def _next_reading(self) -> Reading:
+        """The reading of the oldest waiting pair."""
+        settings = self._settings
+        later = [waiting.descriptor for waiting in self._waiting]
+        series = np.array([*self._past, *later])
+        at = len(self._past)
+        frame, time, descriptor = self._waiting.pop(0)
 
-    def _score(self, series: Host, at: int) -> float:
-        before, after = series[max(at - _WINDOW, 0) : at], series[at : at + _WINDOW]
-        if min(len(before), len(after)) < _LEAST:
-            return 0.0
-        if self._published:
-            across, within = (
-                np.median(descriptors.model_divergence(a[:, None], b))
-                for a, b in ((before, after), (before, before))
-            )
-            return float(
-                across
-                / (
-                    within
-                    + np.median(descriptors.model_divergence(after[:, None], after))
-                    + 1e-3
-                )
-            )
-        old, new = np.median(before, 0), np.median(after, 0)
-        spread = np.sort(np.abs(np.concatenate([before - old, after - new])), 0)[
-            :-1
-        ].mean(0)
-        # A drift moves the wide medians apart, but only a step also moves the narrow ones.
-        step = np.minimum(
-            np.abs(new - old),
-            np.abs(np.median(after[:3], 0) - np.median(before[-3:], 0)),
-        )
-        return float(np.sort(step / (spread + _FLOOR))[-len(step) // 20 :].mean())
-
-    def _next(self) -> Reading:
-        series, at = (
-            np.array([*self._past, *(vector for _, vector in self._waiting)]),
-            len(self._past),
-        )
-        pair, vector = self._waiting.pop(0)
-        scores = [self._score(series, at + ahead) for ahead in range(4)]
-        usual = statistics.median(self._scores) if len(self._scores) >= 20 else 0.0
-        threshold = max(_THRESHOLD, _OVER_USUAL * usual) / self._sensitivity
+        scores = [self._score(series, at + k) for k in range(settings.lookahead)]
         peak = at + int(np.argmax(scores))
-        change = (
-            max(scores) > threshold
-            and at >= _LEAST - 1
-            and self._onset(series, peak) <= at
-        )
-        reference, previous = (
-            vector if known is None else known
-            for known in (self._reference, self._previous)
-        )
-        time = None if pair.time is None else pair.time + (pair.interval or 0)
-        score = max(scores) if change else scores[0]
+        threshold = self._threshold()
+        change = False
+        if max(scores) > threshold and at >= settings.fewest_pairs - 1:
+            change = self._onset(series, peak) <= at
+        if scores[0] > 0:
+            self._scores.append(scores[0])
+
+        if self._reference is None:
+            self._reference = descriptor
+        if self._previous is None:
+            self._previous = descriptor
         reading = Reading(
-            pair.frame + pair.step,
-            time,
-            self._distance(vector, reference),
-            self._distance(vector, previous),
-            score,
-            threshold,
-            change,
+            frame=frame,
+            time=time,
+            from_reference=self._distance(descriptor, self._reference),
+            from_previous=self._distance(descriptor, self._previous),
+            score=max(scores) if change else scores[0],
+            threshold=threshold,
+            change=change,
         )
-        self._scores.extend(filter(None, scores[:1]))
-        self._previous, self._reference = vector, None if change else reference
-        if change:  # this pair may straddle a cut, so it belongs to neither side
+        self._previous = descriptor
+        if change:
+            # This pair may straddle a cut, so it belongs to neither side.
+            self._reference = None
             self._past.clear()
         else:
-            self._past.append(vector)
+            self._past.append(descriptor)
         return reading
 
+    def _threshold(self) -> float:
+        settings = self._settings
+        threshold = settings.threshold
+        if len(self._scores) >= settings.fewest_usual:
+            usual = statistics.median(self._scores)
+            threshold = max(threshold, settings.over_usual * usual)
+        return threshold / self._sensitivity
+
+    def _distance(self, first: Host, second: Host) -> float:
+        if self._published:
+            return float(descriptors.model_divergence(first, second))
+        return float(np.abs(first - second).mean())
+
+    def _sides(self, series: Host, at: int) -> tuple[Host, Host]:
+        """The window of descriptors before a position, and the one from it on."""
+        window = self._settings.window
+        return series[max(at - window, 0) : at], series[at : at + window]
+
+    def _score(self, series: Host, at: int) -> float:
+        """The size of a step at a position; 0 if either side has too few pairs."""
+        before, after = self._sides(series, at)
+        if min(len(before), len(after)) < self._settings.fewest_pairs:
+            return 0.0
+        if self._published:
+            return _divergence_ratio(before, after)
+        return _standardised_step(before, after, self._settings)
+
     def _onset(self, series: Host, peak: int) -> int:
-        """The first pair near a peak from which none is like the past any more."""
-        old, new = (
-            np.median(series[max(peak - _WINDOW, 0) : peak], 0),
-            np.median(series[peak : peak + _WINDOW], 0),
-        )
-        first = max(peak - 3, 0)
-        gaps = [
-            self._distance(v, old)
-            - min(self._distance(v, new), self._distance(old, new))
-            for v in series[first : peak + 4]
-        ]
+        """The first position near a peak from which no pair is like the past."""
+        before, after = self._sides(series, peak)
+        old = np.median(before, 0)
+        new = np.median(after, 0)
+        step = self._distance(old, new)
+        lookahead = self._settings.lookahead
+        first = max(peak - lookahead + 1, 0)
+        # A gap is negative for a pair like the past, so its running sum turns at the
+        # change, as in a CUSUM test. A pair across a cut is like neither side.
+        gaps = []
+        for descriptor in series[first : peak + lookahead]:
+            to_new = min(self._distance(descriptor, new), step)
+            gaps.append(self._distance(descriptor, old) - to_new)
         return first + int(np.argmin(np.cumsum([0, *gaps[:-1]])))
+
+
+def _standardised_step(before: Host, after: Host, settings: ChangeSettings) -> float:
+    """The step between the sides' medians over their spread, where that is largest."""
+    old = np.median(before, 0)
+    new = np.median(after, 0)
+    deviations = np.abs(np.concatenate([before - old, after - new]))
+    # The largest deviation is left out, since one pair may straddle the change.
+    spread = np.sort(deviations, 0)[:-1].mean(0)
+
+    # A drift moves the wide medians apart, but only a step also moves the narrow ones.
+    just_before = np.median(before[-settings.narrow_window :], 0)
+    just_after = np.median(after[: settings.narrow_window], 0)
+    step = np.minimum(np.abs(new - old), np.abs(just_after - just_before))
+
+    ratios = np.sort(step / (spread + settings.spread_floor))
+    top = math.ceil(settings.top_share * len(ratios))
+    return float(ratios[-top:].mean())
+
+
+def _divergence_ratio(before: Host, after: Host) -> float:
+    """The median divergence across the two sides, over the sum of those within them."""
+
+    def median_divergence(first: Host, second: Host) -> float:
+        return float(np.median(descriptors.model_divergence(first[:, None], second)))
+
+    within = median_divergence(before, before) + median_divergence(after, after)
+    return median_divergence(before, after) / (within + _PUBLISHED_FLOOR)
 
 
 def watch(
     frames: FrameSource,
     *,
-    preset: str = "default",
-    mask: Host | None = None,
-    sensitivity: float = 1.0,
+    preset: str | ChangeSettings = "default",
+    mask: Data | None = None,
+    sensitivity: float | int = 1.0,
     seed: int = 0,
 ) -> Iterator[Reading]:
     """`detect_changes` online: readings as the frames arrive, in constant memory."""
-    clip, detector = read_frames(frames), Detector(preset, sensitivity, seed)
+    clip = read_frames(frames)
+    detector = Detector(preset, sensitivity, seed)
     for pair in pairs_of(clip):
         yield from detector.update(pair, mask)
     if not detector.moved:
@@ -262,18 +261,20 @@ def watch(
 def detect_changes(
     frames: FrameSource,
     *,
-    preset: str = "default",
-    mask: Host | None = None,
-    sensitivity: float = 1.0,
+    preset: str | ChangeSettings = "default",
+    mask: Data | None = None,
+    sensitivity: float | int = 1.0,
     seed: int = 0,
 ) -> Changes:
-    """Find where the texture changes: at a cut, or when its motion becomes faster, slower or of another kind.
+    """Find where the texture changes: at a cut, or in the speed or kind of its motion.
 
-    A change needs four pairs on either side. Repeated frames and key frames are not changes.
+    A change needs four pairs on either side. Repeated frames and key frames are not
+    changes.
 
     Args:
         frames: An array (time, rows, cols), a path, or an iterable of frames.
-        preset: "default", or "published" for the divergence between 11-parameter models.
+        preset: "default" or any `ChangeSettings`, or "published" for the divergence
+            between 11-parameter models.
         mask: True at the pixels to watch.
         sensitivity: Above 1 finds more, with more false alarms.
         seed: For the published preset's simulations.
@@ -281,11 +282,11 @@ def detect_changes(
     Example:
         >>> import numpy as np
         >>> from mixedstate.models import motion_texture as mt
-        >>> mt.detect_changes(np.concatenate([mt.render("waves"), mt.render("leaves", seed=1)])).frames
+        >>> clip = np.concatenate([mt.render("waves"), mt.render("leaves", seed=1)])
+        >>> mt.detect_changes(clip).frames
         [12]
     """
-    return Changes(
-        list(
-            watch(frames, preset=preset, mask=mask, sensitivity=sensitivity, seed=seed)
-        )
+    readings = watch(
+        frames, preset=preset, mask=mask, sensitivity=sensitivity, seed=seed
     )
+    return Changes(list(readings))

@@ -1,128 +1,106 @@
-"""Several mixed-state views of one pair's motion. None depends on brightness or on overall contrast."""
+"""The channels of the video tasks: each is a field of the motion, and its model."""
 
-import functools
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
 
 from mixedstate.arrays import Host
+from mixedstate.families.gaussian import Gaussian
+from mixedstate.families.mixed import MixedState
 from mixedstate.graphs.base import Offset
-from mixedstate.models.motion_texture.measurement import Measurement, window_sums
+from mixedstate.graphs.lattice import Lattice
+from mixedstate.model import AutoModel
 from mixedstate.models.motion_texture.model import DIRECTIONS
+from mixedstate.models.motion_texture.motion import EARLIER, Motion
+from mixedstate.terms import EdgeTerm, SiteTerm, Term
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Channel:
+    """One view of the motion, and the model that a texture has in it.
+
+    Attributes:
+        name: What the channel is called.
+        measure: Gives the field, from the motion of a pair.
+        model: The unfitted model of the field.
+        weight: How much the channel's log likelihood counts in a segmentation.
+        covariates: Gives the weights of the model's terms by name, or None for a pair
+            that does not have them. The channel is then left out for that pair.
+    """
+
+    name: str
+    measure: Callable[[Motion], Host]
+    model: AutoModel = dataclasses.field(repr=False)
+    weight: float | int = 1.0
+    covariates: Callable[[Motion], Mapping[str, Host] | None] | None = None
+
 
 NEAR = tuple(DIRECTIONS.values())
 CROSS = (*NEAR, (0, 2), (2, 0))
 WIDE = (*CROSS, (1, 2), (2, 1), (1, -2), (2, -1), (2, 2), (2, -2))
-_LEVEL = 0.02  # one grey level of a typical picture, as a share of its contrast
-_FLOW = Measurement(dead_band=0.02, significance=0)
+
+_GAUSSIAN_TERMS: tuple[Term, ...] = (SiteTerm("b", "-x^2"), SiteTerm("c", "x"))
+_ATOM_TERM = SiteTerm("a", "s")
+_COUPLINGS: dict[Offset, Term] = {
+    e: EdgeTerm(f"h{e}", ("x", "x"), offsets=[e]) for e in WIDE
+}
 
 
-class Channel(NamedTuple):
-    """A field, and what its conditional mean is regressed on: neighbours and covariates."""
-
-    values: Host
-    offsets: tuple[Offset, ...] = ()
-    covariates: tuple[Host, ...] = ()
-    has_atom: bool = True
+def gaussian_field(offsets: Sequence[Offset]) -> AutoModel:
+    """A Gaussian field with a coupling for each offset, mirrored at the border."""
+    terms = [*_GAUSSIAN_TERMS, *(_COUPLINGS[offset] for offset in offsets)]
+    return AutoModel(Gaussian(), Lattice(offsets or NEAR, reflect=True), terms)
 
 
-def smoothed(image: Host, passes: int) -> Host:
-    """Repeated 3×3 means: nearly a Gaussian of variance ⅔ a pass."""
-    image = np.pad(image, passes, "symmetric")
-    for _ in range(passes):
-        image = window_sums(image, 3)
-    return np.asarray(image * np.float32(9.0**-passes))
+def mixed_field(offsets: Sequence[Offset], *more: Term) -> AutoModel:
+    """The same with an atom at zero, and any further terms."""
+    couplings = [_COUPLINGS[offset] for offset in offsets]
+    terms = [_ATOM_TERM, *_GAUSSIAN_TERMS, *couplings, *more]
+    lattice = Lattice(offsets or NEAR, reflect=True)
+    return AutoModel(MixedState(Gaussian()), lattice, terms)
 
 
-class Motion:
-    """The channels of two standardised frames. Each is computed when first asked for."""
+MIXED_NEAR = mixed_field(NEAR)
+_MIXED_CROSS = mixed_field(CROSS)
+_MIXED_WIDE = mixed_field(WIDE)
+_GAUSSIAN_NEAR = gaussian_field(NEAR)
+_GAUSSIAN_CROSS = gaussian_field(CROSS)
+# Independent sites. A smooth field's couplings hide its level, which this one keeps.
+_LEVEL = gaussian_field(())
+# The weights only mark these terms as covariates; each pair brings its own.
+_PERSISTENCE = mixed_field(
+    (), *(SiteTerm(n, "x", weight=np.ones((1, 1))) for n in EARLIER)
+)
 
-    def __init__(self, first: Host, second: Host) -> None:
-        self._total, self._change = first + second, second - first
-        padded = np.pad(self._total, 1, "edge")
-        self._slopes = (
-            (padded[1:-1, 2:] - padded[1:-1, :-2]) / 4,
-            (padded[2:, 1:-1] - padded[:-2, 1:-1]) / 4,
-        )
+NORMAL = "normal"
+"""The name of the channel of normal flow."""
 
-    @functools.cached_property
-    def _amplitude(self) -> Host:
-        return np.asarray(np.sqrt(smoothed(self._change**2, 3) + _LEVEL**2))
+SEGMENTATION = (
+    Channel("pattern", attrgetter("pattern"), _MIXED_WIDE, 1.0),
+    Channel(NORMAL, attrgetter("normal"), MIXED_NEAR, 0.5),
+    Channel("down", attrgetter("down"), _GAUSSIAN_NEAR, 0.12),
+    Channel("right", attrgetter("right"), _GAUSSIAN_NEAR, 0.12),
+    Channel("level of down", attrgetter("down"), _LEVEL, 0.12),
+    Channel("level of right", attrgetter("right"), _LEVEL, 0.06),
+    Channel("level of strength", attrgetter("strength"), _LEVEL, 0.08),
+    Channel("level of speed", attrgetter("speed"), _LEVEL, 0.04),
+    Channel(
+        "persistence", attrgetter("pattern"), _PERSISTENCE, 0.4, attrgetter("earlier")
+    ),
+)
+"""The channels that tell the textures within a clip apart."""
 
-    @functools.cached_property
-    def _steepness(self) -> Host:
-        return np.asarray(
-            np.sqrt(
-                smoothed(self._slopes[0] ** 2 + self._slopes[1] ** 2, 3) + _LEVEL**2
-            )
-        )
-
-    @functools.cached_property
-    def _local_flow(self) -> tuple[Host, Host, Host]:
-        (gx, gy), change = self._slopes, self._change
-        xx, xy, yy, bx, by = (
-            smoothed(product, 2)
-            for product in (gx * gx, gx * gy, gy * gy, gx * change, gy * change)
-        )
-        xx, yy = xx + 2 * _LEVEL**2, yy + 2 * _LEVEL**2
-        determinant = np.maximum(xx * yy - xy * xy, _LEVEL**4)
-        right, down = (
-            (xy * by - yy * bx) / determinant,
-            (xy * bx - xx * by) / determinant,
-        )
-        return right, down, -(right * bx + down * by)
-
-    @property
-    def pattern(self) -> Channel:
-        """The frame difference over its local size. Textures vary in strength far more than in this."""
-        return Channel(self._change / self._amplitude, CROSS)
-
-    @property
-    def difference(self) -> Channel:
-        """The frame difference, with its heavy tails drawn in."""
-        return Channel(np.arcsinh(self._change / (4 * _LEVEL)), NEAR)
-
-    @property
-    def normal(self) -> Channel:
-        """Normal flow, likewise."""
-        return Channel(
-            np.arcsinh(
-                10
-                * _FLOW.flow(
-                    lambda at: (self._total[at], self._change[at]),
-                    self._total.shape,
-                    0.0,
-                )
-            ),
-            NEAR,
-        )
-
-    @property
-    def right(self) -> Channel:
-        """Local flow to the right."""
-        return Channel(np.arcsinh(5 * self._local_flow[0]), NEAR, has_atom=False)
-
-    @property
-    def down(self) -> Channel:
-        """Local flow downward."""
-        return Channel(np.arcsinh(5 * self._local_flow[1]), NEAR, has_atom=False)
-
-    @property
-    def coherence(self) -> Channel:
-        """The share of the difference that local flow explains."""
-        return Channel(self._local_flow[2] / self._amplitude**2, has_atom=False)
-
-    @property
-    def strength(self) -> Channel:
-        """The log of the difference's local size."""
-        return Channel(np.log(self._amplitude / _LEVEL), CROSS, has_atom=False)
-
-    @property
-    def speed(self) -> Channel:
-        """The same relative to the local gradient."""
-        return Channel(np.log(self._amplitude / self._steepness), CROSS, has_atom=False)
-
-    @property
-    def bursts(self) -> Channel:
-        """The magnitude of the pattern."""
-        return Channel(np.abs(self._change) / self._amplitude, NEAR, has_atom=False)
+DESCRIPTORS = (
+    Channel("pattern", attrgetter("pattern"), _MIXED_CROSS),
+    Channel("difference", attrgetter("difference"), MIXED_NEAR),
+    Channel(NORMAL, attrgetter("normal"), MIXED_NEAR),
+    Channel("right", attrgetter("right"), _GAUSSIAN_NEAR),
+    Channel("down", attrgetter("down"), _GAUSSIAN_NEAR),
+    Channel("coherence", attrgetter("coherence"), _LEVEL),
+    Channel("strength", attrgetter("strength"), _GAUSSIAN_CROSS),
+    Channel("speed", attrgetter("speed"), _GAUSSIAN_CROSS),
+    Channel("bursts", attrgetter("bursts"), _GAUSSIAN_NEAR),
+)
+"""The channels of recognition and of changes. Saved recognisers depend on them."""

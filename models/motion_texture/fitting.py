@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.inference.fitting.fit import Stream, fit
 from mixedstate.inference.fitting.result import Fit
@@ -16,7 +16,7 @@ from mixedstate.models.motion_texture.model import MotionTexture
 from mixedstate.models.video.pairs import pairs_of
 from mixedstate.threads import prefetched
 
-_STILL = "{}: nothing moves in this clip, so its motion maps are all zeros"
+_NOTHING_MOVES = "{}: nothing moves in this clip, so its motion maps are all zeros"
 
 
 class PairFit(NamedTuple):
@@ -28,21 +28,19 @@ class PairFit(NamedTuple):
 
     def to_record(self) -> dict[str, Any]:
         """As plain data."""
-        empty = {"params": None, "stderr": None, "status": "no motion"}
-        return {
-            "frame": self.frame,
-            "time": self.time,
-            **(empty if self.fit is None else self.fit.to_record()),
-        }
+        place = {"frame": self.frame, "time": self.time}
+        if self.fit is None:
+            return {**place, "params": None, "stderr": None, "status": "no motion"}
+        return {**place, **self.fit.to_record()}
 
 
 def fit_clip(
     frames: FrameSource,
     *,
-    mask: Host | None = None,
+    mask: Data | None = None,
     measurement: Measurement | None = None,
 ) -> Fit:
-    """One model for a whole clip. A long file is read a few times rather than held in memory.
+    """One model for a whole clip. A long file is read a few times, not held in memory.
 
     Repeated frames, and pairs that span a gap in time, are left out.
 
@@ -51,55 +49,58 @@ def fit_clip(
         mask: True at the pixels to use.
         measurement: How motion is measured.
     """
-    clip, measure = read_frames(frames), measurement or Measurement()
+    clip = read_frames(frames)
+    measure = measurement or Measurement()
 
     def maps() -> Iterator[Host]:
         moved = False
         for pair in pairs_of(clip):
-            if not (pair.repeated or pair.uneven):
-                flow = measure(pair)
-                moved = moved or bool(flow.any())
-                yield flow
+            if pair.repeated or pair.uneven:
+                continue
+            flow = measure(pair)
+            moved |= bool(flow.any())
+            yield flow
         if not moved:
-            raise DataError(_STILL.format(clip.name))
+            raise DataError(_NOTHING_MOVES.format(clip.name))
 
-    source = (
-        Stream(lambda: prefetched(maps()))
-        if clip.repeatable
-        else np.stack(list(maps()))
-    )
-    return fit(MotionTexture(), source, mask=mask)
+    if clip.repeatable:
+        return fit(MotionTexture(), Stream(lambda: prefetched(maps())), mask=mask)
+    return fit(MotionTexture(), np.stack(list(maps())), mask=mask)
 
 
 def fit_pairs(
     frames: FrameSource,
     *,
-    mask: Host | None = None,
+    mask: Data | None = None,
     measurement: Measurement | None = None,
 ) -> Iterator[PairFit]:
     """A model for each pair in turn, started from the one before."""
-    model, measure, clip, moved = (
-        MotionTexture(),
-        measurement or Measurement(),
-        read_frames(frames),
-        False,
-    )
+    clip = read_frames(frames)
+    measure = measurement or Measurement()
+    start = MotionTexture()
+    moved = False
     for pair, flow in prefetched((pair, measure(pair)) for pair in pairs_of(clip)):
-        moves = (
-            flow.any()
-            if mask is None or np.shape(mask) != flow.shape
-            else flow[np.asarray(mask, bool)].any()
-        )
-        result = fit(model, flow, mask=mask) if moves and not pair.repeated else None
-        model = model if result is None or result.undetermined else result.model
-        moved |= result is not None
+        if pair.repeated or not _moves(flow, mask):
+            yield PairFit(pair.frame, pair.time, None)
+            continue
+        result = fit(start, flow, mask=mask)
+        if not result.undetermined:
+            start = result.model
+        moved = True
         yield PairFit(pair.frame, pair.time, result)
     if not moved:
-        raise DataError(_STILL.format(clip.name))
+        raise DataError(_NOTHING_MOVES.format(clip.name))
+
+
+def _moves(flow: Host, mask: Data | None) -> bool:
+    """Whether anything moves in the mask. `fit` reports a mask of the wrong shape."""
+    if mask is None or np.shape(mask) != flow.shape:
+        return bool(flow.any())
+    return bool(flow[np.asarray(mask, bool)].any())
 
 
 def settings_of(frames: Frames, measurement: Measurement) -> dict[str, Any]:
-    """Everything that must be equal for two fits to be comparable, as it is saved with a model."""
+    """What must be equal for two fits to be comparable, as it is saved with a model."""
     return {
         **dataclasses.asdict(measurement),
         "downscale": frames.downscale,
@@ -111,11 +112,13 @@ def require_same_settings(
     ours: dict[str, Any] | None, theirs: dict[str, Any] | None, what: str
 ) -> None:
     """Raise if two records of settings differ. A model with no record fits any."""
-    if ours is not None and theirs is not None and ours != theirs:
-        keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-        changes = ", ".join(
-            f"{key} {ours.get(key)} against {theirs.get(key)}" for key in keys
-        )
-        raise DataError(
-            f"{what} were measured with different settings ({changes}), so they cannot be compared"
-        )
+    if ours is None or theirs is None or ours == theirs:
+        return
+    differences = []
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            differences.append(f"{key} {ours.get(key)} against {theirs.get(key)}")
+    raise DataError(
+        f"{what} were measured with different settings ({', '.join(differences)}), "
+        "so they cannot be compared"
+    )

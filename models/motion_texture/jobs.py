@@ -12,9 +12,13 @@ from mixedstate.io.selection import Selection
 from mixedstate.models.motion_texture.changes import detect_changes
 from mixedstate.models.motion_texture.fitting import fit_clip, fit_pairs, settings_of
 from mixedstate.models.motion_texture.measurement import Measurement
+from mixedstate.models.motion_texture.settings import ChangeSettings
 
 if TYPE_CHECKING:
     from mixedstate.models.motion_texture.recognizer import Recognizer
+else:
+    # scikit-learn is slow to import, so only the jobs that need it do so.
+    Recognizer = Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +30,9 @@ class Job:
     @property
     def other_inputs(self) -> list[str]:
         """The files, besides the clip, on which a result depends."""
-        return [self.selection.mask] if self.selection.mask else []
+        if self.selection.mask:
+            return [self.selection.mask]
+        return []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +43,12 @@ class FitJob(Job):
     per_frame: bool = False
 
     def __call__(self, path: FrameSource) -> dict[str, Any]:
-        frames, mask = self.selection.frames(path), self.selection.region(path)
+        frames = self.selection.frames(path)
+        mask = self.selection.region(path)
+        fits: dict[str, Any]
         if self.per_frame:
-            fits = {
-                "pairs": [
-                    pair.to_record()
-                    for pair in fit_pairs(
-                        frames, mask=mask, measurement=self.measurement
-                    )
-                ]
-            }
+            pairs = fit_pairs(frames, mask=mask, measurement=self.measurement)
+            fits = {"pairs": [pair.to_record() for pair in pairs]}
         else:
             fits = fit_clip(frames, mask=mask, measurement=self.measurement).to_record()
         return {**fits, "measurement": settings_of(frames, self.measurement)}
@@ -56,12 +58,13 @@ class FitJob(Job):
 class ChangesJob(Job):
     """Finds the frames at which the texture changes."""
 
-    preset: str = "default"
-    sensitivity: float = 1.0
+    preset: str | ChangeSettings = "default"
+    sensitivity: float | int = 1.0
     seed: int = 0
 
     def __call__(self, path: FrameSource) -> dict[str, Any]:
-        frames, mask = self.selection.frames(path), self.selection.region(path)
+        frames = self.selection.frames(path)
+        mask = self.selection.region(path)
         found = detect_changes(
             frames,
             preset=self.preset,
@@ -74,52 +77,53 @@ class ChangesJob(Job):
 
 @dataclasses.dataclass(frozen=True)
 class DescribeJob(Job):
-    """Measures a clip for training. `Described.from_record` turns the record into what `fit` takes."""
+    """Measures a clip for training. `Described.from_record` reads its record."""
 
     preset: str = "default"
     seed: int = 0
 
     def __call__(self, path: FrameSource) -> dict[str, Any]:
-        from mixedstate.models.motion_texture.recognizer import MotionDescriptor
+        from mixedstate.models.motion_texture.transformer import MotionDescriptor
 
+        frames = self.selection.frames(path)
+        mask = self.selection.region(path)
         descriptor = MotionDescriptor(self.preset, seed=self.seed)
-        return descriptor.describe(
-            self.selection.frames(path), self.selection.region(path)
-        ).to_record()
+        return descriptor.describe(frames, mask).to_record()
 
 
 class RecognizeJob:
-    """Ranks a recogniser's classes for a clip. The selection alone decides how frames are reduced."""
+    """Ranks a recogniser's classes for a clip.
+
+    The selection alone decides how frames are reduced. By default it is the one that
+    the recogniser was trained with.
+    """
 
     def __init__(
-        self, recognizer: "Recognizer", selection: Selection | None = None
+        self, recognizer: Recognizer, selection: Selection | None = None
     ) -> None:
+        if selection is None:
+            trained = recognizer.settings_
+            selection = Selection(
+                downscale=trained["downscale"], stride=trained["stride"]
+            )
         self._recognizer = recognizer
-        selection = selection or Selection(
-            **{key: recognizer.settings_[key] for key in ("downscale", "stride")}
-        )
         self._describe = DescribeJob(selection, recognizer.preset, recognizer.seed)
         self.other_inputs = self._describe.other_inputs
-        self._digest = hashlib.sha256(
-            to_json(recognizer.to_record()).encode()
-        ).hexdigest()
+        # The job's repr identifies its results, so it depends on all that was learned.
+        learned = to_json(recognizer.to_record())
+        self._digest = hashlib.sha256(learned.encode()).hexdigest()
 
     def __call__(self, path: FrameSource) -> dict[str, Any]:
-        from mixedstate.models.motion_texture.recognizer import Described
+        from mixedstate.models.motion_texture.transformer import Described
 
-        (distances,) = self._recognizer.distances(
-            [Described.from_record(self._describe(path))]
-        )
-        ranking = [
-            {"class": self._recognizer.classes_.tolist()[k], "distance": distances[k]}
-            for k in np.argsort(distances)
-        ]
-        return {
-            "class": ranking[0]["class"]
-            if self._recognizer.is_known(distances)
-            else None,
-            "ranking": ranking,
-        }
+        described = Described.from_record(self._describe(path))
+        (distances,) = self._recognizer.distances([described])
+        names = self._recognizer.classes_.tolist()
+        order = np.argsort(distances)
+        ranking = [{"class": names[k], "distance": distances[k]} for k in order]
+        if self._recognizer.is_known(distances):
+            return {"class": names[order[0]], "ranking": ranking}
+        return {"class": None, "ranking": ranking}
 
     def __repr__(self) -> str:
         return f"RecognizeJob({self._digest}, {self._describe})"

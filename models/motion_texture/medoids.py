@@ -1,12 +1,18 @@
-"""Partitioning around medoids. This is the one module that calls kmedoids, which is under the GPL."""
+"""Partitioning around medoids.
+
+This is the one module that calls kmedoids, which is under the GPL.
+"""
 
 import kmedoids
 import numpy as np
+from jaxtyping import Float, Int
 
 from mixedstate.arrays import Host
 
 
-def cluster(distances: Host, count: int, seed: int) -> tuple[Host, Host]:
+def cluster(
+    distances: Float[Host, "items items"], count: int, seed: int
+) -> tuple[Int[Host, " items"], Int[Host, " _"]]:
     """The cluster of each item, and the item at the centre of each cluster."""
     result = kmedoids.fasterpam(
         distances, count, init="build", random_state=seed, n_cpu=1

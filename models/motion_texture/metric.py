@@ -4,29 +4,39 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from mixedstate.arrays import Host
+from mixedstate.models.motion_texture.settings import RECOGNITION
 
-_DIRECTIONS = 16
-_CLIP_WEIGHT = (
-    6.0  # of the scatter between clips of a class, against that within a clip
-)
+# Rounding keeps the saved files small.
+_SPREAD_DECIMALS = 5
+_WHITENING_DECIMALS = 4
 
 
 class Observed(NamedTuple):
-    """A clip's descriptor, and the main directions in which it varies over the clip's quadrants and pairs."""
+    """A clip's descriptor, and how it varies over the clip's quadrants and pairs.
+
+    Attributes:
+        vector: The descriptor.
+        spread: The principal directions of the variation, each scaled by its standard
+            deviation, so that spreadᵀ·spread is close to the covariance.
+    """
 
     vector: Host
     spread: Host
 
     @classmethod
-    def of(cls, vector: Host, covariance: Host) -> "Observed":
-        """From the whole covariance, of which `spread` is a short square root."""
-        values, axes = np.linalg.eigh(covariance)
-        return cls(
-            vector,
-            np.round(axes * np.sqrt(np.maximum(values, 0)), 5).T[-_DIRECTIONS:].copy(),
-        )
+    def of(
+        cls,
+        vector: Float[Host, " features"],
+        covariance: Float[Host, "features features"],
+    ) -> "Observed":
+        """From the whole covariance."""
+        variances, axes = np.linalg.eigh(covariance)
+        root = axes * np.sqrt(np.maximum(variances, 0))
+        largest = root.T[-RECOGNITION.directions :]
+        return cls(vector, np.round(largest, _SPREAD_DECIMALS).copy())
 
 
 class Metric(NamedTuple):
@@ -34,8 +44,8 @@ class Metric(NamedTuple):
 
     Attributes:
         whitening: Descriptors are multiplied by this.
-        power: 2 once some class has several clips. With one clip each, the variation between clips is
-            only a guess, and 1 forgives the few entries that then stray.
+        power: 2 once some class has several clips. With one clip each, the variation
+            between clips is only a guess, and 1 forgives the few entries that stray.
     """
 
     whitening: Host
@@ -43,33 +53,41 @@ class Metric(NamedTuple):
 
     @classmethod
     def learn(
-        cls, vectors: Host, classes: Host, scatter: Host, shrinkage: float
+        cls,
+        vectors: Float[Host, "clips features"],
+        classes: Int[Host, " clips"],
+        scatter: Float[Host, "features features"],
+        shrinkage: float | int,
     ) -> "Metric":
-        """From each clip's vector and class number, and the mean scatter within clips."""
-        offsets = vectors - np.array([vectors[classes == k].mean(0) for k in classes])
-        within = scatter + _CLIP_WEIGHT * offsets.T @ offsets / len(vectors)
-        scale = np.sqrt(within.diagonal() + 0.1 * vectors.var(0) + 1e-5)
-        values, axes = np.linalg.eigh(
-            (1 - shrinkage) * within / scale / scale[:, None]
-            + shrinkage * np.eye(len(scale))
-        )
-        whitening = (axes / np.sqrt(values)) @ axes.T / scale[:, None]
-        return cls(
-            np.round(whitening, 4), 2 if len(set(classes)) < len(classes) else 1
-        )  # rounded for small files
+        """From each clip's vector and class, and the mean scatter within clips."""
+        class_means = np.array([vectors[classes == k].mean(0) for k in classes])
+        offsets = vectors - class_means
+        within = scatter + RECOGNITION.clip_weight * offsets.T @ offsets / len(vectors)
+        variances = within.diagonal() + RECOGNITION.overall_share * vectors.var(0)
+        scale = np.sqrt(variances + RECOGNITION.variance_floor)
 
-    def to_classes(self, vector: Host, examples: Sequence[Host]) -> Host:
-        """The distance to each class: mostly to its mean, and partly to its nearest clip."""
+        # The inverse square root of the correlations, shrunk toward the identity.
+        shrunk = (1 - shrinkage) * within / scale / scale[:, None]
+        shrunk += shrinkage * np.eye(len(scale))
+        eigenvalues, axes = np.linalg.eigh(shrunk)
+        whitening = (axes / np.sqrt(eigenvalues)) @ axes.T / scale[:, None]
 
-        def norm(differences: Host) -> Host:
-            return np.asarray(
-                np.mean(np.abs(differences @ self.whitening) ** self.power, axis=-1)
-                ** (1 / self.power)
-            )
+        several_clips = len(set(classes)) < len(classes)
+        power = 2 if several_clips else 1
+        return cls(np.round(whitening, _WHITENING_DECIMALS), power)
 
-        return np.array(
-            [
-                (2 * norm(clips.mean(0) - vector) + norm(clips - vector).min()) / 3
-                for clips in examples
-            ]
-        )
+    def to_classes(
+        self, vector: Host, examples: Sequence[Host]
+    ) -> Float[Host, " classes"]:
+        """For each class, a blend of the distances to its mean and its nearest clip."""
+        share = RECOGNITION.nearest_share
+        distances = []
+        for clips in examples:
+            to_mean = self._norm(clips.mean(0) - vector)
+            to_nearest = self._norm(clips - vector).min()
+            distances.append((1 - share) * to_mean + share * to_nearest)
+        return np.array(distances)
+
+    def _norm(self, differences: Host) -> Host:
+        powers = np.abs(differences @ self.whitening) ** self.power
+        return np.asarray(powers.mean(-1) ** (1 / self.power))

@@ -1,238 +1,158 @@
 """Segmentation of motion maps pixel by pixel, with an auto-model for each class."""
 
 import dataclasses
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
 
-import jax
 import numpy as np
+from jaxtyping import Int
 
-from mixedstate import inference
 from mixedstate.arrays import Host
-from mixedstate.errors import DataError, ModelError
-from mixedstate.families.mixed import MixedState
+from mixedstate.errors import DataError
 from mixedstate.families.mixed_gaussian import MixedGaussianLaw
-from mixedstate.graphs.lattice import Lattice
+from mixedstate.inference.assignment import LabelEngine
+from mixedstate.inference.fitting.moments import Moments
+from mixedstate.inference.mixtures import alternate
 from mixedstate.model import AutoModel
-from mixedstate.models.labelling import Labeller, best_labels
 from mixedstate.models.motion_texture import cells
-from mixedstate.models.motion_texture.channels import NEAR, Channel
-from mixedstate.models.potts import Potts
-
-_ROUNDS = 3
-_MOST_COST = 8.0
-_MARGINAL_WEIGHT = 0.2
-_FEWEST_SITES = 30
-_TORUS = (28, 28)
-
-
-@dataclasses.dataclass(frozen=True)
-class Energy:
-    """How a labelling of a motion map is scored and started. Pass one as `preset` to vary the method.
-
-    Attributes:
-        form: "conditional" scores each site given its observed neighbours. "joint" uses each class's
-            potentials with its true log Z per site. "published" replaces that by −log P(x = 0), as the
-            paper does; the error differs between classes, so one often takes the whole map.
-        smoothness: γ, what two neighbouring sites gain by agreeing.
-        block: Start as the paper does, by clustering the marginal laws of blocks of this side. With
-            None, start from the default search.
-    """
-
-    form: Literal["conditional", "joint", "published"] = "conditional"
-    smoothness: float = 0.5
-    block: int | None = None
-
-    def __post_init__(self) -> None:
-        if (
-            self.form not in ("conditional", "joint", "published")
-            or not 0 <= self.smoothness < math.inf
-        ):
-            raise DataError(
-                f"form is 'conditional', 'joint' or 'published', and smoothness ≥ 0: {self}"
-            )
-
+from mixedstate.models.motion_texture.channels import NORMAL, SEGMENTATION
+from mixedstate.models.motion_texture.evidence import Evidence, Grid
+from mixedstate.models.motion_texture.motion import Image
+from mixedstate.models.motion_texture.pixel_classes import PixelClasses
+from mixedstate.models.motion_texture.settings import Energy, SegmentationSettings
 
 PUBLISHED = Energy("published", 0.6, 20)
 
-
-def follow(
-    maps: Iterable[Host],
-    count: int | None,
-    known: Sequence[AutoModel] | None,
-    template: AutoModel,
-    energy: Energy,
-    engine: Any,
-    seed: int,
-) -> Iterator[tuple[Host, int]]:
-    """The labels of each map, and the number of classes. Each map starts from the last one's labels."""
-    labels, classes = None, [_Class(model) for model in known or ()]
-    for x in maps:
-        if labels is None and known is None and x.any():
-            labels, count = _start(x, count, energy, seed)
-            classes = [_Class(template) for _ in range(count)]
-            rounds = _ROUNDS
-        else:
-            rounds = 1
-        for _ in range(rounds if classes and (known or x.any()) else 0):
-            if known is None:
-                classes = [
-                    c.refitted(x, np.asarray(labels == k))
-                    for k, c in enumerate(classes)
-                ]
-            labels = _relabel(x, classes, labels, energy, engine)
-        yield (
-            np.zeros(x.shape, np.int32) if labels is None else labels,
-            len(classes) or count or 1,
-        )
-
-
-@dataclasses.dataclass
-class _Class:
-    """A class's model, with what the joint form charges for each of its sites."""
-
-    model: AutoModel
-    zeros: float | None = None
-    charge: float | None = None
-
-    @property
-    def ready(self) -> bool:
-        return all(term.value is not None for term in self.model.terms)
-
-    def refitted(self, x: Host, region: Host) -> "_Class":
-        if region.sum() < _FEWEST_SITES:
-            return self
-        if (
-            not x[region].any()
-        ):  # a still region: a few faint specks give it a model that is all but zero
-            x = np.where(
-                np.random.default_rng(0).random(x.shape) < 5 / region.sum(),
-                np.float32(np.abs(x).max() / 100),
-                0,
-            )
-            x.flat[np.argmax(region)] = x.max() / 2 or 1.0
-        fitted = inference.fit(self.model, x, mask=region, ridge=0.1)
-        mixed = isinstance(self.model.family, MixedState)
-        return _Class(
-            fitted.model, float(MixedGaussianLaw.of(x[region]).rho) if mixed else None
-        )
-
-    def per_site(self, form: str) -> float:
-        if self.charge is None:
-            assert isinstance(self.model.graph, Lattice)
-            torus, mixed = (
-                self.model.on(Lattice(self.model.graph.offsets, periodic=True)),
-                isinstance(self.model.family, MixedState),
-            )
-            if form == "published" and mixed:
-                zeros = (
-                    self.zeros
-                    or MixedGaussianLaw.of(
-                        inference.sample(
-                            jax.random.key(0), torus, (128, 128), sweeps=500
-                        )
-                    ).rho
-                )
-                self.charge = -math.log(zeros)
-            else:
-                engine = (
-                    inference.ClampedSite(chains=32)
-                    if mixed
-                    else inference.ThermodynamicIntegration(15, 256)
-                )
-                self.charge = inference.log_partition(
-                    torus, _TORUS, engine=engine
-                ).value / math.prod(_TORUS)
-        return self.charge
-
-
-_conditional = jax.jit(AutoModel.conditional_log_prob)
-_site_potentials, _edge_potentials = (
-    jax.jit(AutoModel.site_potentials),
-    jax.jit(AutoModel.edge_potentials),
+# The search that starts the labels has the map as its one channel. The zeros count in
+# full, and the map's regions may be finer than those of video.
+_MAP_CHANNEL = dataclasses.replace(
+    next(channel for channel in SEGMENTATION if channel.name == NORMAL), weight=1.0
+)
+_START = SegmentationSettings(
+    channels=(_MAP_CHANNEL,), atom_weight=1.0, smoothness=1.25
 )
 
 
-def _relabel(
-    x: Host, classes: Sequence[_Class], labels: Host | None, energy: Energy, engine: Any
-) -> Host:
-    graph, engine = classes[0].model.graph, engine or inference.GraphCut()
-    if not isinstance(graph, Lattice) or graph.ndim != 2:
-        raise ModelError("class models must be on a 2-D lattice")
-    usable = [k for k, c in enumerate(classes) if c.ready]
-    unary, coupling = (
-        np.full((*x.shape, len(classes)), -np.inf, np.float32),
-        np.asarray(energy.smoothness),
-    )
-    if energy.form == "conditional":
-        scores = np.array([_conditional(classes[k].model, x) for k in usable])
-        # A model with two phases explains all-zero patches as well as a still class does; its share of zeros does not.
-        if all(shares := [classes[k].zeros for k in usable]):
-            rho = np.reshape(np.array(shares, np.float32), (-1, 1, 1))
-            scores += _MARGINAL_WEIGHT * np.where(x == 0, np.log(rho), np.log1p(-rho))
-        unary[..., usable] = np.moveaxis(
-            np.maximum(scores - scores.max(0), -_MOST_COST), 0, -1
+class PixelSegmenter:
+    """Labels motion maps in turn, each from the labels of the one before.
+
+    Args:
+        count: The number of classes, or None to choose it on the first map.
+        models: The classes' models, if they are known.
+        template: Otherwise, the unfitted model of a class.
+        energy: How labellings are scored and started.
+        engine: The label engine; None for `GraphCut()`.
+        seed: Chooses the start.
+    """
+
+    def __init__(
+        self,
+        count: int | None,
+        models: Sequence[AutoModel | None] | None,
+        template: AutoModel,
+        energy: Energy,
+        engine: LabelEngine | None,
+        seed: int,
+    ) -> None:
+        self._count = count
+        self._template = template
+        self._energy = energy
+        self._engine = engine
+        self._seed = seed
+        self._labels: Host | None = None
+        self._classes: PixelClasses | None = None
+        if models is not None:
+            self._classes = PixelClasses.of(models, energy)
+
+    @property
+    def n_classes(self) -> int:
+        """The number of classes so far."""
+        return self._count or 1
+
+    def __call__(self, x: Image) -> Int[Host, "rows cols"]:
+        """The labels of the next map."""
+        known = self._classes is not None and self._classes.known
+        if not known and not x.any():
+            # A map of zeros has nothing to learn from, so the labels stay.
+            if self._labels is None:
+                return np.zeros(x.shape, np.int32)
+            return self._labels
+
+        rounds = 1
+        if self._classes is None:
+            self._labels, self._count = _start(x, self._count, self._energy, self._seed)
+            self._classes = PixelClasses.unfitted(
+                self._template, self._count, self._energy
+            )
+            rounds = self._energy.rounds
+        mixture = alternate(
+            self._classes,
+            x,
+            coupling=PixelClasses.coupling,
+            graph=self._classes.graph,
+            engine=self._engine,
+            rounds=rounds,
+            init=self._labels,
         )
-    else:
-        coupling = np.full(
-            (len(graph.offsets), *unary.shape), energy.smoothness, np.float32
-        )
-        for k in usable:
-            unary[..., k] = -_site_potentials(classes[k].model, x) - classes[
-                k
-            ].per_site(energy.form)
-            coupling[..., k] -= _edge_potentials(classes[k].model, x)
-    return best_labels(
-        Labeller.from_labels(engine, labels)(
-            Potts(unary, coupling, graph=Lattice(graph.offsets))
-        )
-    )
+        self._classes = mixture.classes
+        self._labels = mixture.labels
+        return mixture.labels
 
 
-def _start(x: Host, count: int | None, energy: Energy, seed: int) -> tuple[Host, int]:
+def _start(x: Image, count: int | None, energy: Energy, seed: int) -> tuple[Host, int]:
+    """The first labels, and the number of classes."""
     if energy.block is None:
-        evidence = cells.Evidence.of(
-            [(Channel(x / np.abs(x[x != 0]).mean(), NEAR), 1.0)]
-        )._replace(atoms=1.0)
-        partition = cells.search(evidence, count, None, 0.5, seed)
-        return cells.to_pixels(partition, evidence.side, x.shape), partition.classes
+        return _searched_cells(x, count, seed)
     if count is None:
         raise DataError(
             "the published start cannot choose the number of textures; give n_textures"
         )
-    return _medoid_blocks(x, count, energy.block, seed), count
+    return _clustered_blocks(x, count, energy.block, energy.pruning, seed), count
 
 
-def _medoid_blocks(x: Host, count: int, side: int, seed: int) -> Host:
-    """Blocks clustered around medoids; −1 for those further from theirs than 0.3 of the cluster's diameter."""
+def _searched_cells(x: Image, count: int | None, seed: int) -> tuple[Host, int]:
+    """The labels that the search on cells finds, and the number of classes."""
+    grid = Grid.on(x.shape, _START)
+    standardised = x / np.abs(x[x != 0]).mean()
+    moments = Moments.by_cell(_MAP_CHANNEL.model, standardised, grid.side)
+    evidence = Evidence(grid, {_MAP_CHANNEL: moments})
+    search = cells.Search(_START, seed=seed)
+    if count is None:
+        mixture = search.best_count(evidence)
+        count = mixture.classes.n_classes
+    else:
+        mixture = search.best(evidence, count)
+    return cells.to_pixels(mixture.labels, count, grid), count
+
+
+def _clustered_blocks(
+    x: Image, count: int, side: int, pruning: float | int, seed: int
+) -> Int[Host, "rows cols"]:
+    """Blocks clustered around medoids, with −1 for those far from their medoid."""
+    # kmedoids is under the GPL, so it is imported only by the method that needs it.
     from mixedstate.models.motion_texture.medoids import cluster
 
-    rows, cols = (n // max(side, 1) for n in x.shape)
+    rows = x.shape[0] // max(side, 1)
+    cols = x.shape[1] // max(side, 1)
     if side < 2 or rows * cols < count:
         raise DataError(
-            f"a frame of shape {x.shape} is smaller than {count} blocks of {side}×{side}; use a smaller block"
+            f"a frame of shape {x.shape} is smaller than {count} blocks of "
+            f"{side}×{side}; use a smaller block"
         )
-    laws = MixedGaussianLaw.of(
-        x[: rows * side, : cols * side].reshape(rows, side, cols, side), (1, 3)
-    )
-    distances = MixedGaussianLaw(*(part.reshape(-1, 1) for part in laws)).divergence(
-        MixedGaussianLaw(*(part.ravel() for part in laws))
-    )
+    blocks = x[: rows * side, : cols * side].reshape(rows, side, cols, side)
+    laws = MixedGaussianLaw.of(blocks, axis=(1, 3))
+    as_column = MixedGaussianLaw(*(np.reshape(part, (-1, 1)) for part in laws))
+    as_row = MixedGaussianLaw(*(np.ravel(part) for part in laws))
+    distances = np.asarray(as_column.divergence(as_row))
     labels, medoids = cluster(np.maximum(distances, 0), count, seed)
-    diameters = np.array(
-        [
-            distances[np.ix_(labels == k, labels == k)].max(initial=0)
-            for k in range(count)
-        ]
-    )
-    labels = np.where(
-        distances[np.arange(len(labels)), medoids[labels]]
-        <= 0.3 * diameters[labels] + 1e-12,
-        labels,
-        -1,
-    )
-    blocks = np.kron(labels.reshape(rows, cols), np.ones((side, side), np.int32))
-    return np.pad(
-        blocks, [(0, n - m) for n, m in zip(x.shape, blocks.shape)], constant_values=-1
-    ).astype(np.int32)
+
+    diameters = np.zeros(count)
+    for k in range(count):
+        diameters[k] = distances[np.ix_(labels == k, labels == k)].max(initial=0)
+    to_medoid = distances[np.arange(len(labels)), medoids[labels]]
+    # The margin keeps a cluster of equal blocks, whose diameter is rounding error.
+    labels[to_medoid > pruning * diameters[labels] + 1e-12] = -1
+
+    pixels = np.full(x.shape, -1, np.int32)
+    by_block = labels.reshape(rows, cols)
+    pixels[: rows * side, : cols * side] = by_block.repeat(side, 0).repeat(side, 1)
+    return pixels

@@ -2,36 +2,99 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from mixedstate import inference
-from mixedstate.arrays import Host, Numeric, first_index
+from mixedstate.arrays import Data, Host, first_index
 from mixedstate.errors import DataError
 from mixedstate.fields import as_numbers
+from mixedstate.inference.assignment import LabelEngine
 from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.model import AutoModel
 from mixedstate.models.labelling import check_count, check_preset
-from mixedstate.models.motion_texture import regions, tracking
-from mixedstate.models.motion_texture.measurement import Measurement
+from mixedstate.models.motion_texture import cells, regions, tracking
+from mixedstate.models.motion_texture.known import KnownModels
+from mixedstate.models.motion_texture.measurement import MeasuredPair, Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
-from mixedstate.models.motion_texture.regions import Energy
+from mixedstate.models.motion_texture.observer import Observer
+from mixedstate.models.motion_texture.pixel_classes import lattice_of
+from mixedstate.models.motion_texture.settings import Energy, SegmentationSettings
 from mixedstate.models.video.pairs import Pair, pairs_of
 from mixedstate.table import Table, Tabular
 
 STILL = 0.9
-"""A region counts as still background if at least this share of its normal flow is zero."""
+"""A region is still background if at least this share of its normal flow is zero."""
 
 
-class Segmented(NamedTuple):
-    """One pair's labels."""
-
+class _Labels(NamedTuple):
     pair: Pair
-    labels: Host
+    labels: Int[Host, "rows cols"]
     n_textures: int
+
+
+class Segmented(_Labels):
+    """One pair's labels. It unpacks into `pair`, `labels` and `n_textures`."""
+
+    _measured: MeasuredPair | None = None
+
+    @classmethod
+    def of(cls, labelled: tracking.Labelled) -> "Segmented":
+        """The result for a pair, which shares the motion map if that was measured."""
+        segmented = cls(labelled.source.pair, labelled.labels, labelled.n_classes)
+        segmented._measured = labelled.source
+        return segmented
+
+    @property
+    def motion(self) -> Float[Host, "rows cols"]:
+        """The pair's motion map. It is measured at most once, and only if needed."""
+        if self._measured is None:
+            self._measured = MeasuredPair(self.pair, Measurement())
+        return self._measured.flow
+
+
+@dataclasses.dataclass(frozen=True)
+class RegionTotals:
+    """How many pixels each class has, and how many of those do not move."""
+
+    sizes: Int[Host, " classes"]
+    zeros: Int[Host, " classes"]
+
+    @classmethod
+    def of(cls, labels: Host, motion: Host, count: int) -> "RegionTotals":
+        """The totals of labels, and of motion maps on the same axes."""
+        sizes = np.bincount(labels.ravel(), minlength=count)
+        return cls(sizes, np.bincount(labels[motion == 0], minlength=count))
+
+    def __add__(self, other: "RegionTotals") -> "RegionTotals":
+        return RegionTotals(self.sizes + other.sizes, self.zeros + other.zeros)
+
+    def first(self, count: int) -> "RegionTotals":
+        """The totals of that many classes."""
+        return RegionTotals(self.sizes[:count], self.zeros[:count])
+
+    @property
+    def share_of_zeros(self) -> Float[Host, " classes"]:
+        """The share of each class's pixels that do not move; 0 for an empty class."""
+        return np.asarray(self.zeros / np.maximum(self.sizes, 1))
+
+    @property
+    def still(self) -> Bool[Host, " classes"]:
+        """Which classes are static background."""
+        return self.share_of_zeros >= STILL
+
+    def to_table(self) -> Table:
+        """One row for each class."""
+        columns = {
+            "label": list(range(len(self.sizes))),
+            "share": (self.sizes / self.sizes.sum()).tolist(),
+            "zeros": self.share_of_zeros.tolist(),
+            "note": np.where(self.still, "still", "").tolist(),
+        }
+        return Table(columns, "Textures")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,64 +107,41 @@ class Segmentation(Tabular):
         n_textures: How many classes there are, counting any that are empty.
     """
 
-    labels: Host
-    motion: Host
+    labels: Int[Host, "pairs rows cols"]
+    motion: Float[Host, "pairs rows cols"]
     n_textures: int
 
     @property
-    def still(self) -> Host:
+    def still(self) -> Bool[Host, " classes"]:
         """Which classes are static background."""
-        sizes, zeros = region_totals(self.labels, self.motion, self.n_textures)
-        return np.asarray(zeros >= STILL * np.maximum(sizes, 1))
+        return RegionTotals.of(self.labels, self.motion, self.n_textures).still
 
     @functools.cached_property
     def models(self) -> list[AutoModel | None]:
-        """The motion-texture model of each region over all pairs; None where nothing moves."""
+        """Each region's motion-texture model over all pairs; None if nothing moves."""
         return region_models(lambda: zip(self.motion, self.labels), self.n_textures)
 
     def to_table(self) -> Table:
         """One row for each class."""
-        return region_table(*region_totals(self.labels, self.motion, self.n_textures))
-
-
-def region_totals(labels: Host, motion: Host, count: int) -> list[Host]:
-    """Each class's count of pixels, and of those that do not move."""
-    return [
-        np.bincount(labels.ravel(), weights, count)
-        for weights in (None, motion.ravel() == 0)
-    ]
-
-
-def region_table(sizes: Host, zeros: Host) -> Table:
-    """A summary of `region_totals`."""
-    zeros = zeros / np.maximum(sizes, 1)
-    columns = {
-        "label": list(range(len(sizes))),
-        "share": (sizes / sizes.sum()).tolist(),
-        "zeros": zeros.tolist(),
-    }
-    return Table(
-        {**columns, "note": ["still" if share >= STILL else "" for share in zeros]},
-        "Textures",
-    )
+        return RegionTotals.of(self.labels, self.motion, self.n_textures).to_table()
 
 
 def region_models(
     source: Callable[[], Iterable[tuple[Host, Host]]], count: int
 ) -> list[AutoModel | None]:
-    """A model for each label, from a source of (motion map, labels) that can be read again."""
+    """A model for each label, from a source of (motion map, labels) that can repeat."""
+
+    def maps(label: int) -> Iterator[Host]:
+        for motion, labels in source():
+            if motion.any():
+                yield np.where(labels == label, motion, np.nan)
 
     def model(label: int) -> AutoModel | None:
-        def maps() -> Iterator[Host]:
-            return (
-                np.where(labels == label, motion, np.nan)
-                for motion, labels in source()
-                if motion.any()
-            )
-
+        stream = inference.Stream(functools.partial(maps, label))
         try:
-            return inference.fit(MotionTexture(), inference.Stream(maps)).model
-        except DataError:  # the region is empty, or all zeros
+            return inference.fit(MotionTexture(), stream).model
+        except DataError:
+            # The region is empty, or all zeros.
             return None
 
     return [model(label) for label in range(count)]
@@ -109,13 +149,13 @@ def region_models(
 
 def segment(
     frames: FrameSource,
-    n_textures: int | Literal["auto"] = "auto",
+    n_textures: int | str = "auto",
     *,
-    preset: str | Energy = "default",
-    models: Sequence[AutoModel] | None = None,
+    preset: str | SegmentationSettings | Energy = "default",
+    models: Sequence[AutoModel | None] | None = None,
     template: AutoModel | None = None,
     measurement: Measurement | None = None,
-    engine: Any = None,
+    engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Segmentation:
     """Label every pixel of every pair with a dynamic texture, from motion alone.
@@ -123,12 +163,17 @@ def segment(
     Args:
         frames: An array (time, rows, cols), a path, or an iterable of frames.
         n_textures: How many, counting still background, or "auto".
-        preset: "default" uses several views of the motion and evidence from earlier pairs. "published",
-            or any `Energy`, uses the normal flow of each pair alone, as do `models` and `template`.
-        models: The classes' models, if they are known.
-        template: The unfitted model of a class, in place of `MotionTexture()`.
-        measurement: How normal flow is measured.
-        engine: Any engine of `inference.mode` or `inference.marginals`; `GraphCut()` by default.
+        preset: "default", or any `SegmentationSettings`, labels small cells from
+            several views of the motion and from earlier pairs. "published", or any
+            `Energy`, labels pixels from the normal flow of each pair alone.
+        models: Known classes, as models of the normal flow, such as those of `fit_clip`
+            or of an earlier `Segmentation`. None stands for a still class. Label k then
+            means `models[k]`, and a known class may be absent from the clip.
+        template: The unfitted model of a class's normal flow, on any 2-D lattice.
+        measurement: How normal flow is measured. Without it, `models` and the result's
+            maps use `Measurement()`, and the default preset learns from a finer one.
+        engine: Any engine of `inference.mode` or `inference.marginals`; `GraphCut()` by
+            default.
         seed: The same seed gives the same result.
 
     Example:
@@ -138,83 +183,113 @@ def segment(
         >>> bool((labels != truth).mean() < 0.1)
         True
     """
-    measure = measurement or Measurement()
     steps = segment_pairs(
         frames,
         n_textures,
         preset=preset,
         models=models,
         template=template,
-        measurement=measure,
+        measurement=measurement,
         engine=engine,
         seed=seed,
     )
-    labels, motion, counts = zip(
-        *((step.labels, measure(step.pair), step.n_textures) for step in steps)
-    )
-    return Segmentation(np.stack(labels), np.stack(motion), max(counts))
+    labels = []
+    motion = []
+    count = 1
+    for step in steps:
+        labels.append(step.labels)
+        motion.append(step.motion)
+        count = max(count, step.n_textures)
+    return Segmentation(np.stack(labels), np.stack(motion), count)
 
 
 def segment_pairs(
     frames: FrameSource,
-    n_textures: int | Literal["auto"] = "auto",
+    n_textures: int | str = "auto",
     *,
-    preset: str | Energy = "default",
-    models: Sequence[AutoModel] | None = None,
+    preset: str | SegmentationSettings | Energy = "default",
+    models: Sequence[AutoModel | None] | None = None,
     template: AutoModel | None = None,
     measurement: Measurement | None = None,
-    engine: Any = None,
+    engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Iterator[Segmented]:
     """`segment`, a pair at a time in constant memory."""
-    clip, count, energy = (
-        read_frames(frames),
-        _count(n_textures, models),
-        _energy(preset),
-    )
-    if preset == "default" and models is None and template is None:
-        steps = tracking.follow(pairs_of(clip), count, engine, seed)
+    clip = read_frames(frames)
+    count = _checked_count(n_textures, models, template)
+    method = _method_of(preset, SegmentationSettings())
+    measure = measurement or Measurement()
+    sources = (MeasuredPair(pair, measure) for pair in pairs_of(clip))
+    if isinstance(method, Energy):
+        segmenter = regions.PixelSegmenter(
+            count, models, template or MotionTexture(), method, engine, seed
+        )
+        steps = _pixel_by_pixel(sources, segmenter)
     else:
-        measure, (pairs, again) = (
-            measurement or Measurement(),
-            itertools.tee(pairs_of(clip)),
-        )
-        maps = (measure(pair) * (not pair.repeated) for pair in again)
-        labelled = regions.follow(
-            maps, count, models, template or MotionTexture(), energy, engine, seed
-        )
-        steps = ((pair, *result) for pair, result in zip(pairs, labelled))
+        known = None if models is None else KnownModels(models, method)
+        observe = Observer(method, known, template, shares_flow=measurement is not None)
+        search = cells.Search(method, engine, seed)
+        steps = tracking.follow(map(observe, sources), count, search, known)
+
     moved = False
-    for step in itertools.starmap(Segmented, steps):
-        moved = moved or not step.pair.repeated
-        yield step
+    for step in steps:
+        moved |= not step.source.pair.repeated
+        yield Segmented.of(step)
     if not moved:
         raise DataError(
-            f"{clip.name}: nothing moves in this clip, so it has no textures to tell apart"
+            f"{clip.name}: nothing moves in this clip, "
+            "so it has no textures to tell apart"
         )
+
+
+def _pixel_by_pixel(
+    sources: Iterable[MeasuredPair], segmenter: regions.PixelSegmenter
+) -> Iterator[tracking.Labelled]:
+    for source in sources:
+        if source.pair.repeated:
+            labels = segmenter(np.zeros(source.pair.first.shape, np.float32))
+        else:
+            labels = segmenter(source.flow)
+        yield tracking.Labelled(source, labels, segmenter.n_classes)
 
 
 def segment_fields(
-    fields: Numeric,
-    n_textures: int | Literal["auto"] = "auto",
+    fields: Data,
+    n_textures: int | str = "auto",
     *,
     preset: str | Energy = "default",
-    models: Sequence[AutoModel] | None = None,
+    models: Sequence[AutoModel | None] | None = None,
     template: AutoModel | None = None,
-    engine: Any = None,
+    engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Segmentation:
-    """`segment` for motion maps that are already measured, with axes (pair, row, col) or (row, col).
+    """`segment` for motion maps, with axes (pair, row, col) or (row, col).
 
-    The labels always have the axis of pairs.
+    Maps have no other channels, so they are always labelled pixel by pixel, with
+    `Energy()` by default. The labels always have the axis of pairs.
     """
+    maps = _checked_maps(fields)
+    count = _checked_count(n_textures, models, template)
+    energy = _method_of(preset, Energy())
+    if not isinstance(energy, Energy):
+        raise DataError("motion maps take an Energy as preset; they have no channels")
+    segmenter = regions.PixelSegmenter(
+        count, models, template or MotionTexture(), energy, engine, seed
+    )
+    labels = np.stack([segmenter(x) for x in maps])
+    return Segmentation(labels, maps, segmenter.n_classes)
+
+
+def _checked_maps(fields: Data) -> Float[Host, "pairs rows cols"]:
     maps = as_numbers(fields, "the motion maps").astype(np.float32)
-    maps = maps[None] if maps.ndim == 2 else maps
+    if maps.ndim == 2:
+        maps = maps[None]
     if maps.ndim != 3 or not maps.size:
         raise DataError(
             f"motion maps have axes (pair, row, col), so shape {maps.shape} will not do"
         )
-    if not (finite := np.isfinite(maps)).all():
+    finite = np.isfinite(maps)
+    if not finite.all():
         raise DataError(
             f"the motion maps are NaN or infinite at {first_index(~finite)}"
         )
@@ -222,37 +297,39 @@ def segment_fields(
         raise DataError(
             "the motion maps are all zeros, so they have no textures to tell apart"
         )
-    steps = regions.follow(
-        maps,
-        _count(n_textures, models),
-        models,
-        template or MotionTexture(),
-        _energy(preset),
-        engine,
-        seed,
-    )
-    labels, counts = zip(*steps)
-    return Segmentation(np.stack(labels), maps, max(counts))
+    return maps
 
 
-def _energy(preset: str | Energy) -> Energy:
-    return (
-        preset
-        if isinstance(preset, Energy)
-        else regions.PUBLISHED
-        if check_preset(preset)
-        else Energy()
-    )
+def _method_of(
+    preset: str | SegmentationSettings | Energy, default: SegmentationSettings | Energy
+) -> SegmentationSettings | Energy:
+    """The settings that a preset stands for."""
+    if isinstance(preset, SegmentationSettings | Energy):
+        return preset
+    if check_preset(preset):
+        return regions.PUBLISHED
+    return default
 
 
-def _count(n_textures: int | str, models: Sequence[AutoModel] | None) -> int | None:
+def _checked_count(
+    n_textures: int | str,
+    models: Sequence[AutoModel | None] | None,
+    template: AutoModel | None,
+) -> int | None:
+    """The number of classes, or None for "auto", once their models are checked."""
     count = check_count(n_textures, "n_textures")
+    if template is not None:
+        lattice_of(template)
     if models is None:
         return count
     if not models or count not in (None, len(models)):
         raise DataError(
             f"{len(models)} models were given for n_textures={n_textures!r}"
         )
-    for model in models:
+    moving = [model for model in models if model is not None]
+    if not moving:
+        raise DataError("the known classes are all still; at least one needs a model")
+    for model in moving:
+        lattice_of(model)
         model.require_values()
     return len(models)

@@ -2,118 +2,143 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from mixedstate.arrays import Host
+from mixedstate.inference.assignment import one_hot
+from mixedstate.inference.mixtures import alternate
 from mixedstate.models.motion_texture import cells
-from mixedstate.models.motion_texture.cells import Evidence, Partition
-from mixedstate.models.motion_texture.channels import WIDE, Channel, Motion
-from mixedstate.models.video.pairs import Pair
-
-_OPENING = 4
-_MEMORY = 0.5  # the share of a cell's evidence that comes from earlier pairs
-_RATE = 0.3  # the share of a class's law that comes from the newest pair
-_SURPRISE = 6.0  # nats a cell
+from mixedstate.models.motion_texture.cell_classes import CellClasses, FadingClasses
+from mixedstate.models.motion_texture.evidence import Evidence, mean_of
+from mixedstate.models.motion_texture.known import KnownModels, Watch
+from mixedstate.models.motion_texture.measurement import MeasuredPair
+from mixedstate.models.motion_texture.observer import Observation
 
 
-def _evidence(pairs: Iterator[Pair]) -> Iterator[tuple[Pair, Evidence | None]]:
-    """The channels that tell textures apart best, with their weights. A repeated frame gives none."""
-    earlier = None
-    for pair in pairs:
-        if pair.repeated:
-            yield pair, None
-            continue
-        motion = Motion(*pair.standardised())
-        pattern = motion.pattern
-        flows = [motion.down, motion.right]
-        channels = [
-            (pattern._replace(offsets=WIDE), 1.0),
-            (motion.normal, 0.5),
-            *((flow, 0.12) for flow in flows),
-        ]
-        levels = zip([*flows, motion.strength, motion.speed], (0.12, 0.06, 0.08, 0.04))
-        channels += [
-            (channel._replace(offsets=()), weight) for channel, weight in levels
-        ]
-        if earlier is not None:  # how the pattern persists, and which way it drifts
-            padded = np.pad(earlier, 1, "edge")
-            near = (
-                earlier,
-                padded[:-2, 1:-1],
-                padded[2:, 1:-1],
-                padded[1:-1, :-2],
-                padded[1:-1, 2:],
-            )
-            channels.append((Channel(pattern.values, covariates=near), 0.4))
-        earlier = pattern.values
-        yield pair, Evidence.of(channels)
+class Labelled(NamedTuple):
+    """A pair, the labels of its pixels, and the number of classes."""
+
+    source: MeasuredPair
+    labels: Int[Host, "rows cols"]
+    n_classes: int
 
 
 def follow(
-    pairs: Iterator[Pair], count: int | None, engine: Any, seed: int
-) -> Iterator[tuple[Pair, Host, int]]:
-    """Each pair with its labels and the number of classes.
+    observations: Iterator[Observation],
+    count: int | None,
+    search: cells.Search,
+    known: KnownModels | None = None,
+) -> Iterator[Labelled]:
+    """Label each pair of a clip.
 
-    The classes are found on the first few pairs together. After that each pair starts from the last
-    labels, and both the class laws and each cell's evidence fade over a few pairs.
+    The classes are found on the first few pairs together. After that each pair starts
+    from the last labels, and both the classes and each cell's evidence fade over a few
+    pairs. Known classes are looked for again when they no longer match their regions.
     """
-    seen, opening = _evidence(pairs), collections.deque[tuple[Pair, Evidence | None]]()
-    for pair, evidence in seen:
-        if evidence is not None:
-            opening.extend([(pair, evidence), *itertools.islice(seen, _OPENING - 1)])
-            break
-        yield (
-            pair,
-            np.zeros(pair.first.shape, np.int32),
-            count or 1,
-        )  # a still opening has no textures yet
-    if not opening:
-        return
-    first, *later = (evidence for _, evidence in opening if evidence is not None)
-    if later:  # the first pair has no past, so it borrows the second's
-        first = later[0]._replace(moments=(*first.moments, later[0].moments[-1]))
-        opening[0] = opening[0][0], first
-    pooled = first
-    for n, evidence in enumerate(later, 2):
-        pooled = pooled.blended(evidence, 1 / n)
-    partition = cells.search(pooled, count, engine, 1.0, seed, 1 + len(later))
-    rank = np.argsort(np.argsort(-partition.members.sum(1), kind="stable"))
-    partition = partition._replace(labels=rank[partition.labels].astype(np.int32))
-    laws, recent = pooled.laws(partition.members), first.blended(pooled, _MEMORY)
-    del first, later, pooled
-    for pair, evidence in itertools.chain(
-        (opening.popleft() for _ in range(len(opening))), seen
-    ):
-        if evidence is not None:
-            if len(evidence.moments) > len(
-                laws
-            ):  # only repeats followed the first pair
-                recent, laws = evidence, evidence.laws(partition.members)
-            recent, laws = _absorb(recent, laws, evidence, partition)
-            partition = cells.relabel(recent, laws, partition.labels, engine)
-        yield (
-            pair,
-            cells.to_pixels(partition, recent.side, pair.first.shape),
-            partition.classes,
+    tracker = None
+    for observation in observations:
+        if tracker is not None:
+            tracker.update(observation.evidence)
+            if not tracker.outdated:
+                yield tracker.labelled(observation.source)
+                continue
+        if observation.evidence is None:
+            # A still opening has no textures yet.
+            blank = np.zeros(observation.source.pair.first.shape, np.int32)
+            yield Labelled(observation.source, blank, count or 1)
+            continue
+
+        more = itertools.islice(observations, search.settings.opening_pairs - 1)
+        opening = collections.deque(_completed([observation, *more]))
+        tracker = Tracker(opening, count, search, known)
+        while opening:
+            source, evidence = opening.popleft()
+            tracker.update(evidence)
+            yield tracker.labelled(source)
+
+
+def _evidence_in(observations: Iterable[Observation]) -> list[Evidence]:
+    return [evidence for _, evidence in observations if evidence is not None]
+
+
+def _completed(opening: list[Observation]) -> list[Observation]:
+    """A clip's first pair takes from its second the channels that need a past."""
+    first, *later = _evidence_in(opening)
+    if not later:
+        return opening
+    return [Observation(opening[0].source, first.completed(later[0])), *opening[1:]]
+
+
+class Tracker:
+    """The classes of a clip and the labels of its cells, as they change over time.
+
+    Args:
+        opening: The pairs on which the classes are found.
+        count: The number of labels, or None to choose it.
+        search: Finds the classes.
+        known: The known models. The classes are then those that are present, and each
+            carries the number of its model.
+
+    Attributes:
+        outdated: Whether the last pair showed that the known classes have changed.
+    """
+
+    def __init__(
+        self,
+        opening: Sequence[Observation],
+        count: int | None,
+        search: cells.Search,
+        known: KnownModels | None,
+    ) -> None:
+        settings = search.settings
+        evidence = _evidence_in(opening)
+        mean = mean_of(evidence)
+        self._watch = None
+        if known is not None:
+            flows = [source.flow for source, _ in opening if not source.pair.repeated]
+            mixture = known.best_mixture(mean, np.array(flows), search)
+            self._watch = Watch()
+        elif count is None:
+            mixture = search.best_count(mean, pairs=len(evidence))
+        else:
+            mixture = search.best(mean, count)
+
+        n_classes = mixture.classes.n_classes
+        self._labels = cells.largest_first(mixture.labels, n_classes)
+        members = one_hot(self._labels, n_classes)
+        classes = CellClasses(n_classes, settings).refitted(mean, members)
+        self._classes = FadingClasses(
+            classes, evidence[0].blended(mean, settings.memory)
         )
+        self._count = count or n_classes
+        self._engine = search.engine
+        self.outdated = False
 
+    def update(self, evidence: Evidence | None) -> None:
+        """Refit the classes with one more pair, and label the cells again."""
+        self.outdated = False
+        if evidence is None:
+            return
+        mixture = alternate(
+            self._classes,
+            evidence,
+            coupling=self._classes.current.coupling(evidence),
+            engine=self._engine,
+            rounds=1,
+            init=self._labels,
+        )
+        self._classes = mixture.classes
+        self._labels = mixture.labels
+        if self._watch is not None:
+            self.outdated = self._watch.is_outdated(self._classes, self._labels)
 
-def _absorb(
-    recent: Evidence, laws: list[Host], evidence: Evidence, partition: Partition
-) -> tuple[Evidence, list[Host]]:
-    """Take in a new pair. A class whose content has plainly changed forgets its past."""
-    members = partition.members
-    fresh, sizes = evidence.laws(members), members.sum(1)
-    old, new = np.split(
-        evidence.costs([np.concatenate(both) for both in zip(laws, fresh)]), 2
-    )
-    changed = ((old - new) * members).sum(1) > _SURPRISE * sizes * sum(evidence.weights)
-    # An empty class keeps its law, so that its texture is recognised if it returns.
-    rates = np.where(sizes == 0, 0, np.where(changed, 1, _RATE))[:, None, None]
-    memory = np.where(changed, 0, _MEMORY)[partition.labels.ravel()]
-    return evidence.blended(recent, memory), [
-        law + rates * (latest - law) for law, latest in zip(laws, fresh)
-    ]
+    def labelled(self, source: MeasuredPair) -> Labelled:
+        """The latest labels, for every pixel of a pair."""
+        classes = self._classes.current
+        grid = self._classes.recent.grid
+        pixels = cells.to_pixels(self._labels, classes.n_classes, grid)
+        return Labelled(source, classes.identified(pixels), self._count)

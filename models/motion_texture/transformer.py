@@ -1,0 +1,138 @@
+"""Describing whole clips, as a scikit-learn transformer."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Bool
+from sklearn.base import BaseEstimator, TransformerMixin
+
+from mixedstate.arrays import Data, Host
+from mixedstate.errors import DataError
+from mixedstate.io.frames import Frames, FrameSource, read_frames
+from mixedstate.models.labelling import check_preset
+from mixedstate.models.motion_texture import descriptors
+from mixedstate.models.motion_texture.fitting import fit_clip, settings_of
+from mixedstate.models.motion_texture.measurement import Measurement
+from mixedstate.models.motion_texture.metric import Observed
+from mixedstate.models.video.pairs import pairs_of
+
+
+class Described(NamedTuple):
+    """A measured clip, which the estimators take in place of its frames."""
+
+    observed: Observed
+    settings: dict[str, Any]
+
+    def to_record(self) -> dict[str, Any]:
+        """As plain data."""
+        return {**self.observed._asdict(), "measurement": self.settings}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Described":
+        """The inverse of `to_record`."""
+        observed = Observed(np.array(record["vector"]), np.array(record["spread"]))
+        return cls(observed, record["measurement"])
+
+
+Clips = Iterable[FrameSource | Described]
+"""Clips of any sizes and lengths, each as frames or already described."""
+
+
+class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Turns clips of any size and length into vectors of equal length.
+
+    Args:
+        preset: "default" gives 315 numbers: the fitted parameters of nine views of the
+            motion at three scales. "published" gives the 11 parameters, then their
+            simulated statistics per site.
+        downscale: Reduce frames this many times first.
+        seed: For the simulation.
+    """
+
+    def __init__(
+        self, preset: str = "default", downscale: int = 1, seed: int = 0
+    ) -> None:
+        self.preset = preset
+        self.downscale = downscale
+        self.seed = seed
+
+    def fit(self, clips: Clips, y: object = None) -> Self:
+        """There is nothing to learn."""
+        return self
+
+    def transform(self, clips: Clips) -> Host:
+        """One row for each clip."""
+        vectors = [self.describe(clip).observed.vector for clip in listed(clips)]
+        return np.array(vectors)
+
+    def describe(
+        self, clip: FrameSource | Described, mask: Data | None = None
+    ) -> Described:
+        """Measure one clip, or the part of it where `mask` is true."""
+        if isinstance(clip, Described):
+            return clip
+        frames = read_frames(clip, downscale=self.downscale)
+        if check_preset(self.preset):
+            model = fit_clip(frames, mask=mask).model
+            vector = descriptors.describe_model(model, self.seed)
+            no_spread = np.zeros((1, 1))
+            observed = Observed(vector, no_spread)
+            return Described(observed, settings_of(frames, Measurement()))
+        settings = {"downscale": frames.downscale, "stride": frames.numbers.step}
+        return Described(_observe(frames, mask), settings)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        tags.input_tags.two_d_array = False
+        return tags
+
+
+def _observe(frames: Frames, mask: Data | None) -> Observed:
+    """A clip's mean descriptor, and its covariance over quadrants and over pairs."""
+    quadrants = None
+    count = 0
+    totals = np.zeros(())
+    products = np.zeros(())
+    for pair in pairs_of(frames):
+        if pair.repeated or pair.uneven:
+            continue
+        if quadrants is None:
+            quadrants = descriptors.quadrants(_region(frames, pair.first, mask))
+        # A row for each quadrant, and a last one for the whole region.
+        rows = descriptors.describe(pair, quadrants)
+        count += 1
+        totals = totals + rows
+        products = products + np.outer(rows[-1], rows[-1])
+    if count == 0:
+        raise DataError(
+            f"{frames.name}: nothing moves in this clip, "
+            "so it has no texture to recognise"
+        )
+    vector = totals[-1] / count
+    offsets = (totals[:-1] - totals[-1]) / count
+    over_quadrants = offsets.T @ offsets / len(offsets)
+    over_pairs = products / count - np.outer(vector, vector)
+    return Observed.of(vector, over_quadrants + over_pairs)
+
+
+def _region(frames: Frames, frame: Host, mask: Data | None) -> Bool[Host, "rows cols"]:
+    """The checked mask, or the whole frame."""
+    if mask is None:
+        return np.ones(frame.shape, bool)
+    region = np.asarray(mask, bool)
+    if region.shape != frame.shape or not region.any():
+        raise DataError(
+            f"{frames.name}: the mask must have shape {frame.shape} and not be empty"
+        )
+    return region
+
+
+def listed(clips: Clips) -> Clips:
+    """The clips, unless they are really one clip, which is iterable too."""
+    single = isinstance(clips, str | os.PathLike | Frames | Described)
+    if single or getattr(clips, "ndim", None) == 3:
+        raise DataError("this takes a list of clips; put a single clip in brackets")
+    return clips
