@@ -16,7 +16,7 @@ from .fitting.least_squares import LeastSquares as LeastSquares
 from .fitting.moments import Moments as Moments
 from .fitting.monte_carlo import BlockLikelihood as BlockLikelihood
 from .fitting.monte_carlo import MaximumLikelihood as MaximumLikelihood
-from .fitting.optimise import newton as newton
+from .fitting.optimisers import newton as newton
 from .fitting.pseudo import PseudoLikelihood as PseudoLikelihood
 from .fitting.result import Fit as Fit
 from .fitting.selection import EdgePath as EdgePath

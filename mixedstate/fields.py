@@ -1,134 +1,246 @@
 """Checking the fields that users pass in."""
 
+import functools
+import operator
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Shaped
 
-from mixedstate.arrays import Host, Numeric, Shape, first_index
+from mixedstate.arrays import (
+    AnyArray,
+    Data,
+    Host,
+    Shape,
+    as_float,
+    first_index,
+    is_traced,
+    namespace,
+)
 from mixedstate.errors import DataError
+from mixedstate.families.base import AbstractContinuous, AbstractFamily
+from mixedstate.families.categorical import AbstractFinite
+from mixedstate.families.mixed import MixedState
+from mixedstate.graphs.base import AbstractGraph
 from mixedstate.model import AutoModel
+
+Flags = Bool[AnyArray, "replicates *sites"]
 
 
 class Fields(NamedTuple):
     """Replicates of a field, checked against a model.
 
     Attributes:
-        values: Shape (replicates, *sites, *event). Absent and missing sites hold the vacant value.
+        values: The data. Absent and missing sites hold the vacant value.
         present: Which sites exist, or None if all do.
         missing: Which existing sites are unobserved, or None if none is.
         batch: The leading axes that the replicates came in.
         shape: The shape of the sites.
-        imputed: Which sites hold drawn values: they serve as neighbours, but are not observed.
+        imputed: Which sites hold drawn values. They serve as neighbours, but are not
+            observed.
+        weights: How much each site counts in a fit, or None if all count once.
     """
 
-    values: Host
-    present: Host | None
-    missing: Host | None
+    values: Float[AnyArray, "replicates ..."]
+    present: Flags | None
+    missing: Flags | None
     batch: Shape
     shape: Shape
-    imputed: Host | None = None
+    imputed: Flags | None = None
+    weights: Float[AnyArray, "replicates *sites"] | None = None
 
     @property
-    def observed(self) -> Host:
+    def observed(self) -> Flags:
         """Which sites exist and have a value."""
-        present = (
-            np.broadcast_to(True, (len(self.values), *self.shape))
-            if self.present is None
-            else self.present
+        observed = self.present
+        if observed is None:
+            observed = np.broadcast_to(True, (len(self.values), *self.shape))
+        for unseen in (self.missing, self.imputed):
+            if unseen is not None:
+                observed = observed & ~unseen
+        return observed
+
+    def conditional_weights(
+        self, graph: AbstractGraph
+    ) -> Shaped[AnyArray, "replicates *sites"]:
+        """How much each site's conditional law counts; Boolean if there are no weights.
+
+        The law of a site that is next to a missing one is unknown, so it counts zero.
+        """
+        usable = self.observed
+        if self.missing is not None:
+            usable = usable & ~beside(graph, self.missing)
+        if self.weights is None:
+            return usable
+        weights: AnyArray = namespace(usable, self.weights).where(
+            usable, self.weights, 0
         )
-        unseen = self.imputed if self.missing is None else self.missing
-        return present if unseen is None else present & ~unseen
+        return weights
 
 
-def as_numbers(x: Numeric, what: str = "the data") -> Host:
+def neighbour_sums(graph: AbstractGraph, values: AnyArray) -> AnyArray:
+    """The sum of the values at each site's neighbours. Leading axes are a batch."""
+    sums = []
+    for k in range(len(graph.classes)):
+        at_heads, at_tails = graph.ends(k, values)
+        sums.append(graph.collect(k, at_tails, at_heads))
+    total: AnyArray = functools.reduce(operator.add, sums)
+    return total
+
+
+def beside(graph: AbstractGraph, flags: Flags) -> Flags:
+    """Which sites have a flagged neighbour."""
+    # The sum of two Booleans is their "or".
+    found: AnyArray = namespace(flags).asarray(neighbour_sums(graph, flags))
+    return found
+
+
+def as_numbers(x: Data, what: str = "the data") -> Host:
     """An array of floats in which masked entries are NaN."""
+    is_masked = np.ma.isMaskedArray(x)
     try:
-        array = (
-            np.ma.getdata(x, subok=False) if np.ma.isMaskedArray(x) else np.asarray(x)
-        )
+        array = np.ma.getdata(x, subok=False) if is_masked else np.asarray(x)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its type is {array.dtype}")
         if array.dtype not in (np.float32, np.float64):
-            array = array.astype(
-                np.float32 if array.dtype.itemsize <= 2 else np.float64
-            )
+            # float32 holds every integer of up to 16 bits exactly.
+            exact_type = np.float32 if array.dtype.itemsize <= 2 else np.float64
+            array = array.astype(exact_type)
     except (TypeError, ValueError) as error:
         raise DataError(f"{what} must be an array of real numbers: {error}") from error
-    return (
-        np.where(np.ma.getmaskarray(x), np.nan, array)
-        if np.ma.isMaskedArray(x)
-        else array
-    )
+    if is_masked:
+        return np.where(np.ma.getmaskarray(x), np.nan, array)
+    return np.asarray(array)
 
 
-def check_fields(model: AutoModel, x: Numeric, mask: Numeric = None) -> Fields:
-    """Validate data, whose leading axes are replicates. NaN is missing; outside `mask` is absent."""
-    family, values = model.family, as_numbers(x)
-    site_axes = values.ndim - len(family.event_shape)
-    if site_axes < model.graph.ndim or values.shape[site_axes:] != family.event_shape:
-        event = (
-            f", followed by {family.event_shape} for each value"
-            if family.event_shape
-            else ""
-        )
-        raise DataError(
-            f"the data has shape {values.shape}, but the model's sites take {model.graph.ndim} "
-            f"{'axis' if model.graph.ndim == 1 else 'axes'}{event}"
-        )
-    if values.size == 0:
-        raise DataError(f"the data is empty: its shape is {values.shape}")
-    batch = values.shape[: site_axes - model.graph.ndim]
-    shape = model.resolve_shape(values.shape[len(batch) : site_axes])
+def check_fields(
+    model: AutoModel, x: Data, mask: Data | None = None, weights: Data | None = None
+) -> Fields:
+    """Validate data, whose leading axes are replicates.
+
+    NaN is missing, and a site outside `mask` is absent. Traced values cannot be
+    refused, so one that lies outside the support gives its field weights of NaN.
+    """
+    family = model.family
+    values = as_float(x) if is_traced(x) else as_numbers(x)
+    batch, shape = _split_axes(model, values.shape)
+    traced = is_traced((values, mask, weights, model.graph.mask, family))
+    xp = jnp if traced else np
+
     present = None
     for region in (model.graph.mask, mask):
         if region is not None:
-            region = as_mask(region, (*batch, *shape))
-            present = region if present is None else present & region
+            flags = as_mask(region, (*batch, *shape))
+            present = flags if present is None else present & flags
+    site_weights = None
+    if weights is not None:
+        site_weights = _as_weights(weights, (*batch, *shape))
+
     usable = family.contains(values)
     missing = None
-    if not usable.all():
-        wrong = ~usable if present is None else ~usable & present
-        missing = wrong & np.isnan(values).any(family.event_axes)
-        if (wrong := wrong & ~missing).any():
-            raise DataError(_outside_support(model, values, first_index(wrong)))
+    if traced or not usable.all():
+        unusable = ~usable if present is None else ~usable & present
+        missing = unusable & xp.isnan(values).any(family.event_axes)
+        invalid = unusable & ~missing
+        if traced:
+            site_weights = _spoiled_where(invalid, site_weights, values)
+        elif invalid.any():
+            raise DataError(_outside_support(family, values, first_index(invalid)))
+        elif not missing.any():
+            missing = None
     if missing is not None or present is not None:
         keep = usable if present is None else usable & present
-        values = np.where(
-            family.per_event(keep), values, values.dtype.type(family.vacant)
-        )
+        vacant = xp.asarray(family.vacant, values.dtype)
+        values = xp.where(family.per_event(keep), values, vacant)
 
-    def flat(flags: Host | None) -> Host | None:
-        return None if flags is None else flags.reshape(-1, *shape)
+    def by_replicate(per_site: AnyArray | None) -> AnyArray | None:
+        return None if per_site is None else per_site.reshape(-1, *shape)
 
-    missing = missing if missing is not None and missing.any() else None
     return Fields(
         values.reshape(-1, *shape, *family.event_shape),
-        flat(present),
-        flat(missing),
+        by_replicate(present),
+        by_replicate(missing),
         batch,
         shape,
+        weights=by_replicate(site_weights),
     )
 
 
-def as_mask(mask: Numeric, shape: Shape, what: str = "the mask") -> Host:
-    """A boolean array of the given shape, from one whose shape is its trailing part."""
-    flags = np.asarray(mask, bool)
-    if flags.shape != shape[len(shape) - flags.ndim :]:
+def _split_axes(model: AutoModel, whole: Shape) -> tuple[Shape, Shape]:
+    """The leading axes of an array of data, and those of its sites."""
+    event = model.family.event_shape
+    ndim = model.graph.ndim
+    end = len(whole) - len(event)
+    if end < ndim or whole[end:] != event:
+        axes = "1 axis" if ndim == 1 else f"{ndim} axes"
+        if event:
+            axes += f", followed by {event} for each value"
         raise DataError(
-            f"{what} has shape {flags.shape}, but the sites have shape {shape}"
+            f"the data has shape {whole}, but the model's sites take {axes}"
         )
-    return np.broadcast_to(flags, shape)
+    if 0 in whole:
+        raise DataError(f"the data is empty: its shape is {whole}")
+    return whole[: end - ndim], model.resolve_shape(whole[end - ndim : end])
 
 
-def _outside_support(model: AutoModel, values: Host, at: tuple[int, ...]) -> str:
-    family, value = model.family, values[at]
+def as_mask(mask: Data, shape: Shape, what: str = "the mask") -> Bool[AnyArray, "..."]:
+    """A Boolean array of the given shape, from one whose shape is its trailing part."""
+    xp = jnp if is_traced(mask) else np
+    return _spread(xp.asarray(mask, bool), shape, what)
+
+
+def _as_weights(weights: Data, shape: Shape) -> Float[AnyArray, "..."]:
+    if is_traced(weights):
+        traced = as_float(weights)
+        return _spread(jnp.where(traced >= 0, traced, jnp.nan), shape, "the weights")
+    numbers = as_numbers(weights, "the weights")
+    valid = np.isfinite(numbers) & (numbers >= 0)
+    if not valid.all():
+        at = first_index(~valid)
+        raise DataError(
+            f"weights must be finite and not negative, but there is {numbers[at]} at "
+            f"index {at}"
+        )
+    return _spread(numbers, shape, "the weights")
+
+
+def _spread(array: AnyArray, shape: Shape, what: str) -> AnyArray:
+    """An array for each replicate, from one that they may all share."""
+    if array.shape != shape[len(shape) - array.ndim :]:
+        raise DataError(
+            f"{what} has shape {array.shape}, but the sites have shape {shape}"
+        )
+    spread: AnyArray = namespace(array).broadcast_to(array, shape)
+    return spread
+
+
+def _spoiled_where(
+    invalid: AnyArray, weights: AnyArray | None, values: AnyArray
+) -> AnyArray:
+    """Weights that are all NaN if any site is invalid."""
+    if weights is None:
+        weights = jnp.ones(invalid.shape, as_float(values).dtype)
+    return jnp.where(invalid.any(), jnp.nan, weights)
+
+
+def _outside_support(
+    family: AbstractFamily, values: AnyArray, at: tuple[int, ...]
+) -> str:
+    value = values[at]
     if np.isinf(value).any():
         return f"the data is infinite at index {at}; mark a missing value with NaN"
-    law = getattr(family, "continuous", family)
-    allowed = [f"the atom {atom!r}" for atom in getattr(family, "atoms", ())]
-    if hasattr(law, "support"):
+    allowed = []
+    law = family
+    if isinstance(family, MixedState):
+        allowed = [f"the atom {atom!r}" for atom in family.atoms]
+        law = family.continuous
+    if isinstance(law, AbstractContinuous):
         allowed.append("values in ({:g}, {:g})".format(*law.support))
-    else:
-        allowed.append(f"the labels 0 to {getattr(law, 'n_labels', 1) - 1}")
+    elif isinstance(law, AbstractFinite):
+        allowed.append(f"the labels 0 to {law.n_labels - 1}")
     kind = "negative value" if np.all(value < 0) else "value"
-    return f"the {kind} {value!s} at index {at} is outside the support: the family allows {' and '.join(allowed)}"
+    message = f"the {kind} {value!s} at index {at} is outside the support"
+    if allowed:
+        message += f": the family allows {' and '.join(allowed)}"
+    return message

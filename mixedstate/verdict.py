@@ -1,4 +1,4 @@
-"""Whether a joint density can be normalised."""
+"""Whether a model's joint density can be normalised."""
 
 import dataclasses
 import math
@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mixedstate.arrays import Shape
+from mixedstate.arrays import Shape, is_traced, namespace
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.integrability.couplings import Couplings
-from mixedstate.integrability.linear import Condition
-from mixedstate.integrability.spectrum import DENSE_SITES
-from mixedstate.terms import Term
+from mixedstate.integrability import Condition, Contribution, Couplings, spectrum
+from mixedstate.terms import EdgeTerm, Term
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,24 +32,58 @@ class Integrability:
 
     def __repr__(self) -> str:
         if self.failures:
-            return "not integrable by its family's conditions: " + "; ".join(
-                self.failures
-            )
-        return (
-            "integrable"
-            if self.known
-            else "unchecked: no integrability condition is known for this family"
-        )
+            reasons = "; ".join(self.failures)
+            return f"not integrable by its family's conditions: {reasons}"
+        if self.known:
+            return "integrable"
+        return "unchecked: no integrability condition is known for this family"
 
 
-def conditions_of(joint: Couplings) -> tuple[list[Condition], bool]:
-    """The family's conditions and True, or else those that keep its conditionals valid and False."""
-    stated = joint.family.conditions(joint)
-    return (
-        (joint.positive(*joint.family.positive), False)
-        if stated is None
-        else (stated, True)
+def couplings_of(
+    family: AbstractFamily,
+    graph: AbstractGraph,
+    terms: Sequence[Term],
+    shape: Shape | None,
+    margin: float = 0.0,
+) -> Couplings:
+    """What a family's `conditions` takes, from terms whose values may be traced."""
+    continuous = tuple(u for u in family.names if u not in family.indicators)
+    contributions = tuple(_contribution(term, graph) for term in terms)
+    return Couplings(
+        continuous, tuple(family.indicators), graph, contributions, shape, margin=margin
     )
+
+
+def _contribution(term: Term, graph: AbstractGraph) -> Contribution:
+    strength = namespace(term).asarray(term.strength, float)
+    if not is_traced(strength):
+        lower = strength.min(initial=0)
+        upper = strength.max(initial=0)
+    elif term.weight is None:
+        lower, upper = term.bounds
+    else:
+        lower, upper = -math.inf, math.inf
+
+    sign = 0
+    if lower >= 0:
+        sign = 1
+    elif upper <= 0:
+        sign = -1
+    classes = graph.select(term.offsets) if isinstance(term, EdgeTerm) else None
+    return Contribution(term.name, dict(term.statistics), classes, strength, sign)
+
+
+def conditions_of(
+    family: AbstractFamily, joint: Couplings
+) -> tuple[list[Condition], bool]:
+    """The conditions to hold a model to, and whether they make it integrable.
+
+    A family that states none gets those that keep its conditionals valid.
+    """
+    stated = family.conditions(joint)
+    if stated is None:
+        return joint.positive(*family.positive), False
+    return stated, True
 
 
 def check_integrability(
@@ -60,39 +92,46 @@ def check_integrability(
     terms: Sequence[Term],
     shape: Shape | None,
 ) -> Integrability:
-    """Apply the family's conditions, first for every size and then, if they fail, for this one."""
+    """Apply the family's conditions for every size and, if they fail, for this one."""
     if isinstance(family, AbstractFinite):
         return Integrability(known=True)
-    terms = [term.with_unchecked(np.asarray(term.value, float)) for term in terms]
-    uniform = isinstance(graph, Lattice) and all(
-        t.weight is None and np.ndim(t.value) == 0 for t in terms
-    )
-    verdict = _judge(Couplings(family, graph, terms, None if uniform else shape))
-    if verdict.failures and uniform and shape is not None:
-        return _judge(
-            Couplings(
-                family, graph, terms, shape, explicit=math.prod(shape) <= DENSE_SITES
-            )
-        )
+    concrete = [t.with_unchecked(np.asarray(t.value, float)) for t in terms]
+    acting = [term for term in concrete if np.any(term.strength)]
+    joint = couplings_of(family, graph.without_reflection(), acting, shape)
+    verdict = _judge(family, joint)
+    if verdict.failures and _size_matters(graph, shape):
+        return _judge(family, dataclasses.replace(joint, finite=True))
     return verdict
 
 
-def _judge(joint: Couplings) -> Integrability:
-    conditions, known = conditions_of(joint)
+def _size_matters(graph: AbstractGraph, shape: Shape | None) -> bool:
+    """Whether a lattice is small enough to be integrable where a large one is not."""
+    if not isinstance(graph, Lattice) or shape is None:
+        return False
+    if graph.periodic and graph.mask is None:
+        return math.prod(shape) <= spectrum.TORUS_SITES
+    return math.prod(shape) <= spectrum.DENSE_SITES
+
+
+def _judge(family: AbstractFamily, joint: Couplings) -> Integrability:
+    conditions, known = conditions_of(family, joint)
     failures = []
     for condition in conditions:
-        if (bad := condition.violated()).any():
-            row = int(np.argmax(bad))
-            figures = f"{condition.bound.value[row]:.6g} against {condition.load.value[row]:.6g}"
-            failures.append(
-                f"{condition.description} ({figures}{_place(joint, condition, row)})"
-            )
+        failing = condition.violated()
+        if failing.any():
+            failures.append(_describe(joint, condition, int(np.argmax(failing))))
     return Integrability(known, tuple(failures))
 
 
-def _place(joint: Couplings, condition: Condition, row: int) -> str:
-    if joint.stationary or condition.description.startswith("the precision"):
-        return ""
-    if not condition.strict:
-        return f", on the edge from site {joint.heads[row]} to {joint.tails[row]}"
-    return f", at site {row}"
+def _describe(joint: Couplings, condition: Condition, entry: int) -> str:
+    """A failed condition, with its two sides and the place where it fails."""
+    bound, load = condition.sides()
+    place = ""
+    if condition.entries == "sites" and len(bound) > 1:
+        place = f", at site {entry}"
+    if condition.entries == "edges" and len(bound) > len(joint.graph.classes):
+        head = joint.edges.heads.ravel()[entry]
+        tail = joint.edges.tails.ravel()[entry]
+        place = f", on the edge from site {head} to {tail}"
+    figures = f"{bound[entry]:.6g} against {load[entry]:.6g}"
+    return f"{condition.description} ({figures}{place})"

@@ -7,7 +7,7 @@ from scipy import optimize, stats
 
 import mixedstate as ms
 from mixedstate import inference, models
-from mixedstate.inference.fitting import stencil
+from mixedstate.inference.fitting import parts
 
 GAUSSIAN, TEMPLATE = ms.MixedState(ms.Gaussian()), models.MotionTexture()
 STEPS = TEMPLATE.graph.offsets
@@ -203,7 +203,7 @@ def test_replicates_lists_and_streams_agree(key, monkeypatch):
     )
     stacked = inference.fit(TEMPLATE, fields.reshape(2, 3, 200, 200))
     monkeypatch.setattr(
-        stencil, "_STREAM_SITES", 2**18
+        parts, "STREAM_PARTS", 2
     )  # so that the stream is not kept whole
     streamed = inference.fit(TEMPLATE, inference.Stream(lambda: iter(fields)))
     np.testing.assert_allclose(

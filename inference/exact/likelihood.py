@@ -1,86 +1,140 @@
 """Maximum likelihood on exact moments."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
 from mixedstate import limits
-from mixedstate.arrays import Host, detached
-from mixedstate.errors import DataError
+from mixedstate.arrays import Host, Numeric, Shape, detached
+from mixedstate.errors import DataError, ModelError, NotIntegrableError
+from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
-from mixedstate.inference.fitting.estimate import Estimator
-from mixedstate.inference.fitting.optimise import Evaluation, minimise
-from mixedstate.inference.fitting.pseudo import design_of, solve
+from mixedstate.inference.fitting import host
+from mixedstate.inference.fitting.coordinates import Coordinates
+from mixedstate.inference.fitting.host import Data, Template
+from mixedstate.inference.fitting.loss import Scores
+from mixedstate.inference.fitting.projection import Point
+from mixedstate.inference.fitting.report import fit_of
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
+from mixedstate.inference.fitting.solver import Evaluation
+from mixedstate.inference.fitting.stages import Stages
 from mixedstate.inference.restriction import existing
+from mixedstate.inference.results import Estimate
 from mixedstate.model import AutoModel
 
-_FITTED_PARAMETERS = 200
+METHOD = "exact likelihood"
+_MOST_PARAMETERS = 200
+_TOLERANCE = 1e-5
+_DIFFERENCE = 1e-6  # the step by which the gradient is differenced for the Hessian
 
 
-def maximise(oracle: Any, model: AutoModel, fields: Fields, settings: Settings) -> Fit:
-    """Newton's method on the exact moments."""
-    if fields.missing is not None or (
-        fields.present is not None
-        and (fields.present != existing(model, fields.shape)).any()
-    ):
+@runtime_checkable
+class Oracle(Protocol):
+    """What the fit needs of the exact engine."""
+
+    def site_limit(self, family: AbstractFamily) -> int:
+        """The most free sites that it takes."""
+
+    def log_partition(self, model: AutoModel, shape: Shape) -> Estimate:
+        """log Z."""
+
+    def moments(self, model: AutoModel, shape: Shape) -> dict[str, Any]:
+        """The expected statistic of each term."""
+
+
+def maximise(
+    oracle: Oracle, model: AutoModel, fields: Fields, settings: Settings
+) -> Fit:
+    """Newton's method on the exact moments, from the pseudo-likelihood fit."""
+    _require_suitable(oracle, model, fields)
+    template = Template.of(model, fields.shape)
+    limits.require(template.free.size, _MOST_PARAMETERS, "parameters for the exact fit")
+    data = Data.of(fields)
+    pseudo = host.solve(template, data, Settings(ridge=settings.ridge), "float64")
+    fit_of(model, template.free, pseudo.solution, METHOD)  # raises if it failed
+
+    estimator = dataclasses.replace(pseudo.estimator, settings=settings)
+    loss = _ExactLoss.of(oracle, model, fields, estimator.coordinates)
+    problem = estimator.problem(loss.evaluate)
+    stages = Stages.of([], settings, _TOLERANCE)
+    with np.errstate(all="ignore"):
+        optimum = problem.solve(stages, pseudo.optimum.point, pseudo.optimum.memory)
+    solution = estimator.solution(optimum, Scores(), -loss.value(optimum.point))
+    return fit_of(model, template.free, solution, METHOD)
+
+
+def _require_suitable(oracle: Oracle, model: AutoModel, fields: Fields) -> None:
+    exists = existing(model, fields.shape)
+    masked = fields.present is not None and (fields.present != exists).any()
+    if masked or fields.missing is not None:
         raise DataError(
             "the exact fit needs complete replicates; put a mask on the lattice itself"
         )
-    limits.require(
-        int(existing(model, fields.shape).sum()),
-        oracle.site_limit(model.family),
-        "sites for the exact engine on this family",
-    )
-    model = detached(model)
-    with jax.enable_x64(True):
-        design = design_of(model, fields, "float64")
-        coordinates, count = design.coordinates, len(fields.values)
-        limits.require(
-            len(coordinates.scale), _FITTED_PARAMETERS, "parameters for the exact fit"
-        )
-        start, values = (
-            solve(design, Settings(ridge=settings.ridge))[1].point,
-            fields.values.astype(float),
-        )
-        statistics = model.statistics(values)
-        observed = coordinates.flatten(statistics, (count,)).sum(0) / coordinates.scale
-        rest = (
-            float(coordinates.model_at(start).log_density(values).sum())
-            - observed @ start
+    if fields.weights is not None:
+        raise ModelError("Exact cannot weight single sites")
+    what = "sites for the exact engine on this family"
+    limits.require(int(exists.sum()), oracle.site_limit(model.family), what)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ExactLoss:
+    """The negative log likelihood, n·log Z − φ·T − constant.
+
+    Attributes:
+        observed: The data's total T of each free value.
+        constant: What the fixed terms and the base measure add to the log density.
+    """
+
+    oracle: Oracle
+    model: AutoModel
+    coordinates: Coordinates
+    shape: Shape
+    replicates: int
+    observed: Host
+    constant: float
+
+    @classmethod
+    def of(
+        cls, oracle: Oracle, model: AutoModel, fields: Fields, coordinates: Coordinates
+    ) -> "_ExactLoss":
+        free = coordinates.free
+        values = np.array(fields.values, float)
+        at_zero = detached(model).with_unchecked(free.unflatten(np.zeros(free.size)))
+        with jax.enable_x64(True):
+            statistics = jax.device_get(at_zero.statistics(values))
+            constant = float(at_zero.log_density(values).sum())
+        observed = np.asarray(free.flatten(statistics, (len(values),)).sum(axis=0))
+        return cls(
+            oracle, model, coordinates, fields.shape, len(values), observed, constant
         )
 
-    def first_order(point: Host) -> tuple[float, Host]:
-        at = model.with_unchecked(coordinates.unflatten(point / coordinates.scale))
-        log_z = oracle.log_partition(at, fields.shape).value
-        expected = (
-            coordinates.flatten(oracle.moments(at, fields.shape)) / coordinates.scale
-        )
-        return count * log_z - observed @ point - rest, count * expected - observed
+    def value(self, point: Point) -> float:
+        log_z = self.oracle.log_partition(self._model_at(point), self.shape).value
+        linear = self.observed @ self.coordinates.values(point)
+        return float(self.replicates * log_z - linear - self.constant)
 
-    def objective(point: Host) -> Evaluation:
-        value, gradient = first_order(point)
-        hessian = (
-            np.array(
-                [
-                    first_order(point + 1e-6 * e)[1] - gradient
-                    for e in np.eye(len(point))
-                ]
+    def gradient(self, point: Point) -> Host:
+        moments = self.oracle.moments(self._model_at(point), self.shape)
+        excess = (
+            self.replicates * self.coordinates.free.flatten(moments) - self.observed
+        )
+        return np.asarray(self.coordinates.normals(excess[None])[0])
+
+    def evaluate(self, point: Point, stride: Numeric = 1) -> Evaluation:
+        try:
+            gradient = self.gradient(point)
+            moves = _DIFFERENCE * np.eye(len(point))
+            changes = np.array(
+                [self.gradient(point + move) - gradient for move in moves]
             )
-            / 1e-6
-        )
-        return Evaluation(value, gradient, (hessian + hessian.T) / 2)
+        except NotIntegrableError:
+            return Evaluation(np.inf, np.zeros_like(point), np.ones_like(point))
+        hessian = (changes + changes.T) / (2 * _DIFFERENCE)
+        return Evaluation(self.value(point), gradient, hessian)
 
-    estimator = Estimator(coordinates, settings.ridge)
-    solution = minimise(
-        estimator.problem(objective, "float64"),
-        start,
-        settings.optimiser(),
-        settings.steps,
-        1e-6,
-    )
-    return estimator.report(
-        solution, "exact likelihood", None, -first_order(solution.point)[0]
-    )
+    def _model_at(self, point: Point) -> AutoModel:
+        values = self.coordinates.free.unflatten(self.coordinates.values(point))
+        return self.model.with_unchecked(values)

@@ -4,107 +4,119 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mixedstate.arrays import Host
 from mixedstate.families.mixed import MixedState
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
+from mixedstate.inference.fitting.stencil import suits_stencil
 from mixedstate.model import AutoModel
 
+# The odds of choosing a block, relative to one whose rim is complete and continuous.
+_ODDS_WITH_GAPS = 1e-6
+_ODDS_WITH_ATOMS = 0.02
+_LEAST_ODDS = 1e-5
 
-class Units(NamedTuple):
-    """Fields whose `free` sites are scored given the rest. `missing` sites are imputed meanwhile."""
+
+class Blocks(NamedTuple):
+    """Fields whose `free` sites are scored given the rest.
+
+    Attributes:
+        model: The model on one of these fields.
+        missing: The sites that are imputed while the fit runs.
+    """
 
     model: AutoModel
-    values: Host
-    free: Host
-    missing: Host
+    values: Float[Host, "blocks ..."]
+    free: Bool[Host, "blocks *sites"]
+    missing: Bool[Host, "blocks *sites"]
 
 
-def whole(model: AutoModel, fields: Fields) -> Units:
-    """Each replicate as one block: the full likelihood."""
-    everywhere = np.ones((len(fields.values), *fields.shape), bool)
-    present = everywhere if fields.present is None else fields.present
-    return Units(
-        model,
-        fields.values,
-        present,
-        ~everywhere if fields.missing is None else fields.missing,
-    )
+def whole(model: AutoModel, fields: Fields) -> Blocks:
+    """Each replicate as one block, which gives the full likelihood."""
+    present = np.ones((len(fields.values), *fields.shape), bool)
+    missing = ~present
+    if fields.present is not None:
+        present = np.asarray(fields.present)
+    if fields.missing is not None:
+        missing = np.asarray(fields.missing)
+    return Blocks(model, np.asarray(fields.values), present, missing)
 
 
 def cut(
     model: AutoModel, fields: Fields, sites: int, most: int, rng: np.random.Generator
-) -> Units:
+) -> Blocks:
     """Blocks of about that many sites, no two of which touch."""
-    units = whole(model, fields)
+    blocks = whole(model, fields)
     if math.prod(fields.shape) <= sites:
-        return units
-    if isinstance(model.graph, Lattice) and model.homogeneous:
-        return _crops(units, round(sites ** (1 / model.graph.ndim)), most, rng)
+        return blocks
+    if suits_stencil(model):
+        side = round(sites ** (1 / model.graph.ndim))
+        return _chosen(_crops(blocks, side), most, rng)
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    # That order keeps neighbours close, so alternate runs of it are compact and rarely touch.
-    order = reverse_cuthill_mckee(
-        model.graph.adjacency(fields.shape).tocsr(), symmetric_mode=True
-    )
+    # This order keeps neighbours close, so alternate runs of it are compact and seldom
+    # touch. Successive replicates free the even runs and the odd ones in turn.
+    adjacency = model.graph.adjacency(fields.shape).tocsr()
+    order = reverse_cuthill_mckee(adjacency, symmetric_mode=True)
     runs = np.argsort(order).reshape(fields.shape) // sites
-    turn = np.arange(len(units.free)).reshape(-1, *[1] * len(fields.shape))
-    return units._replace(free=units.free & ((runs + turn) % 2 == 0))
+    turns = np.arange(len(blocks.free)).reshape(-1, *[1] * len(fields.shape))
+    return blocks._replace(free=blocks.free & ((runs + turns) % 2 == 0))
 
 
-def _crops(units: Units, side: int, most: int, rng: np.random.Generator) -> Units:
-    model, lattice, shape = units.model, units.model.graph, units.free.shape[1:]
+def _crops(blocks: Blocks, side: int) -> tuple[Blocks, Bool[Host, "*sites"]]:
+    """Every cube of that side on a grid, each within its rim, and where that rim is."""
+    model = blocks.model
+    lattice = model.graph
     assert isinstance(lattice, Lattice)
-    sides = [min(side, n - r * lattice.periodic) for n, r in zip(shape, lattice.reach)]
-    window = [s + 2 * r for s, r in zip(sides, lattice.reach)]
-    steps = tuple(
-        slice(None, n - s + 1 - r * lattice.periodic, s + r)
-        for n, s, r in zip(shape, sides, lattice.reach)
-    )
+    ndim = lattice.ndim
+    sides, starts = [], []
+    for n, reach in zip(blocks.free.shape[1:], lattice.reach):
+        # On a torus the last block must not touch the first.
+        room = n - reach if lattice.periodic else n
+        sides.append(min(side, room))
+        starts.append(slice(None, room - sides[-1] + 1, sides[-1] + reach))
+    rim_widths = [(reach, reach) for reach in lattice.reach]
+    rim = np.pad(np.zeros(sides, bool), rim_widths, constant_values=True)
 
-    def crops(array: Host, fill: float) -> Host:
-        widths = [(0, 0), *((r, r) for r in lattice.reach)] + [(0, 0)] * (
-            array.ndim - 1 - len(shape)
-        )
-        padded = (
-            np.pad(array, widths, "wrap")
-            if lattice.periodic
-            else np.pad(array, widths, constant_values=fill)
-        )
-        axes = tuple(range(1, 1 + len(shape)))
-        view = sliding_window_view(padded, window, axes)[(slice(None), *steps)]
-        view = (
-            np.moveaxis(view, -1 - len(shape), -1)
-            if array.ndim > 1 + len(shape)
-            else view
-        )
-        return view.reshape(-1, *view.shape[1 + len(shape) :])
+    def crops_of(array: Host, fill: float) -> Host:
+        event = array.shape[1 + ndim :]
+        widths = [(0, 0), *rim_widths, *[(0, 0)] * len(event)]
+        if lattice.periodic:
+            padded = np.pad(array, widths, "wrap")
+        else:
+            padded = np.pad(array, widths, constant_values=fill)
+        windows = sliding_window_view(padded, rim.shape, range(1, 1 + ndim))
+        windows = windows[(slice(None), *starts)]
+        if event:  # the windows' own axes were put after it
+            windows = np.moveaxis(windows, 1 + ndim, -1)
+        return windows.reshape(-1, *rim.shape, *event)
 
-    values, present, missing = (
-        crops(units.values, model.family.vacant),
-        crops(units.free, 0),
-        crops(units.missing, 0),
-    )
-    inner = np.pad(np.ones(sides, bool), [(r, r) for r in lattice.reach])
-    # Choosing by the rim alone keeps the conditional likelihood valid. A rim of atoms says little
-    # about the continuous values, and one with gaps can only be imputed roughly.
-    weights = np.where(missing[:, ~inner].any(1), 1e-6, 1.0) * np.maximum(
-        present[:, inner].mean(1), 1e-12
-    )
-    if isinstance(model.family, MixedState):
-        weights *= 0.02 + (~model.family.is_atom(values[:, ~inner])).mean(1)
-    eligible = np.flatnonzero(weights > 1e-5 * weights.max())
-    chosen = rng.choice(
-        eligible,
-        min(most, len(eligible)),
-        replace=False,
-        p=weights[eligible] / weights[eligible].sum(),
-    )
-    return Units(
+    crops = Blocks(
         model.on(Lattice(lattice.offsets)),
-        values[chosen],
-        present[chosen] & inner,
-        missing[chosen],
+        crops_of(blocks.values, model.family.vacant),
+        crops_of(blocks.free, False) & ~rim,
+        crops_of(blocks.missing, False),
     )
+    return crops, rim
+
+
+def _chosen(
+    crops_and_rim: tuple[Blocks, Host], most: int, rng: np.random.Generator
+) -> Blocks:
+    """Some of the crops. Choosing by the rim alone keeps the likelihood valid."""
+    (model, values, free, missing), rim = crops_and_rim
+    # A rim with gaps can only be imputed roughly.
+    odds = np.where(missing[:, rim].any(axis=1), _ODDS_WITH_GAPS, 1.0)
+    odds *= np.maximum(free[:, ~rim].mean(axis=1), 1e-12)
+    if isinstance(model.family, MixedState):
+        # A rim of atoms says little about the continuous values.
+        continuous = ~model.family.is_atom(values[:, rim])
+        odds *= _ODDS_WITH_ATOMS + continuous.mean(axis=1)
+    eligible = np.flatnonzero(odds > _LEAST_ODDS * odds.max())
+    probabilities = odds[eligible] / odds[eligible].sum()
+    count = min(most, len(eligible))
+    chosen = rng.choice(eligible, count, replace=False, p=probabilities)
+    return Blocks(model, values[chosen], free[chosen], missing[chosen])

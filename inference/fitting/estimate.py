@@ -1,147 +1,178 @@
-"""From an objective to a `Fit`: the prior that keeps values finite, and the standard errors."""
+"""From a model's loss to its estimate. The same lines run compiled and on the host."""
 
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
+from jaxtyping import Bool, Float
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import AnyArray, Numeric, namespace
 from mixedstate.inference.fitting.coordinates import Coordinates
-from mixedstate.inference.fitting.optimise import Objective, Problem, Solution
-from mixedstate.inference.fitting.quadratic import Curvature
+from mixedstate.inference.fitting.curvature import (
+    curvature_of,
+    variance_inflation,
+)
+from mixedstate.inference.fitting.loss import Scores, Standardised
+from mixedstate.inference.fitting.projection import Point
 from mixedstate.inference.fitting.region import MARGIN, Region
-from mixedstate.inference.fitting.result import Fit
-from mixedstate.inference.status import Status
+from mixedstate.inference.fitting.sandwich import Root, Uncertainty, uncertainty_of
+from mixedstate.inference.fitting.scaling import Summary
+from mixedstate.inference.fitting.settings import Settings
+from mixedstate.inference.fitting.solver import Evaluation, Outcome, rounding_of
+from mixedstate.inference.fitting.stages import (
+    SCHEDULE,
+    Optimum,
+    Penalty,
+    StagedProblem,
+)
+from mixedstate.model import AutoModel
 
-# Standard deviations of the weak prior in standardised units: for terms in indicators alone, and the rest.
-_PRIOR_WIDTHS = (30.0, 300.0)
-_PRIOR_SHARE = 0.01
-_FULL_COVARIANCE = 512
-_PROBES = 32
+# Signs that float32 has too few digits for some data.
+_INFLATION = 1e4  # of a variance, by collinearity
+_INFLATION_WITH_PRIOR = 1e5
+_PRIOR_COST = 2.0  # nats, which separation alone does not reach
+_ORIGIN = 1e3  # the distance of the data from zero, in its own unit
+
+_FURTHEST_START = 100.0  # from independent sites, in standardised units
 
 
+class Solution(NamedTuple):
+    """An estimate as arrays.
+
+    Attributes:
+        values: The flat values.
+        uncertainty: How well they are determined.
+        constrained: Which of them are held by a bound or by integrability.
+        outcome: The solver's `Outcome`.
+        steps: How many steps it took.
+        summary: The totals over the sites that were used.
+        log_likelihood: In the data's units, or None if it is not known.
+        imprecise: Whether more digits might change the answer.
+    """
+
+    values: Float[AnyArray, " parameters"]
+    uncertainty: Uncertainty
+    constrained: Bool[AnyArray, " parameters"]
+    outcome: Numeric
+    steps: Numeric
+    summary: Summary
+    log_likelihood: Numeric | None
+    imprecise: Numeric
+
+
+def penalty_of(coordinates: Coordinates, ridge: float) -> Penalty:
+    """The ridge and the weak prior, both toward independent sites."""
+    free = coordinates.free
+    widths = [
+        SCHEDULE.discrete_prior if term.discrete else SCHEDULE.continuous_prior
+        for term in free.terms
+    ]
+    prior = namespace(coordinates.start).asarray(free.repeat(widths) ** -2.0)
+    return Penalty(coordinates.start, ridge, prior)
+
+
+@dataclasses.dataclass(frozen=True)
 class Estimator:
-    """Sets up the problem for a set of coordinates, and turns its solution into a `Fit`.
+    """A model, the units of its data, and the user's settings.
 
-    Args:
-        relax: A factor on the weak prior's precision.
+    Attributes:
+        model: With its free terms unset.
+        dtype: The precision in which sites are evaluated.
         margin: How far inside its integrability condition the fit stays.
     """
 
-    def __init__(
-        self,
-        coordinates: Coordinates,
-        ridge: float,
-        relax: float = 1.0,
-        margin: float = MARGIN,
-    ) -> None:
-        self.coordinates, self.region = coordinates, Region(coordinates, margin)
-        self.prior = relax / np.where(coordinates.discrete(), *_PRIOR_WIDTHS) ** 2
-        self.precision = self.prior + ridge
+    model: AutoModel
+    standardised: Standardised
+    dtype: str
+    settings: Settings
+    margin: float = MARGIN
+
+    @functools.cached_property
+    def region(self) -> Region:
+        """Where the fit may go."""
+        return Region(self.model, self.coordinates, self.margin)
+
+    @property
+    def coordinates(self) -> Coordinates:
+        """The coordinates of the loss and of the region."""
+        return self.standardised.coordinates
+
+    @functools.cached_property
+    def penalty(self) -> Penalty:
+        """The ridge and the weak prior."""
+        return penalty_of(self.coordinates, self.settings.ridge)
 
     def problem(
-        self, objective: Objective, dtype: str, count: float | None = None
-    ) -> Problem:
-        """The objective with the penalty and the constraints."""
-        count = self.coordinates.summary.sites if count is None else count
-        return Problem(
-            objective,
+        self, evaluate: Callable[[Point, Numeric], Evaluation]
+    ) -> StagedProblem:
+        """What the solver takes, for a loss in these coordinates."""
+        return StagedProblem(
+            evaluate,
+            self.penalty,
             self.region,
-            self.precision,
-            self.coordinates.start,
-            count,
-            4 * np.finfo(dtype).eps.item(),
+            self.settings.optimiser(),
+            self.standardised.summary.sites,
+            self.dtype,
         )
 
-    def feasible(self, point: Host) -> Host:
-        """The nearest point of the region."""
-        point = np.clip(point, self.region.lower, self.region.upper)
-        if not self.region.failing(point):
-            return point
-        from scipy.sparse import eye_array
+    def start(self, given: Float[AnyArray, " parameters"]) -> Point:
+        """The point of the model's own values, unless they are NaN or far off."""
+        independent = self.coordinates.start
+        point = self.coordinates.point(given)
+        near = abs(point - independent).max() < _FURTHEST_START
+        start: AnyArray = namespace(point).where(near, point, independent)
+        return start
 
-        return point + self.region.step(
-            Curvature(eye_array(len(point))), 0 * point, point
-        )
+    def pseudo_solution(self, optimum: Optimum, scores: Scores) -> Solution:
+        """The estimate at an optimum of the pseudo-likelihood."""
+        summary, scaling, _ = self.standardised
+        loss = optimum.value - self.penalty.value(optimum.point, optimum.use_prior)
+        log_likelihood = scaling.log_likelihood_gain(self.model.family, summary) - loss
+        return self.solution(optimum, scores, log_likelihood)
 
-    def prior_cost(self, point: Host) -> float:
-        """The weak prior's penalty, in nats."""
-        return float(0.5 * self.prior @ (point - self.coordinates.start) ** 2)
-
-    def report(
+    def solution(
         self,
-        solution: Solution,
-        method: str,
-        scores: tuple[Host, bool] | None,
-        log_likelihood: float | None = None,
-        extra: Host | None = None,
-    ) -> Fit:
-        """Describe a solution.
+        optimum: Optimum,
+        scores: Scores,
+        log_likelihood: Numeric | None = None,
+        simulation_error: Root | None = None,
+    ) -> Solution:
+        """The estimate at an optimum of any loss in these coordinates.
 
         Args:
-            solution: Where the loop ended.
-            method: The kind of likelihood.
-            scores: The gradient's covariance as a design gives it, or None if it is the Hessian.
-            log_likelihood: Its value, if known.
-            extra: Further independent error, as a root with one row for each entry.
+            optimum: Where the solver ended.
+            scores: The covariance of the gradient there.
+            log_likelihood: Its value in the data's units, if that is known.
+            simulation_error: The root of the Monte Carlo covariance of the point.
         """
-        coordinates, curvature = self.coordinates, solution.curvature
-        size = len(solution.point)
-        root = _root(curvature, scores)
-        errors = curvature.solve(root)
-        effective = float(np.sum(root * errors))
-        probes = (
-            np.eye(size)
-            if size <= _FULL_COVARIANCE
-            else np.random.default_rng(0).normal(size=(size, _PROBES)) / _PROBES**0.5
-        )
-        # Where the prior, or rounding, supplies a noticeable share of the curvature, the data does not.
-        ignorance = np.sqrt(self.prior + curvature.damping)[:, None]
-        doubt = curvature.solve(ignorance * probes)
-        undetermined = np.linalg.norm(ignorance * doubt, axis=1) > _PRIOR_SHARE
-        errors = (
-            np.concatenate([errors, doubt, *([] if extra is None else [extra])], axis=1)
-            / coordinates.scale[:, None]
-        )
-        stderr = coordinates.unflatten(np.linalg.norm(errors, axis=1))
-
-        def named(flags: Host) -> tuple[str, ...]:
-            return (
-                tuple(
-                    name for name, at in coordinates.columns.items() if flags[at].any()
-                )
-                if flags.any()
-                else ()
-            )
-
-        return Fit(
-            model=coordinates.model_at(solution.point),
-            stderr={
-                name: value if value.ndim else float(value)
-                for name, value in stderr.items()
-            },
-            status=Status.CONVERGED if solution.converged else Status.STOPPED,
-            steps=solution.steps,
-            method=method,
-            n_sites=round(coordinates.summary.sites),
-            undetermined=named(undetermined),
-            constrained=named(self.region.at_bound | self.region.at_edge),
-            log_likelihood=log_likelihood,
-            effective_parameters=effective,
-            covariance=errors @ errors.T if size <= _FULL_COVARIANCE else None,
+        xp = namespace(optimum.point)
+        coordinates = self.coordinates
+        rounding = rounding_of(self.dtype)
+        curvature = curvature_of(optimum.hessian, rounding)
+        penalty = self.penalty
+        prior = xp.where(optimum.use_prior, penalty.prior, 0)
+        uncertainty = uncertainty_of(
+            curvature, scores, prior, rounding, coordinates.values, simulation_error
         )
 
-
-def _root(curvature: Curvature, scores: tuple[Host, bool] | None) -> Any:
-    """R with R Rᵀ = J."""
-    matrix, is_root = (curvature.matrix, False) if scores is None else scores
-    if is_root:
-        return matrix
-    try:
-        return np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        # On a small field the estimate of J can be indefinite; H stands in along those directions.
-        lower = np.linalg.cholesky(curvature.matrix + np.diag(10 * curvature.damping))
-        values, vectors = np.linalg.eigh(
-            np.linalg.solve(lower, np.linalg.solve(lower, matrix).T)
+        summary, scaling, _ = self.standardised
+        limit = xp.where(optimum.use_prior, _INFLATION_WITH_PRIOR, _INFLATION)
+        imprecise = (
+            (variance_inflation(curvature) > limit)
+            | (prior @ (optimum.point - penalty.centre) ** 2 / 2 > _PRIOR_COST)
+            | (abs(scaling.origin) > _ORIGIN * scaling.gains).any()
+            | (optimum.outcome == Outcome.NOT_FINITE.value)
         )
-        return lower @ vectors * np.sqrt(np.where(values > 0, values, 1.0))
+        if self.settings.is_default:
+            imprecise |= optimum.outcome != Outcome.CONVERGED.value
+        return Solution(
+            coordinates.rounded_values(optimum.point),
+            uncertainty,
+            self.region.held_values(optimum.memory),
+            optimum.outcome,
+            optimum.steps,
+            summary,
+            log_likelihood,
+            imprecise,
+        )

@@ -1,43 +1,37 @@
-"""Full and block-conditional likelihoods, by stochastic approximation on persistent chains."""
+"""Full and block-conditional likelihoods, by stochastic approximation."""
 
 import dataclasses
 import math
 from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Float, PRNGKeyArray
 
 from mixedstate import limits
 from mixedstate.arrays import Host, default_key
-from mixedstate.errors import DataError
+from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
-from mixedstate.inference.fitting import blocks, incomplete
-from mixedstate.inference.fitting.coordinates import Coordinates
-from mixedstate.inference.fitting.estimate import Estimator
-from mixedstate.inference.fitting.optimise import Evaluation, minimise
-from mixedstate.inference.fitting.pseudo import design_of, solve
-from mixedstate.inference.fitting.quadratic import Curvature
+from mixedstate.inference.fitting import blocks, host, incomplete
+from mixedstate.inference.fitting.host import Data, HostFit, Template
+from mixedstate.inference.fitting.loss import Scores
+from mixedstate.inference.fitting.report import fit_of
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
+from mixedstate.inference.fitting.simulated import APPROXIMATION, SimulatedLoss
+from mixedstate.inference.fitting.solver import Outcome
 from mixedstate.inference.guarantee import Guarantee
-from mixedstate.inference.sampling.burn_in import require_finite
 from mixedstate.model import AutoModel
-from mixedstate.noise import Words, fold, key_words
+from mixedstate.noise import key_words
 
-_PARAMETERS = 2000
-_STEPS = 300
-_RATE = 0.25
-_BATCHES = 8
-_MARGIN = 1e-5  # a margin pulls values toward the mean, which a likelihood of many sites can see
+_COMPLETING_SWEEPS = 100
+_LEAST_INFORMATION = 1e-3  # as a share of the pseudo-likelihood's
 
 
 @dataclasses.dataclass(frozen=True)
 class MaximumLikelihood:
-    """Monte Carlo maximum likelihood, started from the pseudo-likelihood fit. It takes 300 steps by default.
+    """Monte Carlo maximum likelihood, started from the pseudo-likelihood fit.
 
-    Standard errors include the Monte Carlo error.
+    It takes 300 steps by default. Standard errors include the Monte Carlo error.
 
     Args:
         sweeps: Gibbs sweeps between steps.
@@ -47,27 +41,25 @@ class MaximumLikelihood:
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
     def fit(
-        self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None
+        self,
+        model: AutoModel,
+        fields: Fields,
+        settings: Settings,
+        key: PRNGKeyArray | None,
     ) -> Fit:
         """Fit checked data."""
-        units = blocks.whole(model, fields)
-        return _fit(
-            model,
-            fields,
-            units,
-            self.sweeps,
-            settings,
-            default_key(key),
-            "Monte Carlo likelihood",
-        )
+        _require_simulable(self, model, fields, settings)
+        run = _Run(model, fields, settings, self.sweeps, default_key(key))
+        return run.fit(blocks.whole(model, fields), "Monte Carlo likelihood")
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockLikelihood:
-    """Maximises the probability of blocks of sites given their rims. It takes 300 steps by default.
+    """Maximises the probability of blocks of sites given their rims.
 
-    Where the model is only roughly true, this fits the scale of the blocks, and so fills gaps of that
-    size better than pseudo-likelihood does. A field no larger than a block gets the full likelihood.
+    Where the model is only roughly true, this fits the scale of the blocks, and so
+    fills gaps of that size better than pseudo-likelihood does. A field no larger than
+    a block gets the full likelihood. It takes 300 steps by default.
 
     Args:
         sites: The number of sites in a block.
@@ -81,163 +73,132 @@ class BlockLikelihood:
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
     def fit(
-        self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None
+        self,
+        model: AutoModel,
+        fields: Fields,
+        settings: Settings,
+        key: PRNGKeyArray | None,
     ) -> Fit:
         """Fit checked data."""
         if min(self.sites, self.blocks, self.sweeps) < 1:
             raise DataError(f"the settings of {self} must be at least 1")
+        _require_simulable(self, model, fields, settings)
         key = default_key(key)
         rng = np.random.default_rng([int(word) for word in key_words(key)])
-        units = blocks.cut(model, fields, self.sites, self.blocks, rng)
-        return _fit(
-            model, fields, units, self.sweeps, settings, key, "block likelihood"
+        chosen = blocks.cut(model, fields, self.sites, self.blocks, rng)
+        run = _Run(model, fields, settings, self.sweeps, key)
+        return run.fit(chosen, "block likelihood")
+
+
+def _require_simulable(
+    engine: object, model: AutoModel, fields: Fields, settings: Settings
+) -> None:
+    name = type(engine).__name__
+    model.graph.require_joint(name)
+    if fields.weights is not None:
+        raise ModelError(f"{name} cannot weight single sites; use mask=")
+    settings.require_no_loss_needed(name)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    model: AutoModel
+    fields: Fields
+    settings: Settings
+    sweeps: int
+    key: PRNGKeyArray
+
+    def fit(self, chosen: blocks.Blocks, method: str) -> Fit:
+        """Take every step, and average the later ones (Polyak and Ruppert)."""
+        template = Template.of(self.model, self.fields.shape)
+        what = "parameters for a Monte Carlo fit"
+        limits.require(template.free.size, APPROXIMATION.most_parameters, what)
+        pseudo = self._pseudo_fit(template)
+        fit_of(
+            self.model, template.free, pseudo.solution, method
+        )  # raises if it failed
+        estimator = dataclasses.replace(pseudo.estimator, margin=APPROXIMATION.margin)
+
+        n_sites = int((chosen.free & ~chosen.missing).sum())
+        pseudo_hessian = (
+            pseudo.optimum.hessian * n_sites / pseudo.solution.summary.sites
+        )
+        steps = self.settings.max_steps or APPROXIMATION.steps
+        steps = max(steps, 2 * APPROXIMATION.batches)
+        loss = SimulatedLoss(
+            estimator.coordinates,
+            chosen,
+            pseudo_hessian,
+            self.sweeps,
+            key_words(self.key),
+            burn_in=int(APPROXIMATION.burn_in * steps) + 1,
+        )
+        problem = dataclasses.replace(
+            estimator.problem(loss.evaluate),
+            optimiser=self.settings.optimiser(APPROXIMATION.rate, noisy=True),
+            count=n_sites,
+        )
+        start = pseudo.optimum._replace(memory=estimator.region.first_rows())
+        end = problem.follow(start, steps)
+
+        path = np.array(loss.path)
+        point = path.mean(axis=0)
+        batches = np.array_split(path - point, APPROXIMATION.batches)
+        batch_means = np.array([batch.mean(axis=0) for batch in batches])
+        information = loss.information + _LEAST_INFORMATION * pseudo_hessian
+        information += np.diag(estimator.penalty.precision(end.use_prior))
+        gradient = loss.scores.sum(axis=0) + estimator.penalty.gradient(
+            point, end.use_prior
+        )
+        remaining = problem.remaining(information, gradient, point, end.memory)
+        settled = _has_settled(batch_means, remaining, information)
+        optimum = end._replace(
+            point=point,
+            hessian=information,
+            outcome=Outcome.CONVERGED if settled else Outcome.OUT_OF_STEPS,
         )
 
+        scores = Scores()
+        if len(chosen.values) >= APPROXIMATION.blocks_per_parameter * len(point):
+            # A sandwich of the blocks' own scores also holds if the model is wrong.
+            scores = Scores(root=loss.scores.T)
+        n_batches = len(batch_means)
+        error = batch_means.T / math.sqrt(n_batches * (n_batches - 1))
+        solution = estimator.solution(optimum, scores, simulation_error=error)
+        solution = solution._replace(summary=solution.summary._replace(sites=n_sites))
+        return fit_of(self.model, template.free, solution, method)
 
-def _fit(
-    model: AutoModel,
-    fields: Fields,
-    units: blocks.Units,
-    sweeps: int,
-    settings: Settings,
-    key: Array,
-    method: str,
-) -> Fit:
-    if fields.missing is not None and incomplete.scattered(model, fields):
-        model = incomplete.fit(
-            model, fields, Settings(ridge=settings.ridge), key, "float32"
-        ).model
-        filled = incomplete.redraw(
-            model, fields.values, fields.missing, key_words(key), 100
-        )
-        fields = fields._replace(
-            values=np.asarray(filled), missing=None, imputed=fields.missing
-        )
-    design = design_of(model, fields, "float32")
-    coordinates, used = design.coordinates, int((units.free & ~units.missing).sum())
-    limits.require(
-        len(coordinates.scale), _PARAMETERS, "parameters for a Monte Carlo fit"
-    )
-    pseudo = solve(design, Settings(ridge=settings.ridge))[1]
-    steps = max(settings.max_steps or _STEPS, 2 * _BATCHES)
-    floor = pseudo.curvature.matrix * used / coordinates.summary.sites
-    objective = _Objective(
-        coordinates, units, floor, sweeps, key_words(key), steps // 3
-    )
-    estimator = Estimator(coordinates, settings.ridge, margin=_MARGIN)
-    problem = estimator.problem(objective, "float32", used)
-    solution = minimise(
-        problem, pseudo.point, settings.optimiser(_RATE), steps, 0.0, steps // 3
-    )
-    assert solution.path is not None
-    means = (
-        np.array([part.mean(0) for part in np.array_split(solution.path, _BATCHES)])
-        - solution.point
-    )
-    information = objective.information + 1e-3 * floor + np.diag(estimator.precision)
-    # The run has settled if its two halves differ by no more than the sampling error or its own noise.
-    drift = means[: _BATCHES // 2].mean(0) - means[_BATCHES // 2 :].mean(0)
-    jumps = np.diff(means, axis=0)
-    settled = drift @ information @ drift < 2 * len(drift) + 3 * np.sum(
-        jumps @ information * jumps
-    ) / len(jumps)
-    solution = solution._replace(
-        curvature=Curvature(information), converged=bool(settled)
-    )
-    # With enough units their own scores give a sandwich, which also holds if the model is wrong.
-    scores = (objective.scores.T, True) if len(units.values) >= 4 * len(drift) else None
-    fit = estimator.report(
-        solution, method, scores, extra=means.T / math.sqrt(_BATCHES * (_BATCHES - 1))
-    )
-    return dataclasses.replace(fit, n_sites=used)
+    def _pseudo_fit(self, template: Template) -> HostFit:
+        """The fit to start from. Scattered gaps are filled for it, once."""
+        fields = self.fields
+        settings = Settings(ridge=self.settings.ridge)
+        if fields.missing is not None and incomplete.is_scattered(self.model, fields):
+            rough = incomplete.fit(self.model, fields, settings, self.key, "float32")
+            drawn = incomplete.redraw(
+                rough.model,
+                fields.values,
+                fields.missing,
+                key_words(self.key),
+                _COMPLETING_SWEEPS,
+            )
+            fields = incomplete.completed(fields, drawn)
+        return host.solve(template, Data.of(fields), settings, "float32")
 
 
-class _Objective:
-    """Each call moves the chains on, and estimates the gradient and a safe curvature from them.
+def _has_settled(
+    batch_means: Float[Host, "batches parameters"],
+    remaining: Float[Host, " parameters"],
+    information: Float[Host, "parameters parameters"],
+) -> bool:
+    """Whether the run has stopped drifting, and has stopped at the optimum.
 
-    Attributes:
-        information: The mean covariance of the statistics, after the burn-in.
-        scores: The mean gradient of each unit, after the burn-in.
+    The difference between its two halves, and the Newton step that remains at its mean,
+    must both be within the sampling error and the run's own noise. All three are
+    squared lengths in the metric of the information.
     """
-
-    def __init__(
-        self,
-        coordinates: Coordinates,
-        units: blocks.Units,
-        floor: Host,
-        sweeps: int,
-        seed: Words,
-        burn: int,
-    ) -> None:
-        self._coordinates, self._units, self._floor = coordinates, units, floor
-        self._sweeps, self._seed, self._burn, self._calls = sweeps, seed, burn, 0
-        self._copies = int(
-            np.clip(min(2**17 // units.free.size, 1024 // len(units.free)), 2, 64)
-        )
-        self._data = jnp.asarray(units.values, jnp.float32)
-        self._chains, self._free = (
-            jnp.repeat(a, self._copies, axis=0) for a in (self._data, units.free)
-        )
-        self._observed = self._statistics(units.model, self._data)
-        self._recent, self.information = np.zeros((2, *floor.shape))
-        self.scores = np.zeros_like(self._observed)
-
-    def _statistics(self, model: AutoModel, fields: Array) -> Host:
-        return (
-            self._coordinates.flatten(_statistics(model, fields), (len(fields),))
-            / self._coordinates.scale
-        )
-
-    def __call__(self, point: Host) -> Evaluation:
-        units, coordinates = self._units, self._coordinates
-        model, seed = (
-            units.model.with_unchecked(
-                coordinates.unflatten(coordinates.values(point))
-            ),
-            fold(self._seed, self._calls),
-        )
-        hidden = 0.0
-        if units.missing.any():
-            before = self._observed
-            self._data = incomplete.redraw(
-                model,
-                self._data,
-                units.missing,
-                fold(seed, 0),
-                self._sweeps * (1 if self._calls else 10),
-            )
-            self._observed = self._statistics(model, self._data)
-            hidden = (
-                (before - self._observed).T @ (before - self._observed) / 2
-            )  # information lost in the gaps
-            rims = jnp.repeat(self._data, self._copies, axis=0)
-            self._chains = jnp.where(
-                model.family.per_event(self._free) & (self._calls > 0),
-                self._chains,
-                rims,
-            )
-        self._chains = incomplete.redraw(
-            model, self._chains, self._free, fold(seed, 1), self._sweeps
-        )
-        simulated = self._statistics(model, self._chains).reshape(
-            len(units.values), self._copies, -1
-        )
-        require_finite(simulated)
-        scores = simulated.mean(1) - self._observed
-        scatter = (simulated - simulated.mean(1, keepdims=True)).reshape(-1, len(point))
-        covariance = scatter.T @ scatter / (self._copies - 1)
-        self._calls += 1
-        self._recent += (covariance - self._recent) / min(self._calls, 10)
-        if (kept := self._calls - self._burn) > 0:
-            self.information += (covariance - hidden - self.information) / kept
-            self.scores += (scores - self.scores) / kept
-        gradient, hessian = scores.sum(0), self._recent + 0.5 * self._floor
-        # The chains lag behind the parameters, so no step may move a unit by more than its own spread.
-        reach = math.sqrt(
-            max(gradient @ Curvature(hessian).solve(gradient), 0)
-            / max(len(scores), len(point))
-        )
-        return Evaluation(None, gradient, hessian * max(1.0, reach))
-
-
-_statistics = jax.jit(AutoModel.statistics)
+    first_half, second_half = np.array_split(batch_means, 2)
+    drift = first_half.mean(axis=0) - second_half.mean(axis=0)
+    jumps = np.diff(batch_means, axis=0)
+    noise = np.sum(jumps @ information * jumps) / len(jumps)
+    allowed = 2 * len(drift) + 3 * noise
+    return all(move @ information @ move < allowed for move in (drift, remaining))

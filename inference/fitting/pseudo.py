@@ -1,45 +1,56 @@
 """Maximum pseudo-likelihood."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
 
-from mixedstate.arrays import Host
-from mixedstate.errors import ConvergenceError, ModelError
+from mixedstate.arrays import detached, is_traced
+from mixedstate.control import is_being_staged
+from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
-from mixedstate.graphs.lattice import Lattice
-from mixedstate.inference.fitting.design import AbstractDesign
-from mixedstate.inference.fitting.estimate import Estimator
-from mixedstate.inference.fitting.optimise import Problem, Solution, minimise, newton
+from mixedstate.inference.fitting import compiled, host
+from mixedstate.inference.fitting.estimate import Estimator, Solution
+from mixedstate.inference.fitting.host import Data, Template
+from mixedstate.inference.fitting.loss import Scores, Standardised
+from mixedstate.inference.fitting.report import fit_of
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
-from mixedstate.inference.fitting.stencil import StencilDesign
+from mixedstate.inference.fitting.stages import SCHEDULE, Optimum, Stages
+from mixedstate.inference.fitting.stencil import (
+    Segment,
+    fits_one_segment,
+    segments_of,
+    suits_stencil,
+)
+from mixedstate.inference.fitting.stored import Sites
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.model import AutoModel
 
 METHOD = "pseudo-likelihood"
-TOLERANCE = 4e-3  # of the last step, which leaves an error of about its square
-_PRIOR_COST = 2.0
-_LARGEST = 1e7
 
 
 @dataclasses.dataclass(frozen=True)
 class PseudoLikelihood:
-    """Maximises the sum of each site's log probability given its neighbours. Fast, and convex.
+    """Maximises the sum of each site's log probability given its neighbours.
+
+    It is fast, and the problem is convex. This is the engine that `jit`, `vmap` and
+    `grad` go through.
 
     Args:
-        impute: What to do about the neighbours of missing sites. True draws the missing values during
-            the fit, and False leaves those neighbours out. By default they are imputed when leaving
-            them out would lose more than a tenth of the observed sites.
-        dtype: The precision of the first attempt. Data that float32 cannot resolve is refitted in float64.
-        mesh: Share the sites of a lattice model with shared terms among these devices, in stretches with
-            halos. Every process must pass the same data.
+        impute: What to do about the neighbours of missing sites. True draws the missing
+            values during the fit, and False leaves those neighbours out. By default
+            they are imputed when leaving them out would lose more than a tenth of the
+            observed sites. Under `jit` they are always left out.
+        dtype: The precision of the first attempt. Outside `jit`, data that float32
+            cannot resolve is fitted again in float64.
+        mesh: Share the sites of a lattice model with shared terms among these devices,
+            in stretches with halos. Every process must pass the same data.
     """
 
     impute: bool | None = None
@@ -47,140 +58,132 @@ class PseudoLikelihood:
     mesh: Mesh | None = None
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
+    def __post_init__(self) -> None:
+        if self.dtype not in ("float32", "float64"):
+            raise DataError(f"dtype is 'float32' or 'float64', not {self.dtype!r}")
+
     def fit(
-        self, model: AutoModel, fields: Fields, settings: Settings, key: Array | None
-    ) -> Fit:
-        """Fit checked data."""
-        if fields.missing is not None and self.impute is not False:
-            from mixedstate.inference.fitting import incomplete
-
-            if self.impute or incomplete.scattered(model, fields):
-                return incomplete.fit(model, fields, settings, key, self.dtype)
-        return self._fit(
-            lambda dtype: design_of(model, fields, dtype, self._devices(model)),
-            settings,
-        )
-
-    def fit_stream(
         self,
         model: AutoModel,
-        source: Callable[[], Iterable[Fields]],
+        fields: Fields,
         settings: Settings,
+        key: PRNGKeyArray | None,
+    ) -> Fit:
+        """Fit checked data."""
+        template = Template.of(model, fields.shape)
+        if is_traced((model, fields)) or is_being_staged():
+            solution = self._solve_traced(template, fields, settings)
+        elif self._imputes(model, fields):
+            from mixedstate.inference.fitting import incomplete
+
+            return incomplete.fit(model, fields, settings, key, self.dtype)
+        elif self._needs_host(template, fields):
+            data = Data.of(fields, self._devices(template))
+            solution = host.solve(template, data, settings, self.dtype).solution
+        else:
+            solution = _solve_eagerly(template, fields, settings, self.dtype)
+        return fit_of(model, template.free, solution, METHOD)
+
+    def fit_stream(
+        self, model: AutoModel, read: Callable[[], Iterable[Fields]], settings: Settings
     ) -> Fit:
         """Fit fields that are read again for each pass."""
-        if not _has_stencil(model):
+        template = Template.of(model, model.shape) if _has_shapes(model) else None
+        if template is None or not suits_stencil(template.model):
             raise ModelError(
-                "fields of differing sizes, and streams, need a lattice model with shared terms"
+                "fields of differing sizes, and streams, need a lattice model with "
+                "shared terms"
             )
-        return self._fit(
-            lambda dtype: StencilDesign(
-                model, source, True, dtype, self._devices(model)
-            ),
-            settings,
-        )
+        data = Data(read, stream=True, devices=self._devices(template))
+        solution = host.solve(template, data, settings, self.dtype).solution
+        return fit_of(model, template.free, solution, METHOD)
 
-    def _devices(self, model: AutoModel) -> list[Any]:
-        if self.mesh is not None and not _has_stencil(model):
+    def _imputes(self, model: AutoModel, fields: Fields) -> bool:
+        if fields.missing is None or self.impute is False:
+            return False
+        from mixedstate.inference.fitting import incomplete
+
+        return bool(self.impute) or incomplete.is_scattered(model, fields)
+
+    def _needs_host(self, template: Template, fields: Fields) -> bool:
+        """Whether the fit is sparse, or is better shared among cores or devices."""
+        if self.mesh is not None or not template.free.shared:
+            return True
+        model = template.model
+        return suits_stencil(model) and not fits_one_segment(model, fields)
+
+    def _devices(self, template: Template) -> list[jax.Device]:
+        if self.mesh is None:
+            return []
+        if not suits_stencil(template.model):
             raise ModelError(
-                "a fit is shared among devices only for a lattice model with shared terms"
+                "a fit is shared among devices only for a lattice model with shared "
+                "terms"
             )
-        return [] if self.mesh is None else list(self.mesh.devices.ravel())
+        return list(self.mesh.devices.ravel())
 
-    def _fit(self, build: Callable[[str], AbstractDesign], settings: Settings) -> Fit:
-        with jax.enable_x64(self.dtype == "float64"):
-            design = build(self.dtype)
-            estimator, solution = solve(design, settings)
-            fit = _report(design, estimator, solution)
-        stalled = (
-            not solution.converged
-            and settings.max_steps is None
-            and settings.optimizer is None
+    def _solve_traced(
+        self, template: Template, fields: Fields, settings: Settings
+    ) -> Solution:
+        if self.impute or self.mesh is not None:
+            raise ModelError(
+                "impute=True and mesh= need the host, so they cannot be used under "
+                "jit, vmap or grad"
+            )
+        if not template.free.shared:
+            raise ModelError(
+                "a model with a free value for each site or edge is fitted on the "
+                "host. Under jit, vmap or grad, pass the function "
+                "`model.with_params` in its place, with `init=`"
+            )
+        dtype = jax.dtypes.canonicalize_dtype(self.dtype).name
+        fields = fields._replace(values=jnp.asarray(fields.values))
+        model = template.model
+        standardised, optimum, scores = _compiled(
+            model, template, fields, settings, dtype
         )
-        if not (
-            stalled
-            or _ill_conditioned(solution)
-            or estimator.prior_cost(solution.point) > _PRIOR_COST
-        ):
-            return fit
-        # Values far from zero with little spread need more digits, and extreme parameters that the
-        # prior would hold back. Data that determines no finite estimate keeps the prior.
-        with jax.enable_x64(True):
-            design = build("float64")
-            estimator, solution = solve(design, settings)
-            if estimator.prior_cost(solution.point) > _PRIOR_COST:
-                fit, (relaxed, further) = (
-                    _report(design, estimator, solution),
-                    solve(design, settings, 1e-12),
-                )
-                if not further.converged or np.abs(further.point).max() > _LARGEST:
-                    return fit
-                estimator, solution = relaxed, further
-            return _report(design, estimator, solution)
+        with jax.default_matmul_precision("highest"):
+            estimator = Estimator(model, standardised, dtype, settings)
+            return estimator.pseudo_solution(optimum, scores)
 
 
-def _has_stencil(model: AutoModel) -> bool:
-    return isinstance(model.graph, Lattice) and model.homogeneous
+def _has_shapes(model: AutoModel) -> bool:
+    return all(term.shared for term in model.terms if not term.fixed)
 
 
-def design_of(
-    model: AutoModel, fields: Fields, dtype: str, devices: Sequence[Any] = ()
-) -> AbstractDesign:
-    """The fastest design that suits the model."""
-    if _has_stencil(model):
-        return StencilDesign(model, lambda: [fields], False, dtype, devices)
-    from mixedstate.inference.fitting.stored import StoredDesign
+def _solve_eagerly(
+    template: Template, fields: Fields, settings: Settings, dtype: str
+) -> Solution:
+    """The compiled fit with float64 parameters, and with float64 sites if need be."""
+    model = template.model
+    with jax.enable_x64(True):
+        found = _compiled(detached(model), template, fields, settings, dtype)
+        standardised, optimum, scores = jax.tree.map(np.asarray, found)
+    standardised.summary.require_usable(model.family)
+    # The standard errors are a few small matrix products, which NumPy does at once and
+    # XLA would take a second to compile.
+    with np.errstate(all="ignore"):
+        estimator = Estimator(model, standardised, dtype, settings)
+        solution = estimator.pseudo_solution(optimum, scores)
+    if solution.imprecise and dtype != "float64":
+        return _solve_eagerly(template, fields, settings, "float64")
+    return solution
 
-    return StoredDesign(model, fields, dtype)
 
-
-def solve(
-    design: AbstractDesign, settings: Settings, relax: float = 1.0
-) -> tuple[Estimator, Solution]:
-    """Minimise a design's loss, from the model's own values or else from fits to subsamples."""
-    estimator = Estimator(design.coordinates, settings.ridge, relax)
-    problem = estimator.problem(design.evaluate, design.dtype)
-    start = estimator.feasible(design.coordinates.start)
-    pilots = [
-        estimator.problem(objective, design.dtype, count)
-        for objective, count in design.pilots()
-    ]
-    if (given := design.coordinates.given()) is not None and np.isfinite(given).all():
-        given, judge = estimator.feasible(given), (pilots or [problem])[0]
-        start = given if _value(judge, start) > _value(judge, given) else start
-    for pilot in pilots if settings.optimizer is None else ():
-        try:
-            rough = minimise(pilot, start, newton(), 12, 10 * TOLERANCE)
-        except ConvergenceError:
-            break
-        start = rough.point if rough.converged else start
-    if _value(problem, start) == math.inf:
-        start = estimator.feasible(design.coordinates.start)
-    return estimator, minimise(
-        problem, start, settings.optimiser(), settings.steps, TOLERANCE
+def _compiled(
+    model: AutoModel, template: Template, fields: Fields, settings: Settings, dtype: str
+) -> tuple[Standardised, Optimum, Scores]:
+    data: Segment | Sites
+    if suits_stencil(model):
+        (data,) = segments_of(model, fields, dtype)
+    else:
+        data = Sites.of(model, fields, dtype)
+    # There is always a pilot stage, so that fields of any size share a compilation.
+    pilots = SCHEDULE.pilot_strides(int(data.n_tiles)) or [1]
+    if isinstance(data, Segment) and data.used_tiles is not None:
+        pilots = pilots[-1:]
+    stages = Stages.of(pilots, settings, template.tolerance)
+    found: tuple[Standardised, Optimum, Scores] = compiled.solve(
+        model, data, template.given.copy(), stages, settings, dtype
     )
-
-
-def _value(problem: Problem, point: Host) -> float:
-    return problem(point).value or 0.0
-
-
-def _ill_conditioned(solution: Solution) -> bool:
-    """Whether some column is so nearly a combination of the others that float32 cannot tell it apart."""
-    curvature = solution.curvature
-    if not curvature.dense or len(solution.point) > 256:
-        return False
-    inflation = curvature.solve(np.diag(curvature.matrix.diagonal())).diagonal()
-    return bool(inflation.max() > 1e5)
-
-
-def _report(design: AbstractDesign, estimator: Estimator, solution: Solution) -> Fit:
-    coordinates, summary = design.coordinates, design.coordinates.summary
-    loss = (solution.evaluation.value or 0.0) - 0.5 * estimator.precision @ (
-        solution.point - coordinates.start
-    ) ** 2
-    log_likelihood = float(
-        summary.log_base - loss - coordinates.shift @ summary.magnitudes
-    )
-    return estimator.report(
-        solution, METHOD, design.score_covariance(solution.point), log_likelihood
-    )
+    return found

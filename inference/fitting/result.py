@@ -1,111 +1,212 @@
 """The result of a fit."""
 
-import dataclasses
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import equinox as eqx
+import jax
 import numpy as np
+from jaxtyping import Float, PyTree
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import AnyArray, Numeric, is_traced, namespace
 from mixedstate.inference.status import Status
 from mixedstate.model import AutoModel
 from mixedstate.table import Table, Tabular, describe
 
+_NOTES = {
+    "constrained": (
+        "held by a bound or by integrability, so the usual interval does not apply"
+    ),
+    "undetermined": "the data cannot pin this down; a weak prior keeps it finite",
+}
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Fit(Tabular):
-    """A fitted model, and how far it can be trusted. Printing it gives a summary table.
+
+class Fit(Tabular, eqx.Module):
+    """A fitted model, and how far it can be trusted. Printing it gives a table.
+
+    A fit is a pytree. From `vmap`, each of its arrays has the batch as a leading axis.
 
     Attributes:
-        model: The model with its values set. It obeys its bounds and its integrability condition.
-        stderr: The standard error of each free term.
-        status: Whether the optimiser converged.
-        steps: How many steps it took.
+        model: The model with its values set. It obeys its bounds and its integrability
+            condition.
+        steps: How many steps the optimiser took.
         method: The kind of likelihood.
         n_sites: How many sites, over all replicates, it adds up.
-        undetermined: The terms that the data cannot pin down. A weak prior keeps their values finite.
-        constrained: The terms held by a bound or by integrability, whose intervals do not apply.
-        log_likelihood: The maximised log (pseudo-)likelihood, or None where it is not computed.
-        effective_parameters: tr(H⁻¹J), which replaces the count of parameters in a composite likelihood.
-        covariance: Of the free values, flattened in the order of the terms; None if there are very many.
+        log_likelihood: The maximised log (pseudo-)likelihood in the data's own units,
+            or None where it is not computed.
+        effective_parameters: tr(H⁻¹J), which replaces the count of parameters in a
+            composite likelihood.
+        covariance: That of the free values, flattened in the order of the terms. It is
+            None if there are very many.
+        is_undetermined: For each free term, whether it is among the `undetermined`.
+        is_constrained: For each free term, whether it is among the `constrained`.
     """
 
     model: AutoModel
-    stderr: dict[str, Any]
-    status: Status
-    steps: int
-    method: str
-    n_sites: int
-    undetermined: tuple[str, ...]
-    constrained: tuple[str, ...]
-    log_likelihood: float | None
-    effective_parameters: float
-    covariance: Host | None
+    steps: Numeric
+    method: str = eqx.field(static=True)
+    n_sites: Numeric
+    log_likelihood: Numeric | None
+    effective_parameters: Numeric
+    covariance: Float[AnyArray, "..."] | None
+    # JAX sorts the keys of a plain dictionary, and keeps the order of these.
+    is_undetermined: Mapping[str, Numeric]
+    is_constrained: Mapping[str, Numeric]
+    _status_code: Numeric
+    _stderr: PyTree
+    _arguments: PyTree | None
+
+    def __init__(
+        self,
+        model: AutoModel,
+        stderr: PyTree,
+        status: Status | Numeric,
+        steps: Numeric,
+        method: str,
+        n_sites: Numeric,
+        undetermined: Collection[str] | Mapping[str, Numeric],
+        constrained: Collection[str] | Mapping[str, Numeric],
+        log_likelihood: Numeric | None,
+        effective_parameters: Numeric,
+        covariance: AnyArray | None,
+        arguments: PyTree | None = None,
+    ) -> None:
+        """Flags are names, or a Boolean for each name.
+
+        `arguments` are the fitted parameters of a function that builds the model.
+        """
+        self.model = model
+        self.steps = steps
+        self.method = method
+        self.n_sites = n_sites
+        self.log_likelihood = log_likelihood
+        self.effective_parameters = effective_parameters
+        self.covariance = covariance
+        self.is_undetermined = _as_flags(undetermined, stderr)
+        self.is_constrained = _as_flags(constrained, stderr)
+        self._status_code = status.code if isinstance(status, Status) else status
+        self._stderr = OrderedDict(stderr) if arguments is None else stderr
+        self._arguments = arguments
 
     @property
-    def params(self) -> dict[str, Any]:
-        """The value of each term."""
-        return self.model.params
+    def params(self) -> PyTree:
+        """The value of each term or, if a function was fitted, its parameters."""
+        if self._arguments is None:
+            return self.model.params
+        return self._arguments
 
     @property
-    def converged(self) -> bool:
+    def stderr(self) -> PyTree:
+        """The standard error of each free term, or of each of a function's parameters."""
+        if self._arguments is None:
+            return dict(self._stderr)
+        return self._stderr
+
+    @property
+    def status(self) -> Status | Numeric:
+        """How the optimiser ended; under `jit`, or for a batch, as an array of codes."""
+        if is_traced(self._status_code) or np.ndim(self._status_code):
+            return self._status_code
+        return list(Status)[int(self._status_code)]
+
+    @property
+    def converged(self) -> Numeric:
         """Whether the optimiser converged."""
-        return self.status is Status.CONVERGED
+        return self._status_code == Status.CONVERGED.code
 
     @property
-    def aic(self) -> float | None:
-        """The composite-likelihood information criterion, −2ℓ + 2 tr(H⁻¹J). Lower is better."""
+    def undetermined(self) -> tuple[str, ...]:
+        """The terms that the data cannot pin down. A weak prior keeps them finite."""
+        return _flagged(self.is_undetermined)
+
+    @property
+    def constrained(self) -> tuple[str, ...]:
+        """The terms held by a bound or by integrability, whose intervals do not apply."""
+        return _flagged(self.is_constrained)
+
+    @property
+    def aic(self) -> Numeric | None:
+        """The composite information criterion −2ℓ + 2 tr(H⁻¹J). Lower is better."""
         return self._criterion(2.0)
 
     @property
-    def bic(self) -> float | None:
+    def bic(self) -> Numeric | None:
         """The same with log(sites) in place of 2."""
-        return self._criterion(float(np.log(self.n_sites)))
+        return self._criterion(namespace(self.n_sites).log(self.n_sites))
 
-    def _criterion(self, price: float) -> float | None:
-        return (
-            None
-            if self.log_likelihood is None
-            else -2 * self.log_likelihood + price * self.effective_parameters
-        )
+    def _criterion(self, price: Numeric) -> Numeric | None:
+        if self.log_likelihood is None:
+            return None
+        return -2 * self.log_likelihood + price * self.effective_parameters
 
     def to_record(self) -> dict[str, Any]:
         """The estimates and how they were reached, as plain data."""
-        flags = {
-            "undetermined": list(self.undetermined),
-            "constrained": list(self.constrained),
-        }
-        progress = {
+        params, stderr = self._by_name()
+        return {
+            "params": params,
+            "stderr": stderr,
             "status": str(self.status),
             "steps": self.steps,
             "sites": self.n_sites,
+            "undetermined": list(self.undetermined),
+            "constrained": list(self.constrained),
         }
-        return {"params": self.params, "stderr": self.stderr, **progress, **flags}
 
     def to_table(self) -> Table:
-        """One row for each term."""
-        names = list(self.params)
-        flags = {name: "fixed" for name in names if name not in self.stderr}
-        flags |= dict.fromkeys(self.constrained, "constrained") | dict.fromkeys(
-            self.undetermined, "undetermined"
-        )
-        notes = {
-            "constrained": "held by a bound or by integrability, so the usual interval does not apply",
-            "undetermined": "the data cannot pin this down; a weak prior keeps it finite",
-        }
-        return Table(
-            {
-                "parameter": names,
-                "estimate": [describe(self.params[name]) for name in names],
-                "std. error": [
-                    describe(self.stderr[name]) if name in self.stderr else None
-                    for name in names
-                ],
-                "note": [flags.get(name, "") for name in names],
-            },
-            title=f"{self.model.name}: {self.method} on {self.n_sites:,} sites, {self.status} in {self.steps} steps",
-            notes=[
-                f"{flag}: {text}"
-                for flag, text in notes.items()
-                if flag in flags.values()
+        """One row for each term, or for each of a function's parameters."""
+        if is_traced(self):
+            return Table({}, f"{self.model.name}: {self.method}, being traced")
+        fit = jax.device_get(self)
+        params, stderr = fit._by_name()
+        notes = {name: "" if name in stderr else "fixed" for name in params}
+        notes |= dict.fromkeys(fit.constrained, "constrained")
+        notes |= dict.fromkeys(fit.undetermined, "undetermined")
+        columns = {
+            "parameter": list(params),
+            "estimate": [describe(value) for value in params.values()],
+            "std. error": [
+                describe(stderr[n]) if n in stderr else None for n in params
             ],
-        )
+            "note": list(notes.values()),
+        }
+        footnotes = [
+            f"{n}: {text}" for n, text in _NOTES.items() if n in notes.values()
+        ]
+        return Table(columns, fit._title(), footnotes)
+
+    def _by_name(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if self._arguments is None:
+            return self.params, self.stderr
+        errors = named_leaves(self._stderr)
+        params = named_leaves(self._arguments)
+        return {name: params[name] for name in errors}, errors
+
+    def _title(self) -> str:
+        start = f"{self.model.name}: {self.method}"
+        if np.ndim(self.steps):
+            converged = int(np.sum(self.converged))
+            return f"{start}, {np.size(self.steps):,} fits of which {converged:,} converged"
+        sites = round(float(self.n_sites))
+        return f"{start} on {sites:,} sites, {self.status} in {self.steps} steps"
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """The leaves of a pytree, by their paths."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".") or "value": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _as_flags(
+    flags: Collection[str] | Mapping[str, Numeric], stderr: Mapping[str, Numeric]
+) -> Mapping[str, Numeric]:
+    if isinstance(flags, Mapping):
+        return OrderedDict(flags)
+    return OrderedDict((name, name in flags) for name in stderr)
+
+
+def _flagged(flags: Mapping[str, Numeric]) -> tuple[str, ...]:
+    """The names whose flag is set, in any fit of a batch."""
+    return tuple(name for name, flag in flags.items() if np.any(flag))

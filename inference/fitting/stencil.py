@@ -1,416 +1,310 @@
-"""Lattices with shared terms: features are formed tile by tile from the flattened field.
+"""Lattices with shared terms, whose features are formed from the field tile by tile.
 
-In a flattened, padded field every neighbour lies at a constant distance. Those distances are
-arguments, so one compilation serves fields of every size.
+In a padded and flattened field, every neighbour lies at a constant distance. Those
+distances and the number of tiles are arguments, and segments have one length, so that
+one compilation serves fields of every size.
 """
 
+import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Float, Integer, Shaped
 
-from mixedstate.arrays import Components, Host, Numeric
-from mixedstate.errors import DataError
+from mixedstate.arrays import (
+    AnyArray,
+    Components,
+    Numeric,
+    cast,
+    materialised,
+    namespace,
+)
+from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.inference.fitting.coordinates import Coordinates, Summary, summarise
-from mixedstate.inference.fitting.design import (
-    WORKERS,
-    AbstractDesign,
-    columns_of,
-    in_parallel,
-)
-from mixedstate.inference.fitting.optimise import Evaluation
-from mixedstate.inference.fitting.regression import Tile, unpack
+from mixedstate.inference.fitting.columns import Columns, Feature, fixed_parameters
+from mixedstate.inference.fitting.coordinates import Covariates
+from mixedstate.inference.fitting.design import LANE_GROUPS, lane_products
+from mixedstate.inference.fitting.scaling import SiteScaling
+from mixedstate.inference.fitting.tiles import AbstractTiles, Tile, add_up
 from mixedstate.model import AutoModel
-from mixedstate.terms import NaturalParameters, apply, transposed
+from mixedstate.terms import Matrix, apply, transposed
 
-_UNUSED, _IMAGE, _USED = (
-    0,
-    1,
-    2,
-)  # an image is the copy, in a torus's padding, of a site that is used
-_STREAM_SITES = 2**22
-_PILOT_SITES = 2**15
+_CPU_TILE = 2048
+_CPU_SEGMENT = 2**17
+_ACCELERATOR_TILE = 2**19  # and a segment is one tile
+_LEAST_REACH = 512  # so that fields up to about this wide share one compilation
 
 
-class Segment(eqx.Module):
-    """A stretch of a flattened field, with `margin` entries before it and twice that after."""
-
-    values: Numeric
-    roles: Numeric
-    distances: Numeric
-    margin: int = eqx.field(static=True)
-    tile: int = eqx.field(static=True)
+def suits_stencil(model: AutoModel) -> bool:
+    """Whether the model is on a lattice, with shared terms and no covariates."""
+    return isinstance(model.graph, Lattice) and model.homogeneous
 
 
-class _Job(NamedTuple):
-    """Some tiles of one segment. It is `foreign` if another process holds the segment's device."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """A stretch of a flattened field, with `reach` entries before it and twice that after.
 
-    segment: Segment
-    tiles: range
-    reach: int
-    foreign: bool
-
-    def bounds(self) -> Host:
-        return np.array([self.tiles.start, self.tiles.step, len(self.tiles)], np.int32)
-
-
-class StencilDesign(AbstractDesign):
-    """Fields on a lattice, for a model whose terms are shared and have no covariates.
-
-    Args:
-        model: The model.
-        source: Returns the fields each time it is called.
-        stream: Whether to read the source again for each pass, when it is too long to keep.
-        dtype: The precision.
-        devices: If given, segments are dealt out among these.
+    Attributes:
+        values: The field, which holds the vacant value in its padding.
+        weights: How much each site counts; zero in the padding.
+        wrapped_weights: On a torus, the same with the padding wrapped around too.
+        distances: How far ahead each offset's neighbour lies.
+        used_tiles: How many tiles hold sites, or None if all do.
+        tile_length: The number of entries in a tile.
+        reach: At least the longest distance.
     """
 
-    def __init__(
-        self,
-        model: AutoModel,
-        source: Callable[[], Iterable[Fields]],
-        stream: bool,
-        dtype: str,
-        devices: Sequence[Any] = (),
-    ) -> None:
-        assert isinstance(model.graph, Lattice)
-        self.dtype, self._source, self._lattice, self._family = (
-            dtype,
-            source,
-            model.graph,
-            model.family,
-        )
-        self._devices = itertools.cycle(devices or [None])
-        self._shared = any(
-            device.process_index != jax.process_index() for device in devices
-        )
-        self._kept: list[_Job] = []
-        totals, seen, every, shape = np.zeros(2 + len(model.family.names)), 0, 1, None
-        for fields in source():
-            shape, jobs = fields.shape, list(self._jobs(fields))
-            totals += self._sum(lambda job: _summarise(model.family, job.segment), jobs)
-            self._kept += jobs[-seen % every :: every]
-            seen += len(jobs)
-            while (
-                stream
-                and len(self._kept) > 1
-                and sum(len(j.segment.roles) for j in self._kept) > _STREAM_SITES
-            ):
-                self._kept, every = self._kept[::2], 2 * every
-        if shape is None:
-            raise DataError("there are no fields to fit")
-        self._whole = every == 1
-        self.coordinates = coordinates = Coordinates(model, shape, Summary.of(totals))
-        columns = columns_of(model)
-        self._components = tuple(u for u, _ in columns)
-        self._structure = _Structure.of(model)
-        self._links = np.zeros((len(columns), len(coordinates.scale)))
-        self._fixed = np.array([1.0 if term.fixed else 0.0 for _, term in columns])
-        gains = []
-        for k, (u, term) in enumerate(columns):
-            gains.append(
-                coordinates.gain[u]
-                * (term.value if term.fixed else 1 / coordinates.term_scale[term.name])
-            )
-            if not term.fixed:
-                self._links[k, coordinates.columns[term.name]] = 1
-        self._constants = np.concatenate(
-            [gains, 1 / coordinates.gain, coordinates.shift]
-        )
+    values: Float[AnyArray, "entries *event"]
+    weights: Shaped[AnyArray, " entries"]
+    wrapped_weights: Shaped[AnyArray, " entries"] | None
+    distances: Integer[AnyArray, " offsets"]
+    used_tiles: Numeric | None
+    tile_length: int = dataclasses.field(metadata={"static": True})
+    reach: int = dataclasses.field(metadata={"static": True})
 
-    def _jobs(self, fields: Fields) -> Iterator[_Job]:
-        values, roles, distances = _flatten(
-            self._lattice, self._family.vacant, fields, self.dtype
-        )
-        reach = max(2 ** math.ceil(math.log2(np.abs(distances).max())), 512)
-        tile, tiles = (2048, 32) if jax.default_backend() == "cpu" else (2**19, 1)
-        margin = max(reach, 4096)
-        length = max(tile * tiles, 8 * margin)
-        for start in range(0, len(roles), length):
-            window = [
-                _window(a, start - margin, length + 3 * margin, fill)
-                for a, fill in ((values, self._family.vacant), (roles, 0))
-            ]
-            device = next(self._devices)
-            foreign = device is not None and device.process_index != jax.process_index()
-            segment = Segment(window[0], window[1], distances, margin, tile)
-            segment = segment if foreign else jax.device_put(segment, device)
-            yield _Job(
-                segment,
-                range(-(-min(length, len(roles) - start) // tile)),
-                reach,
-                foreign,
-            )
+    @property
+    def capacity(self) -> int:
+        """The number of entries in all its tiles."""
+        return len(self.weights) - 3 * self.reach
 
-    def _sum(self, run: Callable[[_Job], Array], jobs: list[_Job]) -> Host:
-        own = [job for job in jobs if not job.foreign]
-        total = np.sum(in_parallel(run, own or jobs[:1]), axis=0) * bool(own)
-        if self._shared:
-            from jax.experimental import multihost_utils
-
-            with jax.enable_x64(True):
-                total = multihost_utils.process_allgather(total).sum(0)
-        return np.asarray(total)
-
-    def _batches(self) -> Iterator[list[_Job]]:
-        return (
-            iter([self._kept])
-            if self._whole
-            else (list(self._jobs(fields)) for fields in self._source())
-        )
-
-    def _arguments(self, point: Host) -> Host:
-        return np.concatenate(
-            [self._links @ point + self._fixed, self._constants]
-        ).astype(self.dtype)
-
-    def _evaluate(
-        self, batches: Iterable[list[_Job]], weight: float, point: Host
-    ) -> Evaluation:
-        arguments = self._arguments(point)
-
-        def run(job: _Job) -> Array:
-            return _derivatives(self._structure, job.segment, job.bounds(), arguments)  # type: ignore[no-any-return]
-
-        packed = weight * sum(self._sum(run, _shared_out(jobs)) for jobs in batches)
-        value, gradient, hessian = unpack(np.asarray(packed), self._components)
-        return Evaluation(
-            float(value), gradient @ self._links, self._links.T @ hessian @ self._links
-        )
-
-    def evaluate(self, point: Host) -> Evaluation:
-        return self._evaluate(self._batches(), 1.0, point)
-
-    def pilots(self) -> list[tuple[Callable[[Host], Evaluation], float]]:
-        tile, count = self._kept[0].segment.tile, self.coordinates.summary.sites
-        kept = sum(len(job.tiles) for job in self._kept)
-        wanted = [
-            sites // tile
-            for sites in (_PILOT_SITES, 16 * _PILOT_SITES)
-            if 0 < 4 * (sites // tile) <= kept
-        ]
-        pilots: list[tuple[Callable[[Host], Evaluation], float]] = []
-        for tiles in wanted + ([] if self._whole else [kept]):
-            step = kept // tiles
-            firsts = itertools.accumulate(
-                (len(job.tiles) for job in self._kept), initial=step // 2
-            )
-            jobs = [
-                job._replace(tiles=job.tiles[-first % step :: step])
-                for job, first in zip(self._kept, firsts)
-            ]
-            jobs = [job for job in jobs if job.tiles]
-            pilots.append(
-                (
-                    functools.partial(self._evaluate, [jobs], 1.0),
-                    min(tiles * tile, count),
-                )
-            )
-        return pilots
-
-    def score_covariance(self, point: Host) -> tuple[Host, bool]:
-        arguments = self._arguments(point)
-
-        def run(job: _Job) -> Array:
-            return _score_products(
-                self._structure, job.reach, job.segment, len(job.tiles), arguments
-            )  # type: ignore[no-any-return]
-
-        half = (
-            self._links.T
-            @ sum(self._sum(run, jobs) for jobs in self._batches())
-            @ self._links
-        )
-        return half + half.T, False
+    @property
+    def n_tiles(self) -> Numeric:
+        """How many tiles hold sites."""
+        if self.used_tiles is None:
+            return self.capacity // self.tile_length
+        return self.used_tiles
 
 
-def _shared_out(jobs: list[_Job]) -> list[_Job]:
-    """Split a lone job, so that a small field also uses several cores."""
-    parts = min(WORKERS, len(jobs[0].tiles) // 4) if len(jobs) == 1 else 1
-    return (
-        jobs
-        if parts < 2
-        else [jobs[0]._replace(tiles=jobs[0].tiles[k::parts]) for k in range(parts)]
-    )
+class _Flattened(NamedTuple):
+    values: AnyArray
+    weights: AnyArray
+    wrapped_weights: AnyArray | None
+    distances: np.ndarray
 
 
-def _flatten(
-    lattice: Lattice, vacant: float, fields: Fields, dtype: str
-) -> tuple[Host, Host, Host]:
-    """Padded values and roles in one dimension, and the distance to each offset's neighbour."""
-    used = fields.observed
-    if fields.missing is not None:
-        used = used.copy()
-        for offset in lattice.offsets:
-            used &= ~(
-                lattice.shift(fields.missing, offset)
-                | lattice.shift(fields.missing, tuple(-e for e in offset))
-            )
-    count, event = len(used), fields.values.shape[used.ndim :]
-    if (
-        lattice.periodic
-    ):  # the score of a neighbour needs that neighbour's own neighbours
-        widths = [(0, 0), *((2 * r, 2 * r) for r in lattice.reach)]
-        values = np.pad(
-            fields.values.astype(dtype, copy=False),
-            widths + [(0, 0)] * len(event),
-            "wrap",
-        )
-        roles = np.pad(used.view(np.uint8) * _IMAGE, widths, "wrap")
+def fits_one_segment(model: AutoModel, fields: Fields) -> bool:
+    """Whether the fields, with their padding, fill no more than a standard segment."""
+    lattice = model.graph
+    assert isinstance(lattice, Lattice)
+    sides = [n + sum(width) for n, width in zip(fields.shape, _padding(lattice))]
+    return len(fields.values) * math.prod(sides) <= _CPU_SEGMENT
+
+
+def _padding(lattice: Lattice) -> list[tuple[int, int]]:
+    """How many entries go before and after the sites, along each axis."""
+    if lattice.periodic:
+        # The score of a neighbour needs that neighbour's own neighbours.
+        return [(2 * r, 2 * r) for r in lattice.reach]
+    if lattice.reflect:
+        return [(r, r) for r in lattice.reach]
+    # The padding after one row is also the padding before the next.
+    return [(0, r) for r in lattice.reach]
+
+
+def segments_of(model: AutoModel, fields: Fields, dtype: str) -> list[Segment]:
+    """Cut fields into segments of a standard length, or into one that fits if traced."""
+    lattice = model.graph
+    assert isinstance(lattice, Lattice)
+    flat = _flattened(lattice, model.family.vacant, fields, dtype)
+    n_entries = len(flat.weights)
+    reach = int(abs(flat.distances).max())
+    on_cpu = jax.default_backend() == "cpu"
+    tile_length = _CPU_TILE if on_cpu else _ACCELERATOR_TILE
+    traced = isinstance(flat.values, jax.Array)
+    if traced:
+        tile_length = min(tile_length, _round_up(n_entries, 8 * LANE_GROUPS))
+        capacity = _round_up(n_entries, _score_length(tile_length, reach))
     else:
-        widths = [(0, 0), *((0, r) for r in lattice.reach)]
-        padded = (count, *(n + r for n, r in zip(fields.shape, lattice.reach)))
-        values, roles = (
-            np.full((*padded, *event), vacant, dtype),
-            np.zeros(padded, np.uint8),
+        reach = max(2 ** math.ceil(math.log2(reach)), _LEAST_REACH)
+        capacity = max(_CPU_SEGMENT, _score_length(tile_length, reach))
+
+    segments = []
+    for start in range(0, n_entries, capacity):
+        window = slice(start - reach, start + capacity + 2 * reach)
+        wrapped_weights = None
+        if flat.wrapped_weights is not None:
+            wrapped_weights = _cut(flat.wrapped_weights, window, 0)
+        used_tiles = math.ceil(min(capacity, n_entries - start) / tile_length)
+        segments.append(
+            Segment(
+                _cut(flat.values, window, model.family.vacant),
+                _cut(flat.weights, window, 0),
+                wrapped_weights,
+                flat.distances,
+                None if traced else np.int32(used_tiles),
+                tile_length,
+                reach,
+            )
         )
-    inside = tuple(
-        slice(before, before + n) for (before, _), n in zip(widths, used.shape)
+    return segments
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
+def _score_length(tile_length: int, reach: int) -> int:
+    """Scores are formed `reach` entries beyond their own run, which must repay that."""
+    return _round_up(4 * reach, tile_length)
+
+
+def _flattened(
+    lattice: Lattice, vacant: float, fields: Fields, dtype: str
+) -> _Flattened:
+    """The fields, padded so that no site's neighbour is in another row or field."""
+    xp = namespace(fields)
+    values = xp.asarray(fields.values, dtype)
+    weights = xp.asarray(fields.conditional_weights(lattice))
+    if weights.dtype != bool:
+        weights = weights.astype(dtype)
+    event = [(0, 0)] * (values.ndim - weights.ndim)
+    widths = [(0, 0), *_padding(lattice)]
+    wrapped_weights = None
+    if lattice.periodic:
+        values = xp.pad(values, widths + event, "wrap")
+        wrapped_weights = xp.pad(weights, widths, "wrap").ravel()
+    elif lattice.reflect:
+        values = xp.pad(values, widths + event, "reflect")
+    else:
+        values = _padded(values, widths + event, vacant)
+    weights = _padded(weights, widths, 0)
+
+    sides = weights.shape[1:]
+    strides = [math.prod(sides[axis + 1 :]) for axis in range(len(sides))]
+    distances = np.array(lattice.offsets, np.int32) @ np.array(strides, np.int32)
+    values = values.reshape(-1, *values.shape[weights.ndim :])
+    return _Flattened(values, weights.ravel(), wrapped_weights, distances)
+
+
+def _padded(array: AnyArray, widths: list[tuple[int, int]], fill: float) -> AnyArray:
+    """Padding with a constant. `numpy.pad` takes as long as a pass over a small field."""
+    if not isinstance(array, np.ndarray):
+        return jnp.pad(
+            array, widths, constant_values=jnp.array(fill).astype(array.dtype)
+        )
+    shape = [before + n + after for (before, after), n in zip(widths, array.shape)]
+    inside = [slice(before, before + n) for (before, _), n in zip(widths, array.shape)]
+    padded = np.full(shape, fill, array.dtype)
+    padded[tuple(inside)] = array
+    return padded
+
+
+def _cut(array: AnyArray, window: slice, fill: float) -> AnyArray:
+    """A slice along the first axis, filled where it reaches beyond either end."""
+    inside = array[max(window.start, 0) : window.stop]
+    width = (max(-window.start, 0), max(window.stop - len(array), 0))
+    if width == (0, 0):
+        return inside
+    return _padded(inside, [width] + [(0, 0)] * (array.ndim - 1), fill)
+
+
+def stencil_covariates(model: AutoModel, columns: Columns) -> Covariates:
+    """A stencil leaves its features as they are, and takes out the fixed α."""
+    alpha = fixed_parameters(model).alpha
+    offsets = [alpha.get(u, 0.0) for u in range(len(model.family.names))]
+    constants = namespace(offsets).array(offsets, float)
+    return Covariates.scaled_only(model, columns, constants)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stencil(AbstractTiles):
+    """The tiles of one segment.
+
+    Attributes:
+        fixed: The couplings of the model's fixed terms, for each offset.
+    """
+
+    family: AbstractFamily
+    columns: Columns = dataclasses.field(metadata={"static": True})
+    fixed: tuple[Matrix, ...]
+    segment: Segment
+
+    @classmethod
+    def of(cls, model: AutoModel, columns: Columns, segment: Segment) -> "Stencil":
+        """The tiles of a segment, for a model."""
+        return cls(model.family, columns, fixed_parameters(model).beta, segment)
+
+    @property
+    def n_tiles(self) -> Numeric:
+        return self.segment.n_tiles
+
+    def tile(self, number: Array) -> Tile:
+        length = self.segment.tile_length
+        return self._run(number * length, length, self.segment.weights)
+
+    def score_sums(
+        self, scaling: SiteScaling, coefficients: Float[Array, " columns"]
+    ) -> list[Array]:
+        """K is Σᵢ uᵢ(uᵢ/2 + Σⱼ uⱼ)ᵀ, over the neighbours j that come after i."""
+        segment = self.segment
+        length = _score_length(segment.tile_length, segment.reach)
+        weights = segment.weights
+        if segment.wrapped_weights is not None:
+            weights = segment.wrapped_weights
+
+        def part(number: Array) -> list[Array]:
+            start = number * length
+            read = functools.partial(self._run, start, length + segment.reach, weights)
+            scores = self.design(read, scaling, number).scores(coefficients)
+
+            def with_later_neighbours() -> Array:
+                total = scores[:, :length] / 2
+                for distance in segment.distances:
+                    total += _slice(scores, abs(distance), length, axis=1)
+                return total
+
+            around = materialised(with_later_neighbours, number)
+            own = scores[:, :length]
+            if segment.wrapped_weights is not None:
+                is_site = _slice(segment.weights, segment.reach + start, length)
+                own = jnp.where(is_site[None].astype(bool), own, 0)
+            return [lane_products(own, around)]
+
+        count = (self.n_tiles * segment.tile_length + length - 1) // length
+        return add_up(count, part)
+
+    def _run(self, start: Array, length: int, weights: AnyArray) -> Tile:
+        """The entries from `start` on."""
+        segment = self.segment
+        dtype = segment.values.dtype
+        start = start + segment.reach
+
+        def statistics_at(distance: Array) -> Components:
+            values = _slice(segment.values, start + distance, length)
+            return self.family.site_statistics(values)
+
+        ahead = [statistics_at(distance) for distance in segment.distances]
+        behind = [statistics_at(-distance) for distance in segment.distances]
+
+        def feature_values(feature: Feature) -> Numeric:
+            total: Numeric = feature.constant
+            for pull in feature.pulls:
+                neighbours = ahead if pull.forward else behind
+                statistic = neighbours[pull.edge_class][pull.statistic]
+                total = total + pull.factor * statistic
+            return total
+
+        offsets: dict[int, Numeric] = {}
+        for k, matrix in enumerate(cast(self.fixed, dtype)):
+            offsets = apply(matrix, ahead[k], offsets)
+            offsets = apply(transposed(matrix), behind[k], offsets)
+        return Tile(
+            [feature_values(feature) for feature in self.columns.features],
+            offsets,
+            _slice(segment.values, start, length),
+            _slice(weights, start, length).astype(dtype),
+        )
+
+
+def _slice(array: AnyArray, start: Array, length: int, axis: int = 0) -> Array:
+    return lax.dynamic_slice_in_dim(
+        array, start, length, axis, allow_negative_indices=False
     )
-    values[inside] = fields.values
-    roles[inside] = (
-        used.view(np.uint8) * _USED if any(used.strides) else _USED * int(used.flat[0])
-    )
-    distances = np.array(lattice.offsets) @ np.array(roles.strides[1:])
-    return values.reshape(-1, *event), roles.ravel(), distances.astype(np.int32)
-
-
-def _window(array: Host, start: int, length: int, fill: float) -> Host:
-    if 0 <= start <= len(array) - length:
-        return array[start : start + length]
-    window = np.full((length, *array.shape[1:]), fill, array.dtype)
-    part = array[max(start, 0) : start + length]
-    window[max(-start, 0) :][: len(part)] = part
-    return window
-
-
-class _Structure:
-    """A model without its values, which hashes quickly as the key of a compilation."""
-
-    def __init__(self, model: AutoModel) -> None:
-        self.model = model
-
-    @staticmethod
-    def of(model: AutoModel) -> "_Structure":
-        assert isinstance(model.graph, Lattice)
-        terms = tuple(term.with_unchecked(1.0) for term in model.terms)
-        return _structure(model.family, model.graph.offsets, terms)
-
-    def tile(
-        self, segment: Segment, start: Array, length: int, least: int, arguments: Array
-    ) -> tuple[Tile, Array, Components]:
-        """The sites from `start` whose role is at least `least`, with their coefficients and shift."""
-        model, columns = self.model, columns_of(self.model)
-        n, size = len(columns), len(model.family.names)
-        coefficients, gains, scales, shift = jnp.split(
-            arguments, [n, 2 * n, 2 * n + size]
-        )
-
-        def statistics(distance: Numeric) -> Components:
-            values = lax.dynamic_slice_in_dim(
-                segment.values, start + distance, length, allow_negative_indices=False
-            )
-            return model.family.site_statistics(values)
-
-        around = [
-            (statistics(distance), statistics(-distance))
-            for distance in segment.distances
-        ]
-        theta = {}
-        for term in model.terms:
-            natural = NaturalParameters.of([term], model.family, model.graph)
-            theta[term.name] = natural.alpha
-            for matrix, (ahead, behind) in zip(natural.beta, around):
-                theta[term.name] = apply(
-                    transposed(matrix), behind, apply(matrix, ahead, theta[term.name])
-                )
-        features = [
-            gains[k] * theta[term.name][u] for k, (u, term) in enumerate(columns)
-        ]
-        own = tuple(s * scale for s, scale in zip(statistics(0), scales))
-        used = (
-            lax.dynamic_slice_in_dim(
-                segment.roles, start, length, allow_negative_indices=False
-            )
-            >= least
-        )
-        return (
-            Tile(model.family, [u for u, _ in columns], features, own, used),
-            coefficients,
-            tuple(shift),
-        )
-
-
-@functools.lru_cache(maxsize=256)
-def _structure(family: Numeric, offsets: Numeric, terms: Numeric) -> _Structure:
-    model = object.__new__(AutoModel)
-    vars(model).update(family=family, graph=Lattice(offsets), terms=terms, name="")
-    return _Structure(model)
-
-
-@jax.jit
-def _summarise(family: Numeric, segment: Segment) -> Array:
-    own = slice(segment.margin, -2 * segment.margin)
-    return summarise(family, segment.values[own], segment.roles[own] == _USED)  # type: ignore[no-any-return]
-
-
-def _total(count: Numeric, part: Callable[[Array], Array]) -> Array:
-    part = jax.jit(part)  # traced once for its shape and its body
-    zero = jnp.zeros_like(jax.eval_shape(part, jnp.int32(0)))
-    return lax.fori_loop(
-        jnp.int32(0), jnp.int32(count), lambda i, total: total + part(i), zero
-    )  # type: ignore[no-any-return]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _derivatives(
-    structure: _Structure, segment: Segment, bounds: Array, arguments: Array
-) -> Array:
-    def part(i: Array) -> Array:
-        start = segment.margin + (bounds[0] + i * bounds[1]) * segment.tile
-        tile, coefficients, shift = structure.tile(
-            segment, start, segment.tile, _USED, arguments
-        )
-        return tile.derivatives(coefficients, shift)
-
-    return _total(bounds[2], part)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _score_products(
-    structure: _Structure, reach: int, segment: Segment, tiles: Array, arguments: Array
-) -> Array:
-    """Σᵢ uᵢ (½uᵢ + Σ uⱼ)ᵀ over the neighbours j that come after i; J is this plus its transpose."""
-    length = max(8 * reach, segment.tile)
-
-    def part(i: Array) -> Array:
-        start = segment.margin + i * length
-        tile, coefficients, shift = structure.tile(
-            segment, start, length + reach, _IMAGE, arguments
-        )
-        scores = jnp.stack(tile.scores(coefficients, shift))
-        later = sum(
-            lax.dynamic_slice_in_dim(
-                scores, jnp.abs(distance), length, 1, allow_negative_indices=False
-            )
-            for distance in segment.distances
-        )
-        own = jnp.where(
-            lax.dynamic_slice_in_dim(segment.roles, start, length) == _USED,
-            scores[:, :length],
-            0,
-        )
-        return jnp.matmul(
-            own, (0.5 * scores[:, :length] + later).T, precision=lax.Precision.HIGHEST
-        )
-
-    return _total((tiles * segment.tile + length - 1) // length, part)

@@ -1,6 +1,10 @@
-"""Integrability: valid conditionals do not guarantee that the joint density has a finite integral."""
+"""Integrability: valid conditionals do not give the joint density a finite integral.
 
-from mixedstate.integrability.couplings import Couplings
-from mixedstate.integrability.linear import Condition
+A family states its sufficient conditions through `Couplings`. They are ordinary array
+code, so that the same lines judge a model in NumPy and constrain a fit under `jit`.
+"""
 
-__all__ = ["Condition", "Couplings"]
+from mixedstate.integrability.condition import Condition
+from mixedstate.integrability.couplings import Contribution, Couplings
+
+__all__ = ["Condition", "Contribution", "Couplings"]

@@ -1,166 +1,185 @@
-"""A model's α and β as a family sees them when it states its integrability conditions."""
+"""A model's α and β, as a family sees them when it states its conditions."""
 
-import copy
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
+import jax
 import numpy as np
+from jaxtyping import Float
 
-from mixedstate.arrays import Host, Shape
-from mixedstate.graphs.base import AbstractGraph, Edges
+from mixedstate.arrays import AnyArray, Numeric, Shape, is_traced, namespace
+from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.integrability import spectrum
-from mixedstate.integrability.linear import Condition, Linear
+from mixedstate.integrability.condition import Condition
 
-_DENSE_ENTRIES = 2**16
+PerSite = Float[AnyArray, " #sites"]
+"""A value at each site, or a single one if it is the same everywhere."""
+PerEdge = Float[AnyArray, "classes #edges"]
+"""A value on each edge of each class, or a single one for each class."""
 
 
-class Couplings:
-    """α at every site and β on every edge, as linear functions of the free parameters.
+class Contribution(NamedTuple):
+    """What one term adds to α or to β.
 
-    A lattice whose terms are all shared is reduced to one site with one loop for each offset, so what
-    holds for it holds at every size.
-
-    Args:
-        family: The model's family.
-        graph: Its graph.
-        terms: Its terms.
-        shape: The shape of the sites, if known.
-        columns: For each free term, its position in `point`. Other terms are constants.
-        explicit: List the sites of a lattice even when its terms are shared.
+    Attributes:
+        name: The term's name.
+        coefficients: The factor on each statistic, or on each pair of them.
+        classes: The classes of edges that it acts on, or None if it acts on sites.
+        strength: Its value times its weight.
+        sign: 1 if the strength is never negative, −1 if it is never positive, and 0
+            if neither is known.
     """
 
-    def __init__(
-        self,
-        family: Any,
-        graph: AbstractGraph,
-        terms: Sequence[Any],
-        shape: Shape | None,
-        columns: Mapping[str, slice] | None = None,
-        *,
-        explicit: bool = False,
-    ) -> None:
-        self.family, self.graph, self.terms, self.shape = family, graph, terms, shape
-        self.continuous = tuple(
-            name for name in family.names if name not in family.indicators
-        )
-        self._columns = columns or {}
-        self.point = np.ones(
-            1 + max((at.stop for at in self._columns.values()), default=0)
-        )
-        self.slack = 0.0
-        uniform = all(
-            np.ndim(t.value) == 0 and t.weight is None for t in terms
-        ) and all(t.shared for t in terms if t.name in self._columns)
-        self.stationary = isinstance(graph, Lattice) and uniform and not explicit
-        if self.stationary:
-            self.sites = np.zeros(1, int)
-            self._edges = [Edges(self.sites, self.sites, self.sites)] * len(
-                graph.classes
-            )
-        else:
-            assert shape is not None
-            self.sites = np.arange(math.prod(shape))
-            self._edges = [graph.edges(k, shape) for k in range(len(graph.classes))]
-        self.heads, self.tails = (
-            np.concatenate([edges[end] for edges in self._edges]) for end in (0, 1)
-        )
-        self._cache: dict[object, Any] = {}
-        self._coupled = {
-            pair for t in terms if hasattr(t, "offsets") for pair, _ in t.statistics
-        }
+    name: str
+    coefficients: Mapping[str | tuple[str, str], float]
+    classes: tuple[int, ...] | None
+    strength: AnyArray
+    sign: int
 
-    def at(self, point: Host, slack: float) -> "Couplings":
-        """The same structure at other free values, with strict bounds reduced by the share `slack`."""
-        moved = copy.copy(self)
-        moved.point, moved.slack = np.append(point, 1.0), slack
-        return moved
+
+@dataclasses.dataclass(frozen=True)
+class Couplings:
+    """α at every site and β on every edge, with the usual conditions on them.
+
+    A condition involves only the terms that it reads. Where those are the same
+    throughout a lattice, it has one entry, and holds at every size.
+
+    Attributes:
+        continuous: The names of the family's statistics that are not indicators.
+        indicators: The names of the others.
+        graph: The model's graph.
+        contributions: One for each term.
+        shape: The shape of the sites, if it is known.
+        finite: Judge a lattice of this shape alone, and not one of any size.
+        margin: The share of each strict bound that the caller will hold back.
+    """
+
+    continuous: tuple[str, ...]
+    indicators: tuple[str, ...]
+    graph: AbstractGraph
+    contributions: tuple[Contribution, ...]
+    shape: Shape | None
+    finite: bool = False
+    margin: float = 0.0
 
     def coupled(self, u: str, v: str) -> bool:
         """Whether any term joins u at an edge's head to v at its tail."""
-        return (u, v) in self._coupled
+        return any((u, v) in part.coefficients for part in self.contributions)
 
-    def alpha(self, u: str) -> Linear:
+    def switched(self, u: str) -> bool:
+        """Whether a neighbour's indicator acts on the parameter of u."""
+        return any(self.coupled(u, v) or self.coupled(v, u) for v in self.indicators)
+
+    def alpha(self, u: str) -> PerSite:
         """The α of a statistic at every site."""
-        return self._linear(u, len(self.sites), ())
+        total = namespace(self.contributions).zeros(1)
+        for part in self.contributions:
+            if u in part.coefficients:
+                total = total + part.coefficients[u] * part.strength.reshape(-1)
+        return total
 
-    def beta(self, u: str, v: str, ignoring: tuple[str, ...] = ()) -> Linear:
-        """The coupling of u at the head with v at the tail of every edge, without the named terms."""
-        return self._linear((u, v), len(self.heads), ignoring)
+    def beta(self, u: str, v: str, ignoring: tuple[str, ...] = ()) -> PerEdge:
+        """The coupling of u at the head with v at the tail of every edge.
 
-    def around(self, to_heads: Linear, to_tails: Linear) -> Linear:
+        The terms named in `ignoring` count only where they are negative.
+        """
+        xp = namespace(self.contributions)
+        by_class = [xp.zeros(1)] * len(self.graph.classes)
+        for part in self.contributions:
+            if part.classes is None or (u, v) not in part.coefficients:
+                continue
+            strength = part.strength
+            if part.name in ignoring:
+                strength = xp.minimum(strength, 0)
+            if strength.ndim == 0:
+                strength = xp.broadcast_to(strength, (len(part.classes), 1))
+            rows = part.coefficients[u, v] * strength.reshape(len(part.classes), -1)
+            for row, k in enumerate(part.classes):
+                by_class[k] = by_class[k] + rows[row]
+        beta = xp.stack(xp.broadcast_arrays(*by_class))
+        if beta.shape[1] == 1:
+            return beta
+        return xp.where(self.edges.exist, beta, 0)
+
+    @functools.cached_property
+    def edges(self) -> spectrum.EdgeList:
+        """The edges of a field of this shape."""
+        assert self.shape is not None
+        return spectrum.EdgeList.of(self.graph, self.shape)
+
+    def is_stationary(self, *values: AnyArray) -> bool:
+        """Whether these values are the same throughout a lattice of any size."""
+        uniform = all(value.shape[-1] == 1 for value in values)
+        return uniform and isinstance(self.graph, Lattice) and not self.finite
+
+    def around(self, to_heads: PerEdge, to_tails: PerEdge) -> PerSite:
         """The sum at each site of what its edges send it."""
-        if "ends" not in self._cache:
-            edges = np.arange(len(self.heads))
-            size = (len(self.sites), len(edges))
-            self._cache["ends"] = [
-                _matrix(np.ones(len(edges)), e, edges, size)
-                for e in (self.heads, self.tails)
-            ]
-        heads, tails = self._cache["ends"]
-        return to_heads.mixed(heads) + to_tails.mixed(tails)
+        if self.is_stationary(to_heads, to_tails):
+            return (to_heads + to_tails).sum(0)
+        assert self.shape is not None
+        xp = namespace(to_heads, to_tails, self.edges)
+        sent = xp.stack(xp.broadcast_arrays(to_heads, to_tails))
+        sent = xp.where(self.edges.exist[None], sent, 0).ravel()
+        sites = xp.stack([self.edges.heads, self.edges.tails]).ravel()
+        if xp is np:
+            return np.bincount(sites, sent, math.prod(self.shape)).astype(float)
+        return jax.ops.segment_sum(sent, sites, math.prod(self.shape))
 
     def worst(
-        self, u: str, bonus: Linear | None = None, ignoring: tuple[str, ...] = ()
-    ) -> Linear:
-        """The least that the parameter of u can be, over every way of putting neighbours on atoms.
+        self, u: str, bonus: PerEdge | None = None, ignoring: tuple[str, ...] = ()
+    ) -> PerSite:
+        """The least that the parameter of u can be, whichever neighbours are atoms.
 
         `bonus` is added for each edge whose other end is continuous.
         """
         if bonus is None and not self.switched(u):
             return self.alpha(u)
-
-        def least(forward: bool) -> Linear:
-            pairs = {v: (u, v) if forward else (v, u) for v in self.family.indicators}
-            options = {v: self.beta(*pair, ignoring) for v, pair in pairs.items()}
-            if bonus is not None:
-                options["s"] = options["s"] + bonus
-            return functools.reduce(Linear.minimum, options.values()).negative_part()
-
-        return self.alpha(u) + self.around(least(True), least(False))
-
-    def switched(self, u: str) -> bool:
-        """Whether a neighbour's indicator acts on the parameter of u."""
-        return any(
-            self.coupled(u, v) or self.coupled(v, u) for v in self.family.indicators
-        )
+        xp = namespace(self.contributions)
+        # A neighbour on the reference atom adds nothing.
+        to_heads = to_tails = xp.zeros((len(self.graph.classes), 1))
+        for v in self.indicators:
+            extra: Numeric = bonus if v == "s" and bonus is not None else 0.0
+            to_heads = xp.minimum(to_heads, self.beta(u, v, ignoring) + extra)
+            to_tails = xp.minimum(to_tails, self.beta(v, u, ignoring) + extra)
+        return self.alpha(u) + self.around(to_heads, to_tails)
 
     def positive(self, *names: str) -> list[Condition]:
-        """The parameters of these statistics are positive, whichever neighbours are on atoms."""
-        worst = {u: self.worst(u) for u in names}
-        text = (
-            "the parameter of {!r} must be positive, whichever neighbours are on atoms"
-        )
+        """These statistics have positive parameters, whichever neighbours are atoms."""
         return [
-            Condition(text.format(u), value, value * 0.0) for u, value in worst.items()
+            Condition(
+                f"the parameter of {u!r} must be positive, whichever neighbours are "
+                "on atoms",
+                bound=self.worst(u),
+                load=0.0,
+                linear=not self.switched(u),
+                entries="sites",
+            )
+            for u in names
         ]
 
     def repulsive(
         self, *names: str, free: Sequence[tuple[str, str]] = ()
     ) -> list[Condition]:
-        """Couplings among these statistics are ≤ 0, and other continuous couplings but `free` are 0.
+        """Couplings among these statistics are ≤ 0, and other continuous ones are 0.
 
-        If the named statistics never change sign, and all have the same one, such couplings only lower
-        the density.
+        If the named statistics all have one sign, which never changes, such couplings
+        only lower the density. The pairs in `free` are left unrestricted.
         """
-        pairs = (
-            pair
-            for pair in itertools.product(self.continuous, repeat=2)
-            if pair not in free
-        )
-        return [
-            c
-            for u, v in pairs
-            for c in self._zero(u, v, or_less=u in names and v in names)
-        ]
+        conditions = []
+        for u, v in itertools.product(self.continuous, repeat=2):
+            if (u, v) not in free:
+                conditions += self._zero(u, v, or_less=u in names and v in names)
+        return conditions
 
     def gaussian(
         self, *, square: str, value: str, positive: bool = False
     ) -> list[Condition]:
-        """The conditions for statistics −y² and y: the precision is positive definite on every support.
+        """For statistics −y² and y: the precision is definite on every support.
 
         Args:
             square: The name of −y².
@@ -168,151 +187,152 @@ class Couplings:
             positive: Whether y > 0, so that negative couplings do no harm.
         """
         signs = self.repulsive(square, free=[(value, value)])
-        h = self.beta(value, value)
-        load = (h * (h.value >= 0) if positive else h.magnitude()) * 0.5
-        text = f"the parameter of {square!r} must exceed half the summed couplings of {value!r} around a site"
-        if self.switched(square):
-            dominant = Condition(
-                text,
-                self.alpha(square),
-                self.alpha(square) - self.worst(square, load * -1.0),
-            )
-        else:
-            dominant = Condition(text, self.alpha(square), self.around(load, load))
-        # With equal sites and couplings that are all attractive, that simple bound is already sharp.
-        sharp = self.stationary and self.shape is None and (h.value >= 0).all()
-        if not dominant.violated(self.slack).any() or (
-            sharp and not self.switched(square)
-        ):
+        dominant = self._dominance(square, value, positive)
+        if self._dominance_is_enough(dominant, square, value):
             return [*signs, dominant]
-        # Non-negative squared differences only lower the density, so they can be left out.
+
+        # Squared differences of positive weight only lower the density.
         harmless = tuple(
-            term.name for term in self.terms if _squared_difference(term, square, value)
+            part.name
+            for part in self.contributions
+            if _is_squared_difference(part, square, value)
         )
-        diagonal = self.worst(square, ignoring=harmless)
-        definite = spectrum.positive_definite(
-            self, [[diagonal]], [[self.beta(value, value, harmless)]]
+        definite = self._definite(
+            [[self.worst(square, ignoring=harmless)]],
+            [[self.beta(value, value, harmless)]],
         )
-        others = (
-            t for t in self.terms if hasattr(t, "offsets") and t.name not in harmless
+        square_is_coupled = any(
+            square in pair
+            for part in self.contributions
+            if part.classes is not None and part.name not in harmless
+            for pair in part.coefficients
         )
-        if definite.violated(self.slack).any() and any(
-            square in p for t in others for p, _ in t.statistics
-        ):
-            return [*signs, dominant]
+        # Where dominance reaches further than definiteness, either is sufficient.
+        if square_is_coupled:
+            return [*signs, dataclasses.replace(dominant, unless=definite)]
+        if positive or harmless:
+            return [*signs, dataclasses.replace(definite, unless=dominant)]
         return [*signs, definite]
 
     def vector_gaussian(
         self, *, squares: Mapping[tuple[int, int], str], values: Sequence[str]
     ) -> list[Condition]:
-        """The conditions for statistics −yᵢyⱼ, named by `squares[i, j]` for i ≤ j, and yᵢ, named by `values`."""
+        """For statistics −yᵢyⱼ and yᵢ: the block precision is positive definite.
+
+        Args:
+            squares: The name of −yᵢyⱼ, for each i ≤ j.
+            values: The name of each yᵢ.
+        """
         conditions = self.repulsive(free=list(itertools.product(values, values)))
-        for square, flag in itertools.product(squares.values(), self.family.indicators):
+        for square, flag in itertools.product(squares.values(), self.indicators):
             conditions += self._zero(square, flag) + self._zero(flag, square)
-        size = range(len(values))
-        diagonal = [
-            [
-                self.alpha(squares[min(i, j), max(i, j)]) * (1.0 if i == j else 0.5)
-                for j in size
-            ]
-            for i in size
-        ]
+
+        def entry(i: int, j: int) -> AnyArray:
+            if i == j:
+                return self.alpha(squares[i, i])
+            return self.alpha(squares[min(i, j), max(i, j)]) / 2
+
+        axes = range(len(values))
+        diagonal = [[entry(i, j) for j in axes] for i in axes]
         couplings = [[self.beta(u, v) for v in values] for u in values]
-        return [*conditions, spectrum.positive_definite(self, diagonal, couplings)]
+        return [*conditions, self._definite(diagonal, couplings)]
+
+    def _is_attractive(self, u: str) -> bool:
+        """Whether the coupling of u with itself is known never to be negative."""
+        return all(
+            part.coefficients[u, u] * part.sign > 0
+            for part in self.contributions
+            if (u, u) in part.coefficients
+        )
+
+    def _dominance(self, square: str, value: str, positive: bool) -> Condition:
+        """The precision matrix is diagonally dominant on every support."""
+        xp = namespace(self.contributions)
+        coupling = self.beta(value, value)
+        attractive = self._is_attractive(value)
+        if attractive:
+            per_edge = coupling / 2
+        elif positive:
+            per_edge = xp.maximum(coupling, 0) / 2
+        else:
+            per_edge = xp.abs(coupling) / 2
+
+        diagonal = self.alpha(square)
+        if self.switched(square):
+            load = diagonal - self.worst(square, bonus=-per_edge)
+        else:
+            load = self.around(per_edge, per_edge)
+        return Condition(
+            f"the parameter of {square!r} must exceed half the summed couplings of "
+            f"{value!r} around a site",
+            bound=diagonal,
+            load=load,
+            linear=attractive and not self.switched(square),
+            entries="sites",
+        )
+
+    def _dominance_is_enough(
+        self, dominant: Condition, square: str, value: str
+    ) -> bool:
+        """Whether the spectrum of the precision matrix has nothing to add."""
+        if not self.coupled(value, value):
+            return True
+        # With equal sites and attractive couplings, dominance is also necessary.
+        uniform = self.is_stationary(self.alpha(square), self.beta(value, value))
+        if uniform and dominant.linear:
+            return True
+        if is_traced((dominant.bound, dominant.load)):
+            return False
+        return not dominant.violated(self.margin).any()
+
+    def _definite(
+        self, diagonal: list[list[AnyArray]], couplings: list[list[AnyArray]]
+    ) -> Condition:
+        """The precision matrix with these blocks is positive definite."""
+        form = spectrum.QuadraticForm.of(diagonal, couplings)
+        if self.is_stationary(form.diagonal, form.couplings):
+            assert isinstance(self.graph, Lattice)
+            bound, load = spectrum.on_waves(form, self.graph, self.margin)
+        elif self.finite and spectrum.suits_torus(form, self.graph, self.shape):
+            assert isinstance(self.graph, Lattice)
+            bound, load = spectrum.on_waves(form, self.graph, self.margin, self.shape)
+        else:
+            assert self.shape is not None
+            n_sites = math.prod(self.shape)
+            bound, load = spectrum.on_eigenvectors(
+                form, self.edges, n_sites, self.margin
+            )
+        return Condition(
+            "the precision matrix must be positive definite: its diagonal must "
+            "outweigh its couplings",
+            bound,
+            load,
+        )
 
     def _zero(self, u: str, v: str, or_less: bool = False) -> list[Condition]:
+        """The coupling of u with v is zero, or at most zero."""
         if not self.coupled(u, v):
             return []
-        beta, text = (
-            self.beta(u, v),
-            f"the coupling of {u!r} with {v!r} must be {'at most ' if or_less else ''}0",
+        beta = self.beta(u, v)
+        required = "at most 0" if or_less else "0"
+        condition = functools.partial(
+            Condition,
+            f"the coupling of {u!r} with {v!r} must be {required}",
+            strict=False,
+            linear=True,
+            entries="edges",
         )
-        sides = [(beta * 0.0, beta), (beta, beta * 0.0)]
-        return [
-            Condition(text, bound, load, strict=False)
-            for bound, load in sides[: 2 - or_less]
-        ]
-
-    def _linear(
-        self, key: str | tuple[str, str], rows: int, ignoring: tuple[str, ...]
-    ) -> Linear:
-        if (key, ignoring) not in self._cache:
-            pieces = [(np.zeros(0), np.zeros(0, int), np.zeros(0, int))]
-            for term in self.terms:
-                for used, c in term.statistics:
-                    if used == key and term.name not in ignoring:
-                        pieces.append(self._entries(term, c))
-            values, at_rows, at_columns = map(np.concatenate, zip(*pieces))
-            size = (rows, len(self.point))
-            dense = (
-                len(self.point) * max(len(self.heads), len(self.sites))
-                <= _DENSE_ENTRIES
-                or size[1] <= 16
-            )
-            self._cache[key, ignoring] = _matrix(
-                values, at_rows, at_columns, size, dense
-            )
-        return Linear(self._cache[key, ignoring], self.point)
-
-    def _entries(self, term: Any, coefficient: float) -> tuple[Host, Host, Host]:
-        """The values, rows and columns that a term adds to one entry of α or β."""
-        if not hasattr(term, "offsets"):
-            rows = slots = self.sites
-        else:
-            starts = list(
-                itertools.accumulate(
-                    (len(edges.slots) for edges in self._edges), initial=0
-                )
-            )
-            classes = self.graph.select(term.offsets)
-            stride = 0 if self.stationary else len(self.sites)
-            rows = np.concatenate(
-                [np.arange(starts[k], starts[k + 1]) for k in classes]
-            )
-            slots = np.concatenate(
-                [self._edges[k].slots + n * stride for n, k in enumerate(classes)]
-            )
-        at = self._columns.get(term.name)
-        factor = (
-            term.strength if at is None else 1.0 if term.weight is None else term.weight
-        )
-        values = (
-            np.ravel(factor)[slots] if np.ndim(factor) else np.full(len(rows), factor)
-        )
-        columns = np.full(len(rows), len(self.point) - 1 if at is None else at.start)
-        return (
-            coefficient * values.astype(float),
-            rows,
-            columns if at is None or term.shared else columns + slots,
-        )
+        if or_less:
+            return [condition(0.0, beta)]
+        return [condition(0.0, beta), condition(beta, 0.0)]
 
 
-def _matrix(
-    values: Host,
-    rows: Host,
-    columns: Host,
-    size: tuple[int, int],
-    dense: bool | None = None,
-) -> Any:
-    if size[0] * size[1] <= _DENSE_ENTRIES if dense is None else dense:
-        return (
-            np.bincount(rows * size[1] + columns, values, size[0] * size[1])
-            .reshape(size)
-            .astype(float)
-        )
-    from scipy import sparse
-
-    return sparse.csr_array((values, (rows, columns)), shape=size)
-
-
-def _squared_difference(term: Any, square: str, value: str) -> bool:
-    """Whether a term is −(yᵢ − yⱼ)² between continuous sites, times something that is never negative."""
-    entries = dict[Any, float](term.statistics)
-    c = entries.get((square, "s"), 0.0)
-    shaped = c > 0 and entries == {
-        (square, "s"): c,
-        ("s", square): c,
-        (value, value): 2 * c,
+def _is_squared_difference(part: Contribution, square: str, value: str) -> bool:
+    """Whether a term multiplies −(yᵢ − yⱼ)² between continuous sites."""
+    factor = part.coefficients.get((square, "s"), 0.0)
+    expanded = {
+        (square, "s"): factor,
+        ("s", square): factor,
+        (value, value): 2 * factor,
     }
-    signed = term.bounds[0] >= 0 or (term.fixed and np.all(term.value >= 0))
-    return bool(shaped and signed and (term.weight is None or np.all(term.weight >= 0)))
+    return factor > 0 and part.coefficients == expanded

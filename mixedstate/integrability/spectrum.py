@@ -1,120 +1,283 @@
-"""Positive definiteness of a Gaussian precision matrix, as linear conditions on its entries."""
+"""Whether a Gaussian precision matrix is positive definite.
 
-import itertools
-from typing import TYPE_CHECKING
+It is, exactly when Σᵢ yᵢᵀ Bᵢ yᵢ > Σᵢⱼ yᵢᵀ Hᵢⱼ yⱼ for every field y. The functions here
+find the few fields on which that comes closest to failing, and return both sides for
+each. With those fields held constant, both sides are linear in B and H.
+"""
 
+import math
+from typing import NamedTuple, Self
+
+import jax
 import numpy as np
+from jaxtyping import Bool, Float, Inexact, Integer
 
-from mixedstate.arrays import Host
+from mixedstate import control
+from mixedstate.arrays import AnyArray, Host, Numeric, Shape, is_traced, namespace
+from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.integrability.linear import Condition, Linear
-
-if TYPE_CHECKING:
-    from mixedstate.integrability.couplings import Couplings
 
 DENSE_SITES = 1500
-_DIRECTIONS = 12
+"""The most sites whose precision matrix is decomposed as a dense one."""
+TORUS_SITES = 2**16
+"""The most sites of a torus whose own frequencies are listed."""
+_TEST_FIELDS = 12
 _GRID_POINTS = 2**12
+_REFINEMENTS = 7  # each divides the spacing of the frequencies by three
 
-Blocks = list[list[Linear]]
+Sides = tuple[Float[AnyArray, " fields"], Float[AnyArray, " fields"]]
 
 
-def positive_definite(
-    joint: "Couplings", diagonal: Blocks, couplings: Blocks
-) -> Condition:
-    """Σᵢ yᵢᵀ Bᵢ yᵢ > Σᵢⱼ yᵢᵀ Hᵢⱼ yⱼ along the directions y in which that is closest to failing.
+class EdgeList(NamedTuple):
+    """The sites at the ends of every edge, and which entries are edges at all."""
 
-    Args:
-        joint: The model.
-        diagonal: Entry [a][b] of the symmetric matrix B at every site.
-        couplings: Entry [a][b] of H on every edge.
-    """
-    b = (1 - joint.slack) * np.array(
-        [[entry.value for entry in row] for row in diagonal]
+    heads: Integer[AnyArray, "classes edges"]
+    tails: Integer[AnyArray, "classes edges"]
+    exist: Bool[AnyArray, "classes edges"]
+
+    @classmethod
+    def of(cls, graph: AbstractGraph, shape: Shape) -> Self:
+        """The edges of a graph, which may be traced."""
+        xp = namespace(graph)
+        # Sites count from 1, so that 0 stands for beyond the boundary, or absent.
+        numbers = xp.arange(1, math.prod(shape) + 1, dtype=np.int32).reshape(shape)
+        if graph.mask is not None:
+            numbers = xp.where(graph.mask, numbers, 0)
+        ends = [graph.ends(k, numbers) for k in range(len(graph.classes))]
+        heads = xp.stack([xp.ravel(head) for head, _ in ends])
+        tails = xp.stack([xp.ravel(tail) for _, tail in ends])
+        exist = (heads > 0) & (tails > 0)
+        return cls(xp.maximum(heads - 1, 0), xp.maximum(tails - 1, 0), exist)
+
+
+class QuadraticForm(NamedTuple):
+    """The blocks B and H, for values that have `dim` coordinates."""
+
+    diagonal: Float[AnyArray, "dim dim #sites"]
+    couplings: Float[AnyArray, "dim dim classes #edges"]
+
+    @classmethod
+    def of(
+        cls, diagonal: list[list[AnyArray]], couplings: list[list[AnyArray]]
+    ) -> Self:
+        """From each entry of the blocks."""
+        return cls(_stacked(diagonal), _stacked(couplings))
+
+    def tightened(self, margin: float) -> "QuadraticForm":
+        """A constant copy whose diagonal has lost the share `margin`."""
+        tight = QuadraticForm((1 - margin) * self.diagonal, self.couplings)
+        return control.without_gradient(tight)
+
+
+def _stacked(blocks: list[list[AnyArray]]) -> AnyArray:
+    xp = namespace(blocks)
+    entries = xp.broadcast_arrays(*(entry for row in blocks for entry in row))
+    stacked: AnyArray = xp.stack(entries)
+    return stacked.reshape(len(blocks), len(blocks), *entries[0].shape)
+
+
+def suits_torus(form: QuadraticForm, graph: AbstractGraph, shape: Shape | None) -> bool:
+    """Whether the form is the same throughout a torus, whose waves can be listed."""
+    if not isinstance(graph, Lattice) or not graph.periodic or shape is None:
+        return False
+    uniform = form.diagonal.shape[-1] == form.couplings.shape[-1] == 1
+    return uniform and graph.mask is None and math.prod(shape) <= TORUS_SITES
+
+
+def on_waves(
+    form: QuadraticForm, lattice: Lattice, margin: float, torus: Shape | None = None
+) -> Sides:
+    """Both sides on the worst plane waves: those of a torus, or else of any lattice."""
+    xp = namespace(form)
+    offsets = np.array(lattice.offsets, float)
+    tight = form.tightened(margin)
+    frequencies = _worst_frequencies(tight, lattice, torus)
+    phases = frequencies @ offsets.T
+    diagonal = form.diagonal[..., 0]
+    couplings = form.couplings[..., 0]
+    if len(diagonal) == 1:
+        load = xp.cos(phases) @ couplings[0, 0]
+        return xp.broadcast_to(diagonal[0, 0], load.shape), load
+
+    vectors = xp.linalg.eigh(_symbol(tight, phases))[1][..., 0]
+    products = vectors.conj()[:, :, None] * vectors[:, None, :]
+    shifted = products[..., None] * _rotations(phases)[:, None, None]
+    bound = xp.einsum("fab,ab->f", products.real, diagonal)
+    load = xp.einsum("fabk,abk->f", shifted.real, couplings)
+    return bound, load
+
+
+def _rotations(phases: AnyArray) -> Inexact[AnyArray, "..."]:
+    """exp(i·phase)."""
+    complex_type = np.result_type(phases.dtype, np.complex64)
+    rotations: AnyArray = namespace(phases).exp(1j * phases.astype(complex_type))
+    return rotations
+
+
+def _symbol(
+    form: QuadraticForm, phases: Float[AnyArray, "waves classes"]
+) -> Inexact[AnyArray, "waves dim dim"]:
+    """The Hermitian matrix by which the form acts on each plane wave."""
+    xp = namespace(form, phases)
+    rotations = _rotations(xp.asarray(phases))
+    couplings = form.couplings[..., 0].astype(rotations.dtype)
+    pull = xp.einsum("abk,wk->wab", couplings, rotations)
+    diagonal = form.diagonal[None, ..., 0].astype(rotations.dtype)
+    symbol: AnyArray = diagonal - (pull + pull.conj().swapaxes(1, 2)) / 2
+    return symbol
+
+
+def _least_eigenvalue(
+    form: QuadraticForm, phases: Float[AnyArray, "waves classes"]
+) -> Float[AnyArray, " waves"]:
+    least: AnyArray
+    if len(form.diagonal) == 1:
+        # The cosines of a fixed grid are NumPy constants, even while tracing.
+        cosines = namespace(phases).cos(phases)
+        least = form.diagonal[0, 0, 0] - cosines @ form.couplings[0, 0, :, 0]
+    else:
+        least = namespace(form).linalg.eigvalsh(_symbol(form, phases))[:, 0]
+    return least
+
+
+def _grid(axes: list[Host]) -> Float[Host, "points axes"]:
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
+    return points.reshape(-1, len(axes))
+
+
+def _worst_frequencies(
+    form: QuadraticForm, lattice: Lattice, torus: Shape | None
+) -> Float[AnyArray, "fields axes"]:
+    """The deepest local minima of the least eigenvalue over the frequencies."""
+    xp = namespace(form)
+    offsets = np.array(lattice.offsets, float)
+    if torus is None:
+        least_side = max(int(_GRID_POINTS ** (1 / lattice.ndim)) // 4, 8)
+        sides = tuple(max(least_side, 8 * r) if r else 1 for r in lattice.reach)
+    else:
+        sides = torus
+    grid = _grid([2 * np.pi * np.arange(n) / n for n in sides])
+    count = min(_TEST_FIELDS, len(grid))
+
+    def search() -> AnyArray:
+        values = _least_eigenvalue(form, grid @ offsets.T).reshape(sides)
+        is_minimum = xp.ones(sides, bool)
+        for axis in range(lattice.ndim):
+            is_minimum &= values <= xp.roll(values, 1, axis)
+            is_minimum &= values <= xp.roll(values, -1, axis)
+        depths = xp.where(is_minimum, values, np.inf).ravel()
+        if xp is np:
+            deepest = np.argsort(depths)[:count]
+        else:
+            deepest = jax.lax.top_k(-depths, count)[1]
+        frequencies: AnyArray = xp.asarray(grid)[deepest]
+        if torus is not None:
+            return frequencies
+        return _refined(form, offsets, frequencies, 2 * np.pi / np.array(sides))
+
+    if len(form.diagonal) > 1:
+        return search()
+    # A dominant diagonal is enough at every frequency, so any will do.
+    dominant = form.diagonal.sum() > xp.abs(form.couplings).sum()
+    return control.cond(dominant, lambda: xp.asarray(grid[:count]), search)
+
+
+def _refined(
+    form: QuadraticForm,
+    offsets: Float[Host, "classes axes"],
+    frequencies: Float[AnyArray, "fields axes"],
+    spacing: Float[Host, " axes"],
+) -> Float[AnyArray, "fields axes"]:
+    """Close in on each minimum, by searching ever finer grids around it."""
+    xp = namespace(form)
+    around = xp.asarray(_grid([step * np.linspace(-1, 1, 5) for step in spacing]))
+
+    def refine(
+        _: Numeric, state: tuple[AnyArray, AnyArray]
+    ) -> tuple[AnyArray, AnyArray]:
+        centres, moves = state
+        candidates = centres[:, None] + moves[None]
+        phases = candidates.reshape(-1, len(spacing)) @ offsets.T
+        values = _least_eigenvalue(form, phases).reshape(len(centres), -1)
+        return centres + moves[values.argmin(1)], moves / 3
+
+    return control.for_loop(_REFINEMENTS, refine, (frequencies, around))[0]
+
+
+def on_eigenvectors(
+    form: QuadraticForm, edges: EdgeList, n_sites: int, margin: float
+) -> Sides:
+    """Both sides on the eigenvectors of the whole matrix with the least eigenvalues."""
+    xp = namespace(form, edges)
+    dim = len(form.diagonal)
+    form = QuadraticForm(
+        xp.broadcast_to(form.diagonal, (dim, dim, n_sites)),
+        xp.where(edges.exist[None, None], form.couplings, 0),
     )
-    h = np.array([[entry.value for entry in row] for row in couplings])
-    at_sites, at_tails = (_waves if joint.stationary else _eigenvectors)(joint, b, h)
-    at_heads = at_sites[..., joint.heads]
-    bound = load = diagonal[0][0].mixed(np.zeros((len(at_sites), len(joint.sites))))
-    for i, j in itertools.product(range(len(b)), repeat=2):
-        bound = bound + diagonal[i][j].mixed(
-            (at_sites[:, i].conj() * at_sites[:, j]).real
-        )
-        load = load + couplings[i][j].mixed(
-            (at_heads[:, i].conj() * at_tails[:, j]).real
-        )
-    text = "the precision matrix must be positive definite: its diagonal must outweigh its couplings"
-    return Condition(text, bound, load)
+    tight = form.tightened(margin)
+    if is_traced((form, edges)):
+        # SciPy finds them. Both sides are stationary at an eigenvector, so float32,
+        # which a callback takes under either setting of x64, is precise enough.
+        size = xp.abs(tight.diagonal).max()
+        single = jax.tree.map(lambda block: (block / size).astype(np.float32), tight)
+        fields = jax.pure_callback(
+            lambda *arguments: _least_eigenvectors(*arguments).astype(np.float32),
+            jax.ShapeDtypeStruct((_n_vectors(n_sites, dim), dim, n_sites), np.float32),
+            single,
+            edges,
+            vmap_method="sequential",
+        ).astype(form.diagonal.dtype)
+    else:
+        fields = _least_eigenvectors(tight, edges)
+
+    bound = xp.einsum("fai,abi,fbi->f", fields, form.diagonal, fields)
+    at_heads = fields[:, :, edges.heads]
+    at_tails = fields[:, :, edges.tails]
+    load = xp.einsum("fake,abke,fbke->f", at_heads, form.couplings, at_tails)
+    return bound, load
 
 
-def _waves(joint: "Couplings", b: Host, h: Host) -> tuple[Host, Host]:
-    """The worst plane waves: among a torus's own frequencies, or else among all."""
-    lattice = joint.graph
-    assert isinstance(lattice, Lattice)
-    offsets = np.array(lattice.offsets)
-
-    def lowest(frequencies: Host) -> tuple[Host, Host]:
-        wave = np.einsum("abk,...k->...ab", h, np.exp(1j * frequencies @ offsets.T))
-        symbol = b[..., 0] - (wave + wave.conj().swapaxes(-1, -2)) / 2
-        if len(b) == 1:
-            return symbol[..., 0, 0].real, np.ones_like(symbol[..., 0])
-        values, vectors = np.linalg.eigh(symbol)
-        return values[..., 0], vectors[..., 0]
-
-    def grid(axes: list[Host]) -> Host:
-        return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(
-            -1, len(axes)
-        )
-
-    torus = (
-        lattice.periodic and joint.shape is not None and np.prod(joint.shape) <= 2**16
-    )
-    fine = max(int(_GRID_POINTS ** (1 / lattice.ndim)) // 4, 8)
-    sides = np.array(
-        joint.shape if torus else [max(fine, 8 * r) if r else 1 for r in lattice.reach]
-    )
-    frequencies = grid([2 * np.pi * np.arange(n) / n for n in sides])
-    values = lowest(frequencies)[0].reshape(sides)
-    dips = [
-        values <= np.roll(values, step, axis)
-        for axis in range(values.ndim)
-        for step in (1, -1)
-    ]
-    order = np.argsort(np.where(np.all(dips, axis=0), values, np.inf), axis=None)
-    frequencies = frequencies[order[:_DIRECTIONS]]
-    if not torus:  # close in on each dip
-        stencil = grid([np.linspace(-1, 1, 5)] * lattice.ndim) * 2 * np.pi / sides
-        for level in range(9):
-            candidates = frequencies[:, None] + stencil / 3**level
-            frequencies = candidates[
-                np.arange(len(candidates)), lowest(candidates)[0].argmin(1)
-            ]
-    vectors = lowest(frequencies)[1][..., None]
-    return vectors, vectors * np.exp(1j * frequencies @ offsets.T)[:, None]
+def _n_vectors(n_sites: int, dim: int) -> int:
+    """How many eigenvectors are tested: several only where they come at no cost."""
+    if n_sites > DENSE_SITES:
+        return 1
+    return min(_TEST_FIELDS, n_sites * dim)
 
 
-def _eigenvectors(joint: "Couplings", b: Host, h: Host) -> tuple[Host, Host]:
-    """The eigenvectors of the explicit matrix that have the least eigenvalues."""
+def _least_eigenvectors(
+    form: QuadraticForm, edges: EdgeList
+) -> Float[Host, "fields dim sites"]:
     from scipy import linalg, sparse
     from scipy.sparse.linalg import eigsh
 
-    size, n = len(b), len(joint.sites)
+    diagonal = np.asarray(form.diagonal, float)
+    couplings = np.asarray(form.couplings, float)
+    ends = (np.ravel(np.asarray(edges.heads)), np.ravel(np.asarray(edges.tails)))
+    dim, _, n_sites = diagonal.shape
+    count = _n_vectors(n_sites, dim)
 
-    def block(i: int, j: int) -> sparse.sparray:
-        edges = sparse.coo_array((h[i, j], (joint.heads, joint.tails)), shape=(n, n))
-        return sparse.diags_array(b[i, j]) - edges
+    def block(a: int, b: int) -> sparse.sparray:
+        pull = sparse.coo_array((couplings[a, b].ravel(), ends), (n_sites, n_sites))
+        return sparse.diags_array(diagonal[a, b]) - pull
 
-    form = sparse.block_array([[block(i, j) for j in range(size)] for i in range(size)])
-    # Equal diagonal entries make the answer independent of each site's unit.
-    scale = sparse.diags_array(1 / np.sqrt(np.maximum(np.abs(form.diagonal()), 1e-300)))
-    form = scale @ (form + form.T) @ scale
-    if n <= DENSE_SITES:
-        vectors = linalg.eigh(
-            form.toarray(), subset_by_index=(0, min(_DIRECTIONS, n * size) - 1)
-        )[1]
+    matrix = sparse.block_array([[block(a, b) for b in range(dim)] for a in range(dim)])
+    matrix = matrix + matrix.T
+    own = matrix.diagonal()
+    dominant = (2 * own > abs(matrix).sum(1)).all()
+    if dominant or not (own > 0).all() or not np.isfinite(matrix.data).all():
+        # The diagonal settles the question, so test the sites where it is least.
+        vectors = np.zeros((len(own), count))
+        vectors[np.argsort(own)[:count], np.arange(count)] = 1
+        return vectors.T.reshape(count, dim, n_sites)
+
+    # A unit diagonal makes the answer independent of each site's unit.
+    scale = sparse.diags_array(own**-0.5)
+    matrix = scale @ matrix @ scale
+    if n_sites <= DENSE_SITES:
+        vectors = linalg.eigh(matrix.toarray(), subset_by_index=(0, count - 1))[1]
     else:
-        start = np.random.default_rng(0).uniform(size=n * size)
-        vectors = eigsh(form, k=1, which="SA", tol=1e-5, v0=start)[1]
+        start = np.random.default_rng(0).uniform(size=len(own))
+        vectors = eigsh(matrix, k=1, which="SA", tol=1e-5, v0=start)[1]
     vectors = scale @ vectors
-    at_sites = (vectors / np.linalg.norm(vectors, axis=0)).T.reshape(-1, size, n)
-    return at_sites, at_sites[..., joint.tails]
+    vectors /= np.linalg.norm(vectors, axis=0)
+    return np.asarray(vectors.T.reshape(count, dim, n_sites))

@@ -3,48 +3,53 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from hypothesis import strategies as st
-from jax import Array
+from jaxtyping import Array, Float
 
 import mixedstate as ms
 from mixedstate.arrays import Host, Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.inference.exact.table import draw_sites
-from mixedstate.inference.fitting.coordinates import Coordinates, Summary
-from mixedstate.inference.fitting.estimate import Estimator
+from mixedstate.inference.fitting.columns import Columns
+from mixedstate.inference.fitting.coordinates import Covariates, FreeTerms
+from mixedstate.inference.fitting.loss import Standardised
+from mixedstate.inference.fitting.region import Region
+from mixedstate.inference.fitting.scaling import Summary
 from mixedstate.inference.restriction import existing
 from mixedstate.model import AutoModel
 from mixedstate.terms import SiteTerm
 
 seeds = st.integers(0, 2**31 - 1)
 """Seeds for NumPy or JAX."""
-_unit = st.integers(-100, 100).map(
-    lambda hundredths: hundredths / 100
-)  # round values make readable counterexamples
+# Numbers from −1 to 1. Round ones make readable counterexamples.
+_unit = st.integers(-100, 100).map(lambda hundredths: hundredths / 100)
+_LARGEST_DRAW = 1e8  # far inside the range of float32
+
+Draw = Callable[..., Any]
+"""What Hypothesis gives a composite strategy, to draw from others."""
 
 
 def continuous_families() -> st.SearchStrategy[ms.AbstractContinuous]:
     """Each continuous family that the library ships, and some transformed ones."""
-    plain = [
-        ms.Gaussian(),
-        ms.PositiveGaussian(),
-        ms.Exponential(),
-        ms.TruncatedExponential(2.0),
-        ms.Gamma(),
-    ]
-    others = [
-        ms.LogNormal(),
-        ms.Beta(),
-        ms.VectorGaussian(2),
-        ms.Transformed(ms.PositiveGaussian(), ms.Sqrt()),
-    ]
     return st.sampled_from(
-        [*plain, *others, ms.Transformed(ms.Gaussian(), ms.Asinh(0.5))]
+        [
+            ms.Gaussian(),
+            ms.PositiveGaussian(),
+            ms.Exponential(),
+            ms.TruncatedExponential(2.0),
+            ms.Gamma(),
+            ms.LogNormal(),
+            ms.Beta(),
+            ms.VectorGaussian(2),
+            ms.Transformed(ms.PositiveGaussian(), ms.Sqrt()),
+            ms.Transformed(ms.Gaussian(), ms.Asinh(0.5)),
+        ]
     )
 
 
@@ -52,90 +57,79 @@ def families() -> st.SearchStrategy[AbstractFamily]:
     """Families with no atom, one, several, or atoms only."""
     atoms = st.sampled_from([(0.0,), (0.0, 1.0), (0.0, "other")])
     mixed = st.builds(ms.MixedState, continuous_families(), atoms)
-    return (
-        mixed
-        | continuous_families()
-        | st.builds(ms.Categorical, st.integers(2, 4))
-        | st.just(ms.Bernoulli())
-    )
+    categorical = st.builds(ms.Categorical, st.integers(2, 4))
+    return mixed | continuous_families() | categorical | st.just(ms.Bernoulli())
 
 
 @st.composite
-def lattices(draw: st.DrawFn, ndim: int = 2, reach: int = 1) -> ms.Lattice:
+def lattices(draw: Draw, ndim: int = 2, reach: int = 1) -> ms.Lattice:
     """Free or periodic lattices with any set of offsets up to a reach."""
-    box = [
-        e
-        for e in itertools.product(range(-reach, reach + 1), repeat=ndim)
-        if e > (0,) * ndim
-    ]
-    return ms.Lattice(
-        draw(st.lists(st.sampled_from(box), min_size=1, max_size=6, unique=True)),
-        periodic=draw(st.booleans()),
-    )
+    box = itertools.product(range(-reach, reach + 1), repeat=ndim)
+    forward = st.sampled_from([offset for offset in box if offset > (0,) * ndim])
+    offsets = draw(st.lists(forward, min_size=1, max_size=6, unique=True))
+    return ms.Lattice(offsets, periodic=draw(st.booleans()))
 
 
 @st.composite
-def sparse_graphs(draw: st.DrawFn, max_sites: int = 8) -> ms.Graph:
+def sparse_graphs(draw: Draw, max_sites: int = 8) -> ms.Graph:
     """Graphs with edges in either direction, and perhaps isolated sites."""
-    n = draw(st.integers(2, max_sites))
-    return ms.Graph.from_edges(
-        draw(
-            st.lists(
-                st.sampled_from(list(itertools.permutations(range(n), 2))), min_size=1
-            )
-        ),
-        n,
-    )
+    n_sites = draw(st.integers(2, max_sites))
+    edge = st.sampled_from(list(itertools.permutations(range(n_sites), 2)))
+    return ms.Graph.from_edges(draw(st.lists(edge, min_size=1)), n_sites)
 
 
 def graphs() -> st.SearchStrategy[AbstractGraph]:
-    """Chains, lattices and sparse graphs."""
+    """Small lattices and sparse graphs."""
     return lattices() | lattices(ndim=1, reach=2) | sparse_graphs()
 
 
 def small_shape(model: AutoModel) -> Shape:
-    """The model's own shape, or the smallest in which some site has all its neighbours."""
-    return model.shape or tuple(2 * r + 1 for r in model.graph.reach)  # type: ignore[attr-defined]
+    """The model's own shape, or the least in which a site has all its neighbours."""
+    if model.shape is not None:
+        return model.shape
+    assert isinstance(model.graph, ms.Lattice)
+    return tuple(2 * reach + 1 for reach in model.graph.reach)
 
 
 @st.composite
-def natural_parameters(draw: st.DrawFn, family: AbstractFamily) -> tuple[float, ...]:
+def natural_parameters(draw: Draw, family: AbstractFamily) -> tuple[float, ...]:
     """A valid θ for one site, from typical to far into the tails."""
     law = family.continuous if isinstance(family, ms.MixedState) else family
-    raw = np.array([draw(_unit) for _ in law.names])
-    reach = 2.0 if law.indicators else 4.1
-    for shrink in 0.5 ** np.arange(12):
-        # Positive parameters range from 0.4 to 12 times typical; the others up to ±30.
-        stretched = np.where(
-            [u in law.positive for u in law.names],
-            np.exp(np.where(raw > 0, 2.5, 0.9) * raw * shrink),
-            1,
-        )
-        theta = np.array(law.typical()) * stretched + [
-            u not in law.positive for u in law.names
-        ] * np.sinh(reach * raw * shrink)
-        with jax.enable_x64(True):  # a tenth further out must be valid too
-            mass, beyond = np.asarray(
-                _log_normalizer(
-                    law,
-                    np.stack([theta, 1.1 * theta - 0.1 * np.array(law.typical())], 1),
-                )
-            )
-        if math.isfinite(mass + beyond) and _representable(law, theta):
+    direction = np.array([draw(_unit) for _ in law.names])
+    typical = np.array(law.typical())
+    for share in 0.5 ** np.arange(12):
+        theta = _away_from_typical(law, share * direction)
+        # A tenth further out must be valid too.
+        both = np.stack([theta, 1.1 * theta - 0.1 * typical], axis=1)
+        with jax.enable_x64(True):
+            log_mass, further = np.asarray(_log_normalizer(law, both))
+        if math.isfinite(log_mass + further) and _is_representable(law, theta):
             break
     if not isinstance(family, ms.MixedState):
         return tuple(theta.tolist())
-    odds = [3 * draw(_unit) for _ in family.atoms]
-    return (*odds[:-1], odds[-1] - float(mass), *theta.tolist())
+    *atom_odds, continuous_odds = (3 * draw(_unit) for _ in family.atoms)
+    return (*atom_odds, continuous_odds - float(log_mass), *theta.tolist())
 
 
-def _representable(law: AbstractFamily, theta: Host) -> bool:
-    """Whether draws stay far inside the range of float32, which a logarithmic transform may not."""
+def _away_from_typical(law: AbstractFamily, move: Host) -> Host:
+    """θ for a move whose entries lie between −1 and 1.
+
+    Positive parameters range from 0.4 to 12 times typical. The others range up to ±30,
+    or up to ±3.6 if they are log odds.
+    """
+    typical = np.array(law.typical())
+    stretched = typical * np.exp(np.where(move > 0, 2.5, 0.9) * move)
+    reach = 2.0 if law.indicators else 4.1
+    shifted = typical + np.sinh(reach * move)
+    return np.where(np.isin(law.names, law.positive), stretched, shifted)
+
+
+def _is_representable(law: AbstractFamily, theta: Host) -> bool:
+    """Whether draws are of moderate size, as under a logarithm they may not be."""
     with jax.enable_x64(True):
-        sizes = np.abs(
-            np.asarray(draw_sites(law, jax.random.key(0), np.tile(theta, (64, 1))))
-        )
-    return not (np.median(sizes) > 1e8 or 0 < np.median(sizes) < 1e-8)
+        draws = np.asarray(draw_sites(law, jax.random.key(0), np.tile(theta, (64, 1))))
+    size = np.median(np.abs(draws))
+    return not (size > _LARGEST_DRAW or 0 < size < 1 / _LARGEST_DRAW)
 
 
 @jax.jit
@@ -146,88 +140,87 @@ def _log_normalizer(law: AbstractFamily, theta: Array) -> Array:
 def parameters(
     model: AutoModel, shape: Sequence[int] | None = None, *, nearness: float = 0.98
 ) -> st.SearchStrategy[AutoModel]:
-    """The model with valid values for its unset terms, up to a share `nearness` of the way to the edge.
+    """The model with valid values for its unset terms.
 
-    The edge is that of the family's integrability condition. If the family has none, couplings stay weak.
+    They lie up to the share `nearness` of the way to the edge of the family's condition
+    for integrability. If the family has none, couplings stay weak.
     """
     unset = [term for term in model.terms if term.value is None]
     if not unset:
         return st.just(model)
-    family, sites = model.family, tuple(shape or small_shape(model))
-    held = model.fix(
-        {term.name: term.value for term in model.terms if term.value is not None}
-    )
-    # These totals describe data of unit size with every state equally common.
-    states = len(family.atoms) + 1 if isinstance(family, ms.MixedState) else 1
-    coordinates = Coordinates(
-        held, sites, Summary(100.0 * states, 0.0, np.full(len(family.names), 100.0))
-    )
-    centre = Estimator(coordinates, 0.0).feasible(coordinates.start)
-    positive = coordinates.spread(
-        [
-            isinstance(t, SiteTerm) and t.statistics[0][0] in family.positive
-            for t in unset
-        ]
-    )
-    known = coordinates.model_at(centre).integrability().known
-    widths = coordinates.spread(
-        [1.0 if known or isinstance(term, SiteTerm) else 0.1 for term in unset]
-    )
+    region = _region_of_unset(model, tuple(shape or small_shape(model)))
+    coordinates = region.coordinates
+    free = coordinates.free
+
+    def model_at(point: Host) -> AutoModel:
+        return model.with_params(free.unflatten(coordinates.rounded_values(point)))
+
+    centre = region.nearest(coordinates.start)
+    has_condition = model_at(centre).integrability().known
+    on_sites = free.repeat([isinstance(term, SiteTerm) for term in unset])
+    widths = np.where(on_sites | has_condition, 1.0, 0.1)
+    is_shared = free.repeat([term.shared for term in unset])
+    positive = model.family.positive
+    is_scale = free.repeat([term.statistics[0][0] in positive for term in unset])
+    is_scale &= centre > 0
 
     @functools.lru_cache(maxsize=1024)
-    def build(raw: tuple[float, ...], seed: int) -> AutoModel:
-        rng = np.random.default_rng(seed)
-        move = coordinates.spread(raw) * widths
-        move *= np.where(
-            coordinates.spread([term.shared for term in unset]),
-            1,
-            rng.uniform(0, 1.5, len(move)),
-        )
-        move = np.where(positive & (centre > 0), centre * np.expm1(0.6 * move), move)
-        edge = Estimator(coordinates, 0.0).feasible(centre + move)
-        share = nearness
-        # The edge of a lone positive parameter is zero, where no number could follow the law.
-        while (
-            positive & (centre > 0) & (centre + share * (edge - centre) < 0.3 * centre)
-        ).any():
-            share *= 0.8
-        return model.with_params(
-            coordinates.unflatten(coordinates.values(centre + share * (edge - centre)))
-        )
+    def build(direction: tuple[float, ...], seed: int) -> AutoModel:
+        variation = np.random.default_rng(seed).uniform(0, 1.5, free.size)
+        move = free.repeat(direction) * widths * np.where(is_shared, 1, variation)
+        move = np.where(is_scale, centre * np.expm1(0.6 * move), move)
+        move = nearness * (region.nearest(centre + move) - centre)
+        # The edge of a lone positive parameter is zero, where no draw is a number.
+        while (is_scale & (centre + move < 0.3 * centre)).any():
+            move *= 0.8
+        return model_at(centre + move)
 
-    return st.builds(
-        build,
-        st.tuples(*[_unit] * len(unset)),
-        st.just(0) if all(t.shared for t in unset) else seeds,
+    directions = st.tuples(*[_unit] * len(unset))
+    return st.builds(build, directions, st.just(0) if free.shared else seeds)
+
+
+def _region_of_unset(model: AutoModel, shape: Shape) -> Region:
+    """The region in which a fit of the unset terms to data of unit size would search."""
+    family = model.family
+    held = model.fix({t.name: t.value for t in model.terms if t.value is not None})
+    columns = Columns.of(held, centred=False)
+    n_statistics = len(family.names)
+    # Every state is equally common in these totals.
+    n_states = len(family.atoms) + 1 if isinstance(family, ms.MixedState) else 1
+    summary = Summary(
+        sites=100.0 * n_states,
+        log_base=0.0,
+        magnitudes=np.full(n_statistics, 100.0),
+        origin=np.zeros(n_statistics),
     )
+    covariates = Covariates.scaled_only(held, columns, np.zeros(n_statistics))
+    free = FreeTerms.of(held, shape)
+    units = Standardised.of(family, free, columns, covariates, summary)
+    return Region(held, units.coordinates)
 
 
 @st.composite
 def models(
-    draw: st.DrawFn,
+    draw: Draw,
     family: st.SearchStrategy[AbstractFamily] | None = None,
     graph: st.SearchStrategy[AbstractGraph] | None = None,
 ) -> AutoModel:
     """Default models with valid values."""
-    return draw(
-        parameters(
-            AutoModel(
-                draw(families() if family is None else family),
-                draw(graphs() if graph is None else graph),
-            )
-        )
-    )
+    if family is None:
+        family = families()
+    if graph is None:
+        graph = graphs()
+    return draw(parameters(AutoModel(draw(family), draw(graph))))
 
 
-def random_fields(model: AutoModel, shape: Shape, count: int, seed: int) -> Host:
+def random_fields(
+    model: AutoModel, shape: Shape, count: int, seed: int
+) -> Float[Host, "count ..."]:
     """Fields of independent typical values, whatever the model's parameters."""
-    family, size = model.family, count * math.prod(shape)
+    family = model.family
+    theta = np.tile(family.typical(), (count * math.prod(shape), 1))
     with jax.enable_x64(True):
-        values = np.asarray(
-            draw_sites(
-                family, jax.random.key(seed), np.tile(family.typical(), (size, 1))
-            )
-        )
+        values = np.asarray(draw_sites(family, jax.random.key(seed), theta))
     values = values.reshape(count, *shape, *family.event_shape)
     return np.where(family.per_event(existing(model, shape)), values, family.vacant)
 

@@ -1,0 +1,136 @@
+"""A model's free terms as the columns of a regression.
+
+Given its neighbours, a site has natural parameters θᵤ = Σ coefficient · feature, over
+the columns of each component u. A feature is a constant, a covariate, or a sum of the
+neighbours' statistics. Everything here is structure: nothing depends on values or data.
+"""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from mixedstate.arrays import Host
+from mixedstate.families.base import AbstractFamily
+from mixedstate.model import AutoModel
+from mixedstate.terms import NaturalParameters, SiteTerm, Term
+
+
+class Pull(NamedTuple):
+    """One statistic of the neighbours along one class of edges, times a factor.
+
+    Attributes:
+        forward: Whether the neighbour is at the edge's tail, and the site at its head.
+    """
+
+    edge_class: int
+    forward: bool
+    statistic: int
+    factor: float
+
+
+class Feature(NamedTuple):
+    """What a free term of value 1 adds to one component of θ, before its weight.
+
+    Attributes:
+        term: The term's position among the free terms.
+        component: The component of θ.
+        constant: For a site term, its factor on that statistic.
+        pulls: For an edge term, the neighbours' statistics that are added up.
+    """
+
+    term: int
+    component: int
+    constant: float = 0.0
+    pulls: tuple[Pull, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """The columns of a model's regression.
+
+    Attributes:
+        intercepts: For each component that has one, its first site term without a
+            covariate. These act through the constant columns.
+        features: The other ways in which free terms act on θ.
+        by_component: For each component, the positions of its features. Its columns
+            are the constant 1, and then those.
+        centred: Whether the data is centred as well as scaled. Centring mixes the
+            components of θ, so that a feature can then be a column of several.
+    """
+
+    intercepts: tuple[Feature, ...]
+    features: tuple[Feature, ...]
+    by_component: tuple[tuple[int, ...], ...]
+    centred: bool
+
+    @classmethod
+    def of(cls, model: AutoModel, centred: bool) -> "Columns":
+        """The columns of a model."""
+        intercepts: dict[int, Feature] = {}
+        features = []
+        free = [term for term in model.terms if not term.fixed]
+        for position, term in enumerate(free):
+            plain = isinstance(term, SiteTerm) and term.weight is None
+            for feature in features_of(model, term, position):
+                if plain and feature.component not in intercepts:
+                    intercepts[feature.component] = feature
+                else:
+                    features.append(feature)
+
+        by_component = tuple(
+            tuple(
+                k for k, feature in enumerate(features) if feature.component in sources
+            )
+            for sources in mixing_pattern(model.family, centred)
+        )
+        return cls(tuple(intercepts.values()), tuple(features), by_component, centred)
+
+    @property
+    def components(self) -> tuple[int, ...]:
+        """The component of each column."""
+        widths = [1 + len(positions) for positions in self.by_component]
+        return tuple(np.repeat(range(len(widths)), widths).tolist())
+
+    @property
+    def selection(self) -> Float[Host, "columns features"]:
+        """A row for each column, with a 1 at its feature. A constant's row is zero."""
+        each_feature = np.eye(len(self.features))
+        constant = np.zeros((1, len(self.features)))
+        blocks = [[constant, each_feature[list(own)]] for own in self.by_component]
+        return np.concatenate(list(itertools.chain(*blocks)))
+
+
+def features_of(model: AutoModel, term: Term, position: int) -> list[Feature]:
+    """One feature for each component of θ that a term acts on."""
+    index = model.family.names.index
+    if isinstance(term, SiteTerm):
+        return [Feature(position, index(u), factor) for u, factor in term.statistics]
+    pulls: dict[int, list[Pull]] = {}
+    for k in model.graph.select(term.offsets):
+        for (u, v), factor in term.statistics:
+            pulls.setdefault(index(u), []).append(Pull(k, True, index(v), factor))
+            pulls.setdefault(index(v), []).append(Pull(k, False, index(u), factor))
+    return [Feature(position, u, pulls=tuple(own)) for u, own in pulls.items()]
+
+
+def fixed_parameters(model: AutoModel) -> NaturalParameters:
+    """The α and β of the fixed terms alone."""
+    fixed = [term for term in model.terms if term.fixed]
+    return NaturalParameters.of(fixed, model.family, model.graph)
+
+
+def mixing_pattern(family: AbstractFamily, centred: bool) -> list[set[int]]:
+    """For each component of the standardised θ, those of θ that it is made from."""
+    sources = [{u} for u in range(len(family.names))]
+    if not centred:
+        return sources
+    index = family.names.index
+    for square, factors in family.squares().items():
+        for factor in factors:
+            sources[index(factor)].add(index(square))
+            if "s" in family.indicators:
+                sources[index("s")] |= {index(square), index(factor)}
+    return sources

@@ -1,0 +1,106 @@
+"""The pseudo-likelihood fit as one JAX function, from the data to the estimate.
+
+It can be placed under `jit` and `vmap`. Its derivative comes from the implicit function
+theorem, so that `grad` never looks inside the solver's loop.
+"""
+
+import functools
+
+import jax
+from jaxtyping import Array, Float
+
+from mixedstate.inference.fitting.columns import Columns
+from mixedstate.inference.fitting.coordinates import FreeTerms
+from mixedstate.inference.fitting.curvature import curvature_of
+from mixedstate.inference.fitting.estimate import Estimator
+from mixedstate.inference.fitting.loss import (
+    Scores,
+    Standardised,
+    TiledLoss,
+    summary_of,
+)
+from mixedstate.inference.fitting.scaling import should_centre
+from mixedstate.inference.fitting.settings import Settings
+from mixedstate.inference.fitting.solver import rounding_of
+from mixedstate.inference.fitting.stages import Optimum, Stages
+from mixedstate.inference.fitting.stencil import Segment, Stencil, stencil_covariates
+from mixedstate.inference.fitting.stored import Sites, Stored
+from mixedstate.inference.fitting.tiles import AbstractTiles
+from mixedstate.model import AutoModel
+
+
+@jax.jit(static_argnames=("settings", "dtype"))
+def solve(
+    model: AutoModel,
+    data: Segment | Sites,
+    given: Float[Array, " parameters"],
+    stages: Stages,
+    settings: Settings,
+    dtype: str,
+) -> tuple[Standardised, Optimum, Scores]:
+    """Fit a model whose free terms are shared.
+
+    Sites are evaluated in `dtype`. Everything of the size of the parameters is in
+    float64 where JAX has that enabled, as it has within an eager fit.
+
+    Args:
+        model: The model, with its free terms unset.
+        data: One segment for a lattice without covariates, or else the sites.
+        given: The values to start from, or NaN.
+        stages: The pilot fits and the tolerances.
+        settings: The user's settings.
+        dtype: The precision of the sites.
+    """
+    # Reduced-precision products on a GPU would put a floor of 1e-3 under every fit.
+    with jax.default_matmul_precision("highest"):
+        columns = Columns.of(model, should_centre(model.family, dtype))
+        tiles: AbstractTiles
+        if isinstance(data, Segment):
+            tiles = Stencil.of(model, columns, data)
+            covariates = stencil_covariates(model, columns)
+            free = FreeTerms.of(model, None)
+        else:
+            tiles, covariates = Stored.of(model, columns, data, dtype)
+            free = FreeTerms.of(model, data.weights.shape[1:])
+        summary = summary_of(tiles, model.family, columns, dtype)
+        standardised = Standardised.of(model.family, free, columns, covariates, summary)
+        loss = TiledLoss(tiles, standardised, columns, dtype)
+        optimum = _optimum(settings, model, loss, given, stages)
+        return standardised, optimum, loss.scores(optimum.point)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _optimum(
+    settings: Settings, model: AutoModel, loss: TiledLoss, given: Array, stages: Stages
+) -> Optimum:
+    estimator = Estimator(model, loss.standardised, loss.dtype, settings)
+    problem = estimator.problem(loss.evaluate)
+    return problem.solve(stages, estimator.start(given), estimator.region.first_rows())
+
+
+@_optimum.defjvp
+def _optimum_jvp(
+    settings: Settings,
+    primals: tuple[AutoModel, TiledLoss, Array, Stages],
+    tangents: tuple[AutoModel, TiledLoss, Array, Stages],
+) -> tuple[Optimum, Optimum]:
+    """A Newton step from the optimum goes nowhere, but has the optimum's derivative."""
+    optimum = _optimum(settings, *primals)
+
+    def after_a_step(model: AutoModel, loss: TiledLoss, *_: object) -> Optimum:
+        estimator = Estimator(model, loss.standardised, loss.dtype, settings)
+        penalty = estimator.penalty
+        region = estimator.region
+        point = optimum.point
+        rows = region.retaken(optimum.memory)
+        here = penalty.added_to(loss.evaluate(point), point, optimum.use_prior)
+        curvature = curvature_of(here.hessian, rounding_of(loss.dtype))
+        point = point + region.step_on_edge(curvature, here.gradient, point, rows)
+        there = penalty.added_to(loss.evaluate(point), point, optimum.use_prior)
+        return optimum._replace(
+            point=point, value=there.value, hessian=there.hessian, memory=rows
+        )
+
+    with jax.default_matmul_precision("highest"):
+        _, tangent = jax.jvp(after_a_step, primals, tangents)
+    return optimum, tangent

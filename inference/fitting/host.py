@@ -1,0 +1,180 @@
+"""Fits that the host drives: large fields, streams, several devices, and sparse models.
+
+They evaluate the same designs, and take the same steps, as a fit that is compiled whole.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from mixedstate.arrays import AnyArray, Host, Shape, detached, namespace
+from mixedstate.fields import Fields
+from mixedstate.graphs.lattice import Lattice
+from mixedstate.inference.fitting.columns import Columns
+from mixedstate.inference.fitting.coordinates import FreeTerms
+from mixedstate.inference.fitting.estimate import Estimator, Solution
+from mixedstate.inference.fitting.loss import Loss, Standardised, TiledLoss, summary_of
+from mixedstate.inference.fitting.parts import Parts
+from mixedstate.inference.fitting.region import Region
+from mixedstate.inference.fitting.scaling import should_centre
+from mixedstate.inference.fitting.settings import Settings
+from mixedstate.inference.fitting.stages import SCHEDULE, Optimum, Stages
+from mixedstate.inference.fitting.stencil import (
+    Stencil,
+    segments_of,
+    stencil_covariates,
+    suits_stencil,
+)
+from mixedstate.inference.fitting.stored import Sites, Stored
+from mixedstate.inference.fitting.tiles import AbstractTiles
+from mixedstate.model import AutoModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """What a fit needs of a model, with the values to start from set apart.
+
+    Attributes:
+        model: The model with its free terms unset. It lacks what cannot matter, so that
+            more fits share a compilation: terms fixed at zero, and a stencil's mask.
+        free: The free terms.
+        given: Their flat values, or NaN if any is unset.
+    """
+
+    model: AutoModel
+    free: FreeTerms
+    given: Float[AnyArray, " parameters"]
+
+    @classmethod
+    def of(cls, model: AutoModel, sites: Shape | None) -> "Template":
+        """The template of a model, for sites of some shape."""
+        acting = [term for term in model.terms if not _is_fixed_at_zero(term)]
+        if len(acting) < len(model.terms):
+            model = AutoModel(model.family, model.graph, acting, name=model.name)
+        graph = model.graph
+        if suits_stencil(model):
+            assert isinstance(graph, Lattice)
+            sites = None
+            if graph.mask is not None:  # the fields carry it
+                model = model.on(Lattice(graph.offsets, periodic=graph.periodic))
+        free = FreeTerms.of(model, sites)
+
+        values = {t.name: t.value for t in model.terms if not t.fixed}
+        known = {name: value for name, value in values.items() if value is not None}
+        given: AnyArray = np.full(free.size, np.nan)
+        if len(known) == len(values):
+            given = free.flatten(known)
+        if known:
+            model = model.with_unchecked(dict.fromkeys(known))
+        return cls(model, free, given)
+
+    @property
+    def tolerance(self) -> float:
+        """The relative size of a fit's last step."""
+        if suits_stencil(self.model):
+            return SCHEDULE.lattice_tolerance
+        return SCHEDULE.tolerance
+
+
+def _is_fixed_at_zero(term) -> bool:
+    return term.fixed and namespace(term) is np and not np.any(term.strength)
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """Fields for the host to read.
+
+    Attributes:
+        read: Returns the fields each time that it is called.
+        stream: Whether they may be too many to keep in memory.
+        devices: If given, the sites are shared among these.
+    """
+
+    read: Callable[[], Iterable[Fields]]
+    stream: bool = False
+    devices: Sequence[jax.Device] = ()
+
+    @classmethod
+    def of(cls, fields: Fields, devices: Sequence[jax.Device] = ()) -> "Data":
+        """Fields that are in memory."""
+        return cls(lambda: [fields], devices=devices)
+
+
+def loss_of(
+    template: Template, data: Data, dtype: str, units: Standardised | None = None
+) -> Loss:
+    """The pseudo-likelihood of some data, in the given units or else in its own."""
+    model = template.model
+    if not template.free.shared:
+        from mixedstate.inference.fitting.sparse import SparseLoss
+
+        (fields,) = data.read()
+        return SparseLoss.of(model, fields, dtype, units)
+
+    columns = Columns.of(model, should_centre(model.family, dtype))
+    if suits_stencil(model):
+        covariates = stencil_covariates(model, columns)
+
+        def read() -> Iterator[Sequence[AbstractTiles]]:
+            for fields in data.read():
+                segments = segments_of(model, fields, dtype)
+                yield [Stencil.of(model, columns, segment) for segment in segments]
+
+        parts = Parts(read, data.stream, data.devices)
+    else:
+        (fields,) = data.read()
+        with jax.enable_x64(True):
+            sites = Sites.of(model, fields, dtype)
+            stored, covariates = _stored(detached(model), columns, sites, dtype)
+        covariates = jax.device_get(covariates)
+        parts = Parts(lambda: [[stored]])
+
+    if units is None:
+        summary = summary_of(parts, model.family, columns, dtype)
+        summary.require_usable(model.family)
+        units = Standardised.of(
+            model.family, template.free, columns, covariates, summary
+        )
+    return TiledLoss(parts, units, columns, dtype)
+
+
+_stored = jax.jit(Stored.of, static_argnums=(1, 3))
+
+
+def independent_values(template: Template, data: Data) -> Float[Host, " parameters"]:
+    """The values of a valid model that roughly fits, with its sites independent."""
+    coordinates = loss_of(template, data, "float64").standardised.coordinates
+    region = Region(template.model, coordinates)
+    return np.asarray(coordinates.rounded_values(region.nearest(coordinates.start)))
+
+
+@dataclasses.dataclass(frozen=True)
+class HostFit:
+    """A pseudo-likelihood fit, with what another engine needs to go on from it."""
+
+    estimator: Estimator
+    optimum: Optimum
+    solution: Solution
+
+
+def solve(template: Template, data: Data, settings: Settings, dtype: str) -> HostFit:
+    """Minimise the loss, in float64 if `dtype` proves too coarse for the data."""
+    # A trial point may lie outside the family's domain, and the solver then retreats.
+    with np.errstate(all="ignore"):
+        loss = loss_of(template, data, dtype)
+        estimator = Estimator(template.model, loss.standardised, dtype, settings)
+        pilots = []
+        if isinstance(loss, TiledLoss) and isinstance(loss.source, Parts):
+            parts = loss.source
+            pilots = SCHEDULE.pilot_strides(parts.n_tiles, parts.least_stride)
+        stages = Stages.of(pilots, settings, template.tolerance)
+        start = estimator.start(template.given)
+        problem = estimator.problem(loss.evaluate)
+        optimum = problem.solve(stages, start, estimator.region.first_rows())
+        solution = estimator.pseudo_solution(optimum, loss.scores(optimum.point))
+    if solution.imprecise and dtype != "float64":
+        return solve(template, data, settings, "float64")
+    return HostFit(estimator, optimum, solution)

@@ -1,0 +1,77 @@
+"""From a `Solution` to a `Fit`, or to the error that says why there is none."""
+
+import numpy as np
+
+from mixedstate.arrays import AnyArray, Numeric, is_traced, namespace
+from mixedstate.errors import ConvergenceError, DataError, NotIntegrableError
+from mixedstate.inference.fitting.coordinates import FreeTerms
+from mixedstate.inference.fitting.estimate import Solution
+from mixedstate.inference.fitting.result import Fit
+from mixedstate.inference.fitting.solver import Outcome
+from mixedstate.inference.status import Status
+from mixedstate.model import AutoModel
+
+
+def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -> Fit:
+    """Describe a solution. A concrete one that has failed raises an error."""
+    status = status_of(solution.outcome)
+    values = solution.values
+    uncertainty = solution.uncertainty
+    if is_traced(solution):
+        failed = status == Status.FAILED.code
+        values = namespace(values).where(failed, np.nan, values)
+    elif status == Status.FAILED.code:
+        _raise_cause(model, free, solution)
+
+    def any_by_term(flags: AnyArray) -> dict[str, Numeric]:
+        return {name: plain(flags[where].any()) for name, where in free.slices.items()}
+
+    errors = free.unflatten(uncertainty.stderr)
+    sites = solution.summary.sites
+    return Fit(
+        model=model.with_unchecked(free.unflatten(values)),
+        stderr={name: plain(error) for name, error in errors.items()},
+        status=plain(status),
+        steps=plain(solution.steps),
+        method=method,
+        n_sites=sites if is_traced(sites) else round(float(sites)),
+        undetermined=any_by_term(uncertainty.undetermined),
+        constrained=any_by_term(solution.constrained),
+        log_likelihood=plain(solution.log_likelihood),
+        effective_parameters=plain(uncertainty.effective_parameters),
+        covariance=uncertainty.covariance,
+    )
+
+
+def status_of(outcome: Numeric) -> AnyArray:
+    """The code of the `Status` that an `Outcome` means to a user."""
+    statuses = {
+        Outcome.CONVERGED: Status.CONVERGED,
+        Outcome.NOT_FINITE: Status.FAILED,
+        Outcome.INFEASIBLE: Status.FAILED,
+    }
+    codes = [statuses.get(known, Status.STOPPED).code for known in Outcome]
+    code: AnyArray = namespace(outcome).asarray(codes, np.int32)[outcome]
+    return code
+
+
+def plain(value):
+    """A concrete scalar as a Python number. Anything else is returned as it is."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        return value.item()
+    return value
+
+
+def _raise_cause(model: AutoModel, free: FreeTerms, solution: Solution) -> None:
+    solution.summary.require_usable(model.family)
+    if not np.isfinite(solution.summary.magnitudes).all():
+        raise DataError("the data's statistics overflow; divide it by a constant")
+    if solution.outcome == Outcome.INFEASIBLE:
+        nearest = model.with_unchecked(free.unflatten(solution.values))
+        reasons = "; ".join(nearest.integrability().failures)
+        raise NotIntegrableError(
+            f"no values of the free terms make the model integrable: {reasons}"
+        )
+    raise ConvergenceError(
+        "the likelihood is not finite: some conditional law is outside its domain"
+    )

@@ -1,0 +1,180 @@
+"""The gradient of a likelihood, estimated from persistent Markov chains."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mixedstate.arrays import Host, Numeric
+from mixedstate.inference.fitting.blocks import Blocks
+from mixedstate.inference.fitting.coordinates import Coordinates
+from mixedstate.inference.fitting.curvature import curvature_of
+from mixedstate.inference.fitting.incomplete import redraw
+from mixedstate.inference.fitting.projection import Point
+from mixedstate.inference.fitting.solver import Evaluation, rounding_of
+from mixedstate.inference.sampling.burn_in import require_finite
+from mixedstate.model import AutoModel
+from mixedstate.noise import Words, fold
+
+
+@dataclasses.dataclass(frozen=True)
+class Approximation:
+    """The tuned constants of stochastic approximation.
+
+    Attributes:
+        steps: How many steps are taken by default.
+        rate: The share of Newton's step that is taken.
+        burn_in: The share of the steps that come before the averaging.
+        batches: The averaged steps are cut into this many, for their standard error.
+        margin: How far inside its integrability condition the fit stays. A margin pulls
+            values toward their mean, which the likelihood of many sites can see.
+        most_parameters: The limit on the number of parameters.
+        simulated_sites: Blocks are copied until there are about this many sites,
+        most_chains: or this many chains,
+        copies: but each at least and at most this often.
+        memory: The curvature averages the covariances of about this many steps.
+        pseudo_share: The share of the pseudo-likelihood's Hessian that is added to it,
+            so that a noisy covariance cannot cause a long step.
+        first_imputation: Gaps get this many times more sweeps at the first step.
+        blocks_per_parameter: With this many blocks, their own scores give a sandwich.
+    """
+
+    steps: int = 300
+    rate: float = 0.25
+    burn_in: float = 1 / 3
+    batches: int = 8
+    margin: float = 1e-5
+    most_parameters: int = 2000
+    simulated_sites: int = 2**17
+    most_chains: int = 1024
+    copies: tuple[int, int] = (2, 64)
+    memory: int = 10
+    pseudo_share: float = 0.5
+    first_imputation: int = 10
+    blocks_per_parameter: int = 4
+
+
+APPROXIMATION = Approximation()
+
+
+class SimulatedLoss:
+    """Each evaluation moves the chains on, and estimates E[T] − T and Cov[T] from them.
+
+    The loss itself is not known, and is given as zero.
+
+    Args:
+        coordinates: Those of the points.
+        blocks: The data.
+        pseudo_hessian: The Hessian of the pseudo-likelihood of as many sites.
+        sweeps: The Gibbs sweeps between evaluations.
+        seed: For the chains.
+        burn_in: How many evaluations are left out of the attributes.
+
+    Attributes:
+        path: The points that were evaluated.
+        information: The mean Fisher information.
+        scores: The mean gradient of each block.
+    """
+
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        blocks: Blocks,
+        pseudo_hessian: Float[Host, "parameters parameters"],
+        sweeps: int,
+        seed: Words,
+        burn_in: int,
+    ) -> None:
+        self._coordinates = coordinates
+        self._blocks = blocks
+        self._pseudo_hessian = pseudo_hessian
+        self._sweeps = sweeps
+        self._seed = seed
+        self._burn_in = burn_in
+        self._calls = 0
+
+        affordable = min(
+            APPROXIMATION.simulated_sites // blocks.free.size,
+            APPROXIMATION.most_chains // len(blocks.free),
+        )
+        self._copies = int(np.clip(affordable, *APPROXIMATION.copies))
+        self._data = jnp.asarray(blocks.values, jnp.float32)
+        self._chains = jnp.repeat(self._data, self._copies, axis=0)
+        self._free = jnp.repeat(blocks.free, self._copies, axis=0)
+        self._observed = self._statistics(self._data)
+        self._covariance = np.zeros_like(pseudo_hessian)
+
+        self.path: list[Point] = []
+        self.information = np.zeros_like(pseudo_hessian)
+        self.scores = np.zeros_like(self._observed)
+
+    def evaluate(self, point: Point, stride: Numeric = 1) -> Evaluation:
+        """The gradient at a point, and a curvature that keeps the next step safe."""
+        coordinates = self._coordinates
+        values = coordinates.free.unflatten(coordinates.rounded_values(point))
+        model = self._blocks.model.with_unchecked(values)
+        seed = fold(self._seed, self._calls)
+        lost_in_gaps: Numeric = 0.0
+        if self._blocks.missing.any():
+            lost_in_gaps = self._impute(model, fold(seed, 0))
+        self._chains = redraw(
+            model, self._chains, self._free, fold(seed, 1), self._sweeps
+        )
+        self._calls += 1
+
+        simulated = self._statistics(self._chains)
+        require_finite(simulated)
+        by_block = simulated.reshape(-1, self._copies, len(point))
+        expected = by_block.mean(axis=1)
+        scores = expected - self._observed
+        deviations = (by_block - expected[:, None]).reshape(-1, len(point))
+        covariance = deviations.T @ deviations / (self._copies - 1)
+        span = min(self._calls, APPROXIMATION.memory)
+        self._covariance += (covariance - self._covariance) / span
+        if self._calls > self._burn_in:
+            self.path.append(point)
+            count = len(self.path)
+            self.information += (covariance - lost_in_gaps - self.information) / count
+            self.scores += (scores - self.scores) / count
+        gradient = scores.sum(axis=0)
+        return Evaluation(0.0, gradient, self._safe_curvature(gradient))
+
+    def _safe_curvature(self, gradient: Host) -> Host:
+        """The chains lag, so no step may move a block by more than its own spread."""
+        hessian = self._covariance + APPROXIMATION.pseudo_share * self._pseudo_hessian
+        step = curvature_of(hessian, rounding_of("float64")).solve(gradient)
+        allowed = max(len(self.scores), len(gradient))
+        excess = math.sqrt(max(float(gradient @ step), 0) / allowed)
+        return np.asarray(hessian * max(1.0, excess))
+
+    def _impute(self, model: AutoModel, seed: Words) -> Host:
+        """Redraw the gaps. Returns the information that is lost in them."""
+        is_first = self._calls == 0
+        sweeps = self._sweeps
+        if is_first:
+            sweeps *= APPROXIMATION.first_imputation
+        self._data = redraw(model, self._data, self._blocks.missing, seed, sweeps)
+        before = self._observed
+        self._observed = self._statistics(self._data)
+
+        # The chains take the new rims, and at first the new interiors too.
+        copies = jnp.repeat(self._data, self._copies, axis=0)
+        if not is_first:
+            copies = jnp.where(model.family.per_event(self._free), self._chains, copies)
+        self._chains = copies
+        change = before - self._observed
+        return np.asarray(change.T @ change / 2)
+
+    def _statistics(self, fields: Array) -> Float[Host, "fields parameters"]:
+        """The statistic of each field that each entry of the point multiplies."""
+        by_term = jax.device_get(_statistics(self._blocks.model, fields))
+        flat = self._coordinates.free.flatten(by_term, (len(fields),))
+        return np.asarray(self._coordinates.normals(flat))
+
+
+@jax.jit
+def _statistics(model: AutoModel, fields: Array) -> dict[str, Array]:
+    return model.statistics(fields)
