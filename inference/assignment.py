@@ -71,7 +71,7 @@ class Assignment:
 
 def one_hot(labels: Int[Host, "*sites"], count: int) -> Float[Host, "classes *sites"]:
     """Weights of 1 for each site's label and 0 for the others; all 0 where it is −1."""
-    return np.equal.outer(np.arange(count), labels).astype(np.float32)
+    return np.asarray(np.equal.outer(np.arange(count), labels), np.float32)
 
 
 def best_labels(

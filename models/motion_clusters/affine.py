@@ -55,7 +55,8 @@ def flows(
 ) -> Float[Array, "motions 2 *points"]:
     """The flow of each motion at the points of a basis."""
     # Written out, the product fuses with its consumers; a matrix product would not.
-    _, x, y = points[:, None, None]
+    x = points[1][None, None]
+    y = points[2][None, None]
     point_axes = tuple(range(3, 2 + points.ndim))
     coefficients = jnp.expand_dims(motions, point_axes)
     return coefficients[:, :, 0] + coefficients[:, :, 1] * x + coefficients[:, :, 2] * y

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Bool, Float
 
 from mixedstate.arrays import AnyArray, Numeric, Shape
@@ -78,51 +79,22 @@ def grid(
     return cols[::stride, ::stride], rows[::stride, ::stride]
 
 
-def sampled(
-    image: Float[Array, "rows cols"],
-    x: Float[Array, "*points"],
-    y: Float[Array, "*points"],
-) -> tuple[Float[Array, "*points"], Bool[Array, "*points"]]:
-    """Bilinear values at any points, and whether each point is within the image.
-
-    Beyond the image its border repeats.
-    """
-    rows, cols = image.shape
-    inside = (x > -0.5) & (x < cols - 0.5) & (y > -0.5) & (y < rows - 0.5)
-    x = jnp.clip(x, 0, cols - 1)
-    y = jnp.clip(y, 0, rows - 1)
-    left = jnp.minimum(jnp.floor(x), cols - 2)
-    top = jnp.minimum(jnp.floor(y), rows - 2)
-
-    # One flat index with no checks of bounds is faster than `map_coordinates`.
-    flat = image.ravel()
-    top_left = top.astype(jnp.int32) * cols + left.astype(jnp.int32)
-
-    def corner(offset: int) -> Array:
-        pixels = flat.at[top_left + offset]
-        return pixels.get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    def between(start: Array, end: Array, share: Array) -> Array:
-        return start + share * (end - start)
-
-    upper = between(corner(0), corner(1), x - left)
-    lower = between(corner(cols), corner(cols + 1), x - left)
-    return between(upper, lower, y - top), inside
-
-
 def warped(
     image: Float[Array, "rows cols"],
     flow: Float[Array, "*batch 2 _ _"],
     stride: int = 1,
 ) -> tuple[Float[Array, "*batch _ _"], Bool[Array, "*batch _ _"]]:
-    """The image where a flow takes every `stride`-th pixel, as `sampled` gives it."""
-    x, y = grid(image.shape, stride)
-    right = flow[..., 0, :, :]
-    down = flow[..., 1, :, :]
-    batch = tuple(range(right.ndim - 2))
-    return sampled(
-        image, jnp.expand_dims(x, batch) + right, jnp.expand_dims(y, batch) + down
-    )
+    """The image where a flow takes every `stride`-th pixel, and whether that is inside.
+
+    Values are bilinear, and beyond the image its border repeats.
+    """
+    rows, cols = image.shape
+    batch_axes = tuple(range(flow.ndim - 3))
+    start_x, start_y = grid(image.shape, stride)
+    x = jnp.expand_dims(start_x, batch_axes) + flow[..., 0, :, :]
+    y = jnp.expand_dims(start_y, batch_axes) + flow[..., 1, :, :]
+    inside = (x > -0.5) & (x < cols - 0.5) & (y > -0.5) & (y < rows - 0.5)
+    return map_coordinates(image, [y, x], order=1, mode="nearest"), inside
 
 
 @jax.jit
