@@ -12,16 +12,14 @@ from reference import (
     vector,
     within,
 )
-from scipy import ndimage
+from scipy import ndimage, signal
 
 import mixedstate as ms
 from mixedstate import inference, models, testing
 
-GAUSSIAN, STEAM, LEAVES = (
-    ms.MixedState(ms.Gaussian()),
-    published(ROWS["Steam"].phi),
-    published(ROWS["Leaves"].phi),
-)
+GAUSSIAN = ms.MixedState(ms.Gaussian())
+STEAM = published(ROWS["Steam"].phi)
+LEAVES = published(ROWS["Leaves"].phi)
 
 
 @pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
@@ -35,13 +33,13 @@ def test_gibbs_reproduces_the_exact_moments(case, key):
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_the_default_run_reproduces_the_six_textures(row, key):
     x = np.asarray(inference.sample(key, published(row.phi), (64, 64), chains=16))
-    zeros, variances = (
-        (x == 0).mean((1, 2)),
-        np.array([np.mean((f[f != 0] - x[x != 0].mean()) ** 2) for f in x]),
-    )
+    zeros = (x == 0).mean((1, 2))
+    mean = x[x != 0].mean()
+    variances = np.array([np.mean((field[field != 0] - mean) ** 2) for field in x])
     for found, expected in ((zeros, row.zeros), (variances, row.variance)):
         rounding = 5e-5 if expected < 0.02 else 5e-4
-        assert abs(found.mean() - expected) < 4.5 * found.std(ddof=1) / 4 + rounding
+        stderr = found.std(ddof=1) / np.sqrt(len(found))
+        assert abs(found.mean() - expected) < 4.5 * stderr + rounding
 
 
 def test_the_stable_phase_wins_on_a_large_lattice(key):
@@ -55,12 +53,10 @@ def test_opposite_starts_find_two_phases(key):
 
 def test_sweeps_are_counted_exactly_from_a_half_start(key):
     assert (inference.sample(key, STEAM, (64, 64), sweeps=0) == 0).mean() == 0.5
-    # A chain that always keeps its left neighbour's label carries it two sites a sweep, one a colour.
-    carry = ms.AutoModel(
-        ms.Bernoulli(),
-        ms.Lattice([1]),
-        [ms.SiteTerm("a", "x", -30.0), ms.EdgeTerm("b", ("x", "x"), 60.0)],
-    )
+    # Each site copies its left neighbour's 1. That carries it one site for each colour,
+    # and so two sites a sweep.
+    terms = [ms.SiteTerm("a", "x", -30.0), ms.EdgeTerm("b", ("x", "x"), 60.0)]
+    carry = ms.AutoModel(ms.Bernoulli(), ms.Lattice([1]), terms)
     start = np.arange(40) == 1
     drawn = inference.sample(
         key, carry, init=start, clamp=start, sweeps=3, draws=3, thin=2
@@ -70,15 +66,12 @@ def test_sweeps_are_counted_exactly_from_a_half_start(key):
 
 def test_clamped_and_absent_sites_stay(key):
     rng = np.random.default_rng(0)
-    mask, clamp, start = (
-        rng.random((7, 9)) < 0.8,
-        rng.random((7, 9)) < 0.3,
-        np.float32(rng.normal(size=(7, 9))),
-    )
+    mask = rng.random((7, 9)) < 0.8
+    clamp = rng.random((7, 9)) < 0.3
+    start = np.float32(rng.normal(size=(7, 9)))
     model = texture(PHI_A).on(ms.Lattice(texture(PHI_A).graph.offsets, mask=mask))
-    x = np.asarray(
-        inference.sample(key, model, init=start, clamp=clamp, sweeps=5, chains=2)
-    )
+    drawn = inference.sample(key, model, init=start, clamp=clamp, sweeps=5, chains=2)
+    x = np.asarray(drawn)
     assert (x[:, ~mask] == 0).all()
     assert (x[:, mask & clamp] == start[mask & clamp]).all()
     assert (x[:, mask & ~clamp] != start[mask & ~clamp]).all()
@@ -89,15 +82,14 @@ def test_new_values_never_recompile_and_jit_goes_through(key):
     with compilations() as seen:
         inference.sample(key, LEAVES, (6, 6), sweeps=7)
     assert not seen
-    np.testing.assert_allclose(
-        jax.jit(lambda m: inference.sample(key, m, (6, 6), sweeps=3))(STEAM),
-        eager,
-        atol=1e-5,
-    )
+    compiled = jax.jit(lambda model: inference.sample(key, model, (6, 6), sweeps=3))
+    np.testing.assert_allclose(compiled(STEAM), eager, atol=1e-5)
 
 
 def hub():
-    return ms.Graph.from_edges([*([0, j] for j in range(1, 14)), [2, 1], [3, 4]], 15)
+    """A star with two more edges, and one isolated site."""
+    spokes = [[0, j] for j in range(1, 14)]
+    return ms.Graph.from_edges([*spokes, [2, 1], [3, 4]], 15)
 
 
 def varying(graph):
@@ -105,8 +97,13 @@ def varying(graph):
         ms.SiteTerm("a", "s", shared=False),
         ms.SiteTerm("b", "-x^2"),
         ms.EdgeTerm("e", ("s", "x"), shared=False),
+        ms.EdgeTerm("h", ("x", "x")),
     ]
-    return ms.AutoModel(GAUSSIAN, graph, [*terms, ms.EdgeTerm("h", ("x", "x"))])
+    return ms.AutoModel(GAUSSIAN, graph, terms)
+
+
+CUBE = ms.AutoModel(ms.Gaussian(), ms.Lattice.within(1, ndim=3))
+INFLATED_BETA = ms.AutoModel(ms.MixedState(ms.Beta(), (0, 1)), ms.Lattice([1]))
 
 
 @pytest.mark.parametrize(
@@ -114,16 +111,8 @@ def varying(graph):
     [
         (inference.Gibbs(), varying(hub()), None),
         (inference.Gibbs(), varying(ms.Lattice([1, -2], periodic=True)), (8,)),
-        (
-            inference.Gibbs(),
-            ms.AutoModel(ms.Gaussian(), ms.Lattice.within(1, ndim=3)),
-            (2, 2, 3),
-        ),
-        (
-            inference.Gibbs(),
-            ms.AutoModel(ms.MixedState(ms.Beta(), (0, 1)), ms.Lattice([1])),
-            None,
-        ),
+        (inference.Gibbs(), CUBE, (2, 2, 3)),
+        (inference.Gibbs(), INFLATED_BETA, None),
         (inference.Gibbs(relaxation=0.9), models.Rainfall(ms.Lattice([1])), None),
         (inference.ParallelTempering(3), varying(ms.Lattice([1])), None),
         (inference.Exact(), varying(ms.Lattice([1])), None),
@@ -131,45 +120,34 @@ def varying(graph):
     ids=["hub", "odd ring", "3-D", "beta", "over-relaxed", "tempering", "exact"],
 )
 def test_samplers_keep_their_guarantee(engine, model, shape, depth):
-    assert (
-        testing.check_engine(engine, model, shape, examples=3 * depth)
-        .rows()[0]["result"]
-        .startswith("held")
-    )
+    report = testing.check_engine(engine, model, shape, examples=3 * depth)
+    assert report.rows()[0]["result"].startswith("held")
 
 
 def test_tempering_crosses_between_phases_where_gibbs_cannot(key):
-    field, options = (
-        models.Potts(np.zeros((4, 4, 2)), 3.0),
-        {"init": "atoms", "sweeps": 400, "chains": 64},
-    )
-    assert inference.sample(key, field, **options).mean() < 0.1
-    assert within(
-        inference.sample(
-            key, field, **options, engine=inference.ParallelTempering(8)
-        ).mean((1, 2)),
-        0.5,
-    )
+    field = models.Potts(np.zeros((4, 4, 2)), 3.0)
+    options = {"init": "atoms", "sweeps": 400, "chains": 64}
+    stuck = inference.sample(key, field, **options)
+    assert np.asarray(stuck).mean() < 0.1
+    tempering = inference.ParallelTempering(8)
+    mixed = inference.sample(key, field, **options, engine=tempering)
+    assert within(np.asarray(mixed).mean((1, 2)), 0.5)
 
 
 def test_diagnostics_match_an_autoregression():
     noise = np.random.default_rng(0).normal(size=(4, 4000))
-    from scipy.signal import lfilter
-
-    series = lfilter([1], [1, -0.8], noise)
-    mixed, stuck, constant = inference.diagnose(
-        {"a": series, "b": series + 3 * np.arange(4)[:, None], "c": 0 * noise}
-    ).rows()
+    series = signal.lfilter([1], [1, -0.8], noise)
+    apart = series + 3 * np.arange(4)[:, None]
+    report = inference.diagnose({"a": series, "b": apart, "c": 0 * noise})
+    mixed, stuck, constant = report.rows()
     assert mixed["ess"] == pytest.approx(16_000 / 9, rel=0.25)
     assert mixed["r_hat"] < 1.01 < 1.5 < stuck["r_hat"]
     assert constant["r_hat"] is None
 
 
 def test_a_held_share_of_atoms_gives_patches(key):
-    still = (
-        np.asarray(inference.sample(key, LEAVES, (96, 96), atom_share=0.6, sweeps=200))
-        == 0
-    )
+    drawn = inference.sample(key, LEAVES, (96, 96), atom_share=0.6, sweeps=200)
+    still = np.asarray(drawn) == 0
     assert still.mean() == pytest.approx(0.6, abs=0.01)
     assert (ndimage.uniform_filter(still * 1.0, 5) > 0.99).mean() > 0.3
 
@@ -178,16 +156,10 @@ def test_a_held_share_of_atoms_gives_patches(key):
 def test_imputation_follows_the_gaussian_conditional(engine, key):
     terms = [ms.SiteTerm("b", "-x^2", 1.0), ms.EdgeTerm("h", ("x", "x"), 0.98)]
     x = np.array([[3.0, *[np.nan] * 8, -1], [1, 2, np.nan, *range(7)]])
-    drawn = inference.impute(
-        key,
-        ms.AutoModel(ms.Gaussian(), ms.Lattice([1]), terms),
-        x,
-        draws=3000,
-        engine=engine,
-    )
-    covariance = np.linalg.inv(
-        2 * np.eye(8) - 0.98 * (np.eye(8, k=1) + np.eye(8, k=-1))
-    )
+    model = ms.AutoModel(ms.Gaussian(), ms.Lattice([1]), terms)
+    drawn = inference.impute(key, model, x, draws=3000, engine=engine)
+    precision = 2 * np.eye(8) - 0.98 * (np.eye(8, k=1) + np.eye(8, k=-1))
+    covariance = np.linalg.inv(precision)
     mean = covariance @ (0.98 * np.array([3, 0, 0, 0, 0, 0, 0, -1]))
     assert within(drawn[:, 0, 1:-1], mean)
     assert within((drawn[:, 0, 1:-1] - mean) ** 2, covariance.diagonal())
@@ -201,14 +173,11 @@ def test_imputation_keeps_coordinates_and_reads_masked_arrays(key):
         x.filled(np.nan), {"y": [5, 6], "x": [1, 2, 3]}, attrs={"units": "mm"}
     )
     filled = inference.impute(key, texture(PHI_A), labelled, draws=2, sweeps=5)
-    assert (filled.dims, filled.attrs, filled.y.values.tolist()) == (
-        ("draw", "y", "x"),
-        {"units": "mm"},
-        [5, 6],
-    )
-    np.testing.assert_array_equal(
-        filled, inference.impute(key, texture(PHI_A), x, draws=2, sweeps=5)
-    )
+    assert filled.dims == ("draw", "y", "x")
+    assert filled.attrs == {"units": "mm"}
+    assert filled.y.values.tolist() == [5, 6]
+    from_masked = inference.impute(key, texture(PHI_A), x, draws=2, sweeps=5)
+    np.testing.assert_array_equal(filled, from_masked)
 
 
 @pytest.mark.parametrize(
