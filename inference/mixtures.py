@@ -180,6 +180,9 @@ def alternate(
         raise DataError(f"rounds must be a whole number from 1 up, not {rounds!r}")
     if engine is None:
         engine = GraphCut()
+    if not any(hasattr(engine, method) for method in ("mode", "marginals", "start")):
+        name = type(engine).__name__
+        raise ModelError(f"{name} does not compute a mode or marginals")
     if graph is None and isinstance(classes, ModelClasses):
         graph = classes.graph
     if hasattr(engine, "start"):

@@ -115,7 +115,7 @@ class ModelClasses:
                 continue
             try:
                 # Looking `fit` up here spares other classes the import of optax.
-                fitted = inference.fit(model, x, mask=weights[k] > 0.5, **self.options)
+                fitted = inference.fit(model, x, weights=weights[k], **self.options)
             except DataError as error:
                 raise DataError(f"class {k} cannot be refitted: {error}") from error
             models[k] = fitted.model

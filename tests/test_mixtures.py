@@ -268,7 +268,8 @@ def test_known_and_light_classes_keep_their_models(textures):
     assert known is CALM
     assert empty is unfitted
     assert not mixture.weights[2].any()
-    direct = inference.fit(unfitted, textures, mask=scribbles() == 1, ridge=5.0)
+    weights = (scribbles() == 1).astype(float)
+    direct = inference.fit(unfitted, textures, weights=weights, ridge=5.0)
     assert learnt.params["b"] == pytest.approx(direct.params["b"], rel=1e-3)
 
 
@@ -293,6 +294,16 @@ def test_replicates_on_a_graph_share_their_labels():
     )
     expected = ring_marginals(START.means, 0.4)
     np.testing.assert_allclose(mixture.weights[1], expected, atol=1e-5)
+
+
+def test_soft_weights_give_weighted_means():
+    model = gaussian(None, ms.Graph.from_edges(RING))
+    classes = inference.ModelClasses([model, model], min_weight=1.0)
+    x = np.array([ON_RING, 2 * ON_RING])
+    second = np.linspace(0.1, 0.9, 7)
+    weights = np.array([1 - second, second])
+    means = [m.params["mean"] for m in classes.refitted(x, weights).models]
+    np.testing.assert_allclose(means, weights @ x.mean(0) / weights.sum(1), atol=1e-3)
 
 
 def test_a_missing_site_and_its_neighbours_favour_no_class(textures):
