@@ -53,9 +53,10 @@ def log_partition(
     The gradient of its `value` in the parameters φ is E[T], the mean of each term's
     statistic, and covariates have a gradient too. `Exact` computes it exactly, and the
     Monte Carlo engines simulate it. `BeliefPropagation` and `MeanField` give the
-    gradient of their own approximation, and they alone run under `jit` and `vmap`. The
-    standard error counts as a constant. A second derivative raises a `ModelError`,
-    except through the fixed sweeps of `BeliefPropagation(tolerance=0)`.
+    gradient of their own approximation, once it has converged, and they alone run under
+    `jit` and `vmap`. The standard error counts as a constant. A second derivative
+    raises a `ModelError`, except through the fixed sweeps of
+    `BeliefPropagation(tolerance=0)`.
 
     Args:
         model: A model with all its values set.

@@ -81,6 +81,13 @@ def test_traced_imputation_of_mixed_states_matches_the_oracle(key):
     assert within(1.0 * (drawn[:, gaps] == 0) - (exact[:, gaps] == 0), 0)
 
 
+def test_traced_data_outside_the_support_gives_no_imputation(key):
+    impute = jax.jit(functools.partial(inference.impute, sweeps=2))
+    model = uncoupled(ms.Exponential())
+    assert np.isfinite(impute(key, model, np.abs(GAPPY))).all()
+    np.testing.assert_array_equal(impute(key, model, GAPPY)[0], GAPPY)
+
+
 POTTS = models.Potts(np.random.default_rng(0).normal(size=(1, 4, 3)), 0.7)
 
 

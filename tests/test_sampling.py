@@ -47,8 +47,9 @@ def test_the_stable_phase_wins_on_a_large_lattice(key):
 
 
 def test_opposite_starts_find_two_phases(key):
-    assert inference.phase_test(key, LEAVES, (32, 32), sweeps=500).two_phases
-    assert not inference.phase_test(key, STEAM, (32, 32), sweeps=500).two_phases
+    first_key, second_key = jax.random.split(key)
+    assert inference.phase_test(first_key, LEAVES, (32, 32), sweeps=500).two_phases
+    assert not inference.phase_test(second_key, STEAM, (32, 32), sweeps=500).two_phases
 
 
 def test_sweeps_are_counted_exactly_from_a_half_start(key):

@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mixedstate import limits
-from mixedstate.arrays import Data, Host, Numeric, Shape, as_float, is_traced
-from mixedstate.errors import DataError
+from mixedstate.arrays import Data, Host, Numeric, as_float, is_traced
 from mixedstate.fields import Fields, as_numbers, check_fields
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import Restriction
@@ -20,7 +19,7 @@ from mixedstate.inference.sampling.chains import Sampler, whole_fields
 from mixedstate.inference.sampling.gaps import GapBurnIn, advance
 from mixedstate.inference.sampling.gibbs import OVER_RELAXED
 from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
-from mixedstate.inference.sampling.run import Run, begin, require_at_least, split_axes
+from mixedstate.inference.sampling.run import Run, begin, require_at_least
 from mixedstate.inference.sampling.starts import initial_fields
 from mixedstate.inference.tracing import host_error, is_compiling
 from mixedstate.model import AutoModel
@@ -48,8 +47,8 @@ def impute(
     With `sweeps=`, this also runs under `jit` and `vmap`, where the key, the model, the
     data with its gaps and the mask may all be traced. It then sweeps the whole field
     with the observed sites clamped. Those draws have the same law, but they are not the
-    ones that an ordinary call makes from the same key. Traced values are not validated,
-    and derivatives are as in `sample`.
+    ones that an ordinary call makes from the same key. A traced value outside the
+    support makes every gap NaN. Derivatives are as in `sample`.
 
     Args:
         key: A JAX random key.
@@ -73,8 +72,8 @@ def impute(
     if is_traced((key, model, x, mask, sweeps)) or is_compiling():
         return _impute_traced(key, model, x, mask, draws, sweeps, engine)
 
-    fields = check_fields(model, x, mask)
     data = as_numbers(x)
+    fields = check_fields(model, data, mask)
     require_at_least(1, draws, "draws")
     limits.require(draws * data.size, _MOST_VALUES, "values in all draws")
     model.require_integrable(fields.shape)
@@ -84,7 +83,8 @@ def impute(
         if engine.guarantee is Guarantee.EXACT:
             drawn = _draw_exactly(key, model, fields, draws, engine)
         else:
-            gaps = Restriction.of(model, fields.values, fields.missing).model()
+            values = np.asarray(fields.values)
+            gaps = Restriction.of(model, values, np.asarray(fields.missing)).model()
             drawn = _draw_gaps(key, gaps, draws, sweeps, engine, burn_in or GapBurnIn())
         filled[:, fields.missing] = drawn
     filled = filled.reshape(draws, *data.shape)
@@ -144,71 +144,55 @@ def _impute_traced(
     """Check whatever is concrete, and impute without knowing where the gaps are."""
     if engine.guarantee is Guarantee.EXACT:
         raise host_error(engine)
-    if not is_traced(x):
-        if not is_traced((model.family, model.graph, mask)):
-            check_fields(model, x, mask)
-        x = as_numbers(x)
-    model, data = refuse_biased_derivative((model, as_float(x)), model.family, engine)
+    data = as_float(x) if is_traced(x) else as_numbers(x)
+    model, data = refuse_biased_derivative((model, data), model.family, engine)
     if sweeps is None:
         raise sweeps_needed()
 
+    fields = check_fields(model, data, mask)
     require_at_least(1, draws, "draws")
     require_at_least(0, sweeps, "sweeps")
-    batch, sites = split_axes(model, data.shape)
-    if data.size == 0:
-        raise DataError(f"the data is empty: its shape is {data.shape}")
-    n_sites = draws * math.prod((*batch, *sites))
+    n_sites = draws * math.prod((*fields.batch, *fields.shape))
     limits.require(n_sites, limits.SITES, "sites in all chains")
-    model.require_integrable(sites)
+    model.require_integrable(fields.shape)
 
-    exists = _existing_sites(model, mask, (*batch, *sites)).reshape(-1, *sites)
-    replicates = data.reshape(-1, *data.shape[len(batch) :])
-    filled: Array = _sweep_gaps(key, model, replicates, exists, sweeps, draws, engine)
+    # Observed values are taken from the data, which may be more precise than a chain.
+    replicates = jnp.asarray(data).reshape(1, *fields.values.shape)
+    filled = jnp.repeat(replicates, draws, axis=0)
+    if fields.missing is not None:
+        drawn = _sweep_gaps(
+            key, model, fields.values, fields.missing, sweeps, draws, engine
+        )
+        if fields.weights is not None:
+            # `check_fields` marks traced data outside the support with weights of NaN.
+            drawn = jnp.where(jnp.isnan(fields.weights).any(), jnp.nan, drawn)
+        missing = model.family.per_event(fields.missing[None])
+        filled = jnp.where(missing, drawn.astype(filled.dtype), filled)
     return filled.reshape(draws, *data.shape)
-
-
-def _existing_sites(
-    model: AutoModel, mask: Data | None, shape: Shape
-) -> Bool[Array, "..."]:
-    """Which sites lie inside both the graph's mask and the caller's."""
-    exists = jnp.ones(shape, bool)
-    for region in (model.graph.mask, mask):
-        if region is None:
-            continue
-        if not is_traced(region):
-            region = np.asarray(region, bool)
-        flags = jnp.asarray(region, bool)
-        if flags.shape != shape[len(shape) - flags.ndim :]:
-            raise DataError(
-                f"the mask has shape {flags.shape}, but the sites have shape {shape}"
-            )
-        exists &= jnp.broadcast_to(flags, shape)
-    return exists
 
 
 @functools.partial(jax.jit, static_argnames=("draws", "engine"))
 def _sweep_gaps(
     key: PRNGKeyArray,
     model: AutoModel,
-    data: Float[Array, "replicates *field"],
-    exists: Bool[Array, "replicates *sites"],
+    values: Float[Array, "replicates *field"],
+    missing: Bool[Array, "replicates *sites"],
     sweeps: Array,
     draws: int,
     engine: Sampler,
-) -> Float[Array, "chains *field"]:
-    """Run one chain for each draw and replicate, with all but its gaps clamped."""
-    family = model.family
+) -> Float[Array, "draws replicates *field"]:
+    """Run one chain for each draw and replicate, with all but its gaps clamped.
+
+    Absent sites hold the vacant value, whose statistics are zero.
+    """
+
+    def for_each_draw(array: Array) -> Array:
+        return jnp.tile(array, (draws, *[1] * (array.ndim - 1)))
+
     seed = key_words(key)
-    data = jnp.tile(data, (draws, *[1] * (data.ndim - 1)))
-    exists = jnp.tile(exists, (draws, *[1] * (exists.ndim - 1)))
-    missing = exists & jnp.isnan(data).any(family.event_axes)
-
-    # An absent site is clamped at the vacant value, whose statistics are zero.
-    clamped = jnp.where(family.per_event(exists), data, family.vacant)
-    guess = initial_fields(fold(seed, 0), model, missing.shape, "half", engine.dtype)
-    start = jnp.where(family.per_event(missing), guess, clamped.astype(guess.dtype))
-    chains = engine.start(model, start, missing).advance(fold(seed, 1), sweeps)
-
-    # Observed values are taken from the data, which may be the more precise.
-    drawn = chains.fields().astype(data.dtype)
-    return jnp.where(family.per_event(missing), drawn, data)
+    free = for_each_draw(missing)
+    guess = initial_fields(fold(seed, 0), model, free.shape, "half", engine.dtype)
+    given = for_each_draw(values).astype(guess.dtype)
+    start = jnp.where(model.family.per_event(free), guess, given)
+    chains = engine.start(model, start, free).advance(fold(seed, 1), sweeps)
+    return chains.fields().reshape(draws, *values.shape)

@@ -277,42 +277,24 @@ def _check_init(
     model: AutoModel, init: Data, batch: Shape, shape: Sequence[int] | None
 ) -> tuple[AnyArray, Shape, Shape]:
     """The starting fields along one axis, the batch of chains, and the sites' shape."""
-    values: AnyArray
-    if is_traced((init, model.graph)):
-        values = as_float(init)
-        own_batch, sites = split_axes(model, values.shape)
-        values = values.reshape(-1, *values.shape[len(own_batch) :])
-    else:
-        fields = check_fields(model, init)
-        if fields.missing is not None:
-            raise DataError(
-                "init has missing values; to draw them given the rest, use impute"
-            )
-        values = fields.values
-        own_batch = fields.batch
-        sites = fields.shape
+    fields = check_fields(model, init)
+    values = fields.values
+    if is_traced((init, model.graph, model.family)):
+        # A traced gap cannot be refused, so it stays NaN and is not made vacant.
+        values = as_float(init).reshape(values.shape)
+    elif fields.missing is not None:
+        raise DataError(
+            "init has missing values; to draw them given the rest, use impute"
+        )
 
-    wrong_sites = shape is not None and tuple(shape) != sites
-    wrong_batch = batch != () and own_batch not in ((), batch)
+    wrong_sites = shape is not None and tuple(shape) != fields.shape
+    wrong_batch = batch != () and fields.batch not in ((), batch)
     if wrong_sites or wrong_batch:
         raise DataError(
-            f"init has shape {(*own_batch, *sites)}, which is not that of the chains "
-            "and sites"
+            f"init has shape {(*fields.batch, *fields.shape)}, which is not that of "
+            "the chains and sites"
         )
-    return values, batch or own_batch, sites
-
-
-def split_axes(model: AutoModel, shape: Shape) -> tuple[Shape, Shape]:
-    """The batch axes and the site axes of an array of fields of this shape."""
-    event_shape = model.family.event_shape
-    end = len(shape) - len(event_shape)
-    first = end - model.graph.ndim
-    if first < 0 or shape[end:] != event_shape:
-        raise DataError(
-            f"the data has shape {shape}, but the model's sites have "
-            f"{model.graph.ndim} axes, and each value has shape {event_shape}"
-        )
-    return shape[:first], model.resolve_shape(shape[first:end])
+    return values, batch or fields.batch, fields.shape
 
 
 def _check_clamp(
