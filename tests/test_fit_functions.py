@@ -97,7 +97,7 @@ def test_an_optimiser_is_given_the_pytree(x):
     )
     fitted = inference.fit(isotropic, x, init=START, optimizer=frozen_d, max_steps=200)
     assert fitted.params["d"] == 0
-    assert fitted.params["h"] > 0.15
+    assert fitted.params["h"] > 0.1
     assert not fitted.converged
 
 

@@ -7,6 +7,7 @@ neighbours' statistics. Everything here is structure: nothing depends on values 
 
 import dataclasses
 import itertools
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -57,13 +58,16 @@ class Columns:
         features: The other ways in which free terms act on θ.
         by_component: For each component, the positions of its features. Its columns
             are the constant 1, and then those.
+        shares: For each column, the multiple of it that each feature contains.
         centred: Whether the data is centred as well as scaled. Centring mixes the
-            components of θ, so that a feature can then be a column of several.
+            components of θ, so that a feature can then act on several. One that is a
+            combination of others there gets no column of its own.
     """
 
     intercepts: tuple[Feature, ...]
     features: tuple[Feature, ...]
     by_component: tuple[tuple[int, ...], ...]
+    shares: tuple[tuple[float, ...], ...]
     centred: bool
 
     @classmethod
@@ -80,13 +84,23 @@ class Columns:
                 else:
                     features.append(feature)
 
-        by_component = tuple(
-            tuple(
-                k for k, feature in enumerate(features) if feature.component in sources
-            )
-            for sources in mixing_pattern(model.family, centred)
+        ingredients = np.eye(len(features))
+        if centred:
+            ingredients = _ingredients(features, free)
+        by_component = []
+        shares = []
+        for sources in mixing_pattern(model.family, centred):
+            acting = np.array([f.component in sources for f in features], bool)
+            positions, combinations = _independent(ingredients * acting)
+            by_component.append(tuple(positions))
+            shares += [np.zeros(len(features)), *combinations]
+        return cls(
+            tuple(intercepts.values()),
+            tuple(features),
+            tuple(by_component),
+            tuple(tuple(row.tolist()) for row in shares),
+            centred,
         )
-        return cls(tuple(intercepts.values()), tuple(features), by_component, centred)
 
     @property
     def components(self) -> tuple[int, ...]:
@@ -114,6 +128,38 @@ def features_of(model: AutoModel, term: Term, position: int) -> list[Feature]:
             pulls.setdefault(index(u), []).append(Pull(k, True, index(v), factor))
             pulls.setdefault(index(v), []).append(Pull(k, False, index(u), factor))
     return [Feature(position, u, pulls=tuple(own)) for u, own in pulls.items()]
+
+
+def _ingredients(
+    features: list[Feature], free: list[Term]
+) -> Float[Host, "ingredients features"]:
+    """How much of each statistic of each neighbour goes into each feature.
+
+    A feature with a covariate, or with many values, is an ingredient by itself.
+    """
+    amounts: dict[object, Host] = defaultdict(lambda: np.zeros(len(features)))
+    for position, feature in enumerate(features):
+        term = free[feature.term]
+        if term.weight is not None or not term.shared or not feature.pulls:
+            amounts[position][position] = 1
+            continue
+        for edge_class, forward, statistic, factor in feature.pulls:
+            amounts[edge_class, forward, statistic][position] += factor
+    return np.reshape(list(amounts.values()), (len(amounts), len(features)))
+
+
+def _independent(matrix: Host) -> tuple[list[int], Host]:
+    """Columns that span a matrix, and the combination of them that gives each column."""
+    chosen: list[int] = []
+    remainder = matrix.copy()
+    for position, column in enumerate(remainder.T):
+        length = np.linalg.norm(column)
+        if length > 1e-9 * np.linalg.norm(matrix[:, position]):
+            chosen.append(position)
+            direction = column / length
+            remainder -= np.outer(direction, direction @ remainder)
+    combinations = np.linalg.lstsq(matrix[:, chosen], matrix, rcond=None)[0]
+    return chosen, combinations.round(12)
 
 
 def fixed_parameters(model: AutoModel) -> NaturalParameters:

@@ -291,12 +291,12 @@ def _coefficient_map(
     means = feature_components.T @ scaled_rows(covariates.centres, feature_terms)
     of_constants = scaling.mixing @ (intercepts + means)
 
-    # Any other column belongs to one term, and has undone that feature's scale.
+    # Any other column is a feature, whose scale its coefficient must undo.
     components = np.array(columns.components)
     selection = columns.selection
-    sizes = scaling.feature_sizes * covariates.spreads
+    sizes = selection @ (scaling.feature_sizes * covariates.spreads)
     gains = scaling.mixing[components] @ feature_components.T
-    of_features = (selection * gains * sizes[None, :]) @ feature_terms
+    of_features = (np.array(columns.shares) * gains * sizes[:, None]) @ feature_terms
 
     is_constant = ~selection.any(axis=1)
     slopes = xp.where(is_constant[:, None], of_constants[components], of_features)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, runtime_checkable
 
-import jax
 import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
@@ -17,11 +16,6 @@ from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.model import AutoModel
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-)
 
 
 @runtime_checkable
@@ -131,18 +125,15 @@ def fit(
 
         return engine.fit_stream(model, read, settings)
 
-    fields = check_fields(model, data, mask, weights)
     if not hasattr(engine, "fit"):
         raise ModelError(f"{type(engine).__name__} does not fit models")
-    try:
-        return engine.fit(model, fields, settings, key)
-    except _NEEDS_VALUES as error:
-        if isinstance(engine, PseudoLikelihood) or not is_traced((model, fields, key)):
-            raise
+    fields = check_fields(model, data, mask, weights)
+    if not isinstance(engine, PseudoLikelihood) and is_traced((model, fields, key)):
         raise ModelError(
             f"{type(engine).__name__} runs on the host, so it cannot be placed under "
             "jit, vmap or grad; PseudoLikelihood can"
-        ) from error
+        )
+    return engine.fit(model, fields, settings, key)
 
 
 def _pooled(model: AutoModel, x: Data | Stream | Iterator[Data]) -> Data | Stream:

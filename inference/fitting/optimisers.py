@@ -135,7 +135,10 @@ def _update(
 ) -> tuple[Array, _Preconditioned]:
     here = _fast_weights(state.position)
 
-    def model_loss(position: Array, **_: object) -> Array:
+    # A line search passes on every extra argument that it does not know.
+    def model_loss(
+        position: Array, curvature: None = None, newton_step: object = None
+    ) -> Array:
         return jnp.sum((position - here + gradient) ** 2) / 2
 
     value = model_loss(here)

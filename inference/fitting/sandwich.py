@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from mixedstate import control
 from mixedstate.arrays import AnyArray, Numeric, namespace
 from mixedstate.inference.fitting.curvature import (
     Curvature,
@@ -66,7 +67,8 @@ def uncertainty_of(
     probes = np.eye(size)
     if size > FULL_COVARIANCE:
         probes = np.random.default_rng(0).normal(size=(size, _PROBES)) / _PROBES**0.5
-    from_prior = to_values(curvature.solve(unknown[:, None] ** 0.5 * probes))
+    spread = control.without_gradient(unknown) ** 0.5  # its slope at 0 is infinite
+    from_prior = to_values(curvature.solve(spread[:, None] * probes))
     roots = [to_values(from_data), from_prior]
     if simulation_error is not None:
         roots.append(to_values(simulation_error))

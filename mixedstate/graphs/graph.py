@@ -159,6 +159,9 @@ class Graph(AbstractGraph):
     def collect(self, k: int, to_heads: AnyArray, to_tails: AnyArray) -> AnyArray:
         batch = to_heads.shape[:-1]
         total = jnp.zeros((*batch, self.n_sites), to_heads.dtype)
+        if total.dtype == bool:  # whose sum is "or"
+            total = total.at[..., self.heads].max(to_heads)
+            return total.at[..., self.tails].max(to_tails)
         total = total.at[..., self.heads].add(to_heads)
         return total.at[..., self.tails].add(to_tails)
 
