@@ -206,7 +206,7 @@ def log_score(
             raise ModelError(
                 "a resolution is a positive number, for a MixedState family of scalars"
             )
-    values = _with_gaps(model, fields, fields.values)
+    values = _with_gaps(model, fields, np.asarray(fields.values))
     n_parts = min(math.ceil(values.size / _BATCH_SITES), len(values))
     with jax.enable_x64(True):
         parts = [
