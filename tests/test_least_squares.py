@@ -201,6 +201,30 @@ def test_absent_and_missing_sites_and_terms_fixed_at_zero():
     assert fitted.n_sites == used.sum()
 
 
+def test_weights_are_honoured():
+    x = field()
+    weights = np.random.default_rng(1).random(x.shape) ** 2
+    fitted = inference.fit(PLAIN, x, weights=weights, engine=ENGINE)
+    expected = solved(x, design(x), weights)
+    np.testing.assert_allclose(estimates(fitted.params), expected, rtol=1e-6)
+    pseudo = inference.fit(PLAIN, x, weights=weights)
+    assert fitted.stderr == pytest.approx(pseudo.stderr, rel=0.01)
+
+
+def test_gradients_reach_a_covariate():
+    x = np.float32(field((12, 12)))
+    model = declared(ms.Gaussian(), ms.SiteTerm("k", "x", weight=np.ones(x.shape)))
+    covariate = np.float32(field((12, 12), seed=1))
+
+    def slope(scale):
+        moments = Moments.of(model, x, covariates={"k": scale * covariate})
+        return ENGINE.solve(model, moments).params["k"]
+
+    # The coefficient is inversely proportional to the scale of its covariate.
+    value, derivative = jax.value_and_grad(slope)(1.0)
+    assert float(derivative) == pytest.approx(-float(value), rel=1e-3)
+
+
 def test_standard_errors_match_the_scatter_of_estimates(key):
     truth = MIXED.with_params(a=-0.3, b=1, c=0.3, h0=0.45, h1=0.25, h2=-0.1)
     draws = inference.sample(key, truth, (40, 40), chains=200, sweeps=150)
@@ -220,9 +244,8 @@ def test_the_engine_keeps_its_guarantee():
 
 
 def test_an_invalid_regression_is_handed_to_pseudo_likelihood():
-    bounded = declared(ms.Gaussian())
-    terms = [term.replace(bounds=(-1, 0)) for term in bounded.terms[2:]]
-    bounded = ms.AutoModel(bounded.family, bounded.graph, [*PLAIN.terms[:2], *terms])
+    terms = [term.replace(bounds=(-1.0, 0.0)) for term in PLAIN.terms[2:]]
+    bounded = ms.AutoModel(PLAIN.family, PLAIN.graph, [*PLAIN.terms[:2], *terms])
     smooth = ndimage.gaussian_filter(field(), 3)
     assert not ENGINE.solve(PLAIN, Moments.of(PLAIN, smooth)).integrability(
         smooth.shape
@@ -263,6 +286,8 @@ def test_other_bad_requests():
     x = field()
     with pytest.raises(ms.ModelError, match="no optimizer"):
         inference.fit(PLAIN, x, engine=ENGINE, optimizer=optax.sgd(0.1))
+    with pytest.raises(ms.ModelError, match="cannot fit under jit"):
+        jax.jit(lambda data: inference.fit(PLAIN, data, engine=ENGINE).params)(x)
     with pytest.raises(ms.ModelError, match="no regressor named 'k'"):
         Moments.of(PLAIN, x, covariates={"k": x})
     with pytest.raises(ms.DataError, match="no cell of side 41"):

@@ -11,7 +11,6 @@ from mixedstate import inference
 from mixedstate.arrays import Host, add_batch_axes, is_traced, namespace
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
-from mixedstate.graphs.lattice import Lattice, opposite
 from mixedstate.inference.fitting import regression_errors
 from mixedstate.inference.fitting.moments import Moments
 from mixedstate.inference.fitting.regressors import layout_of, variables
@@ -104,6 +103,7 @@ class LeastSquares:
         return with_values(model, self._regression(roles, moments).values(roles))
 
     def _regression(self, roles: Roles, moments: Moments) -> Regression:
+        """Solve the normal equations, in float64 unless the moments are JAX's."""
         products = moments.products
         xp = namespace(products)
         if xp is np:
@@ -158,7 +158,7 @@ class LeastSquares:
                 "LeastSquares takes no optimizer or ridge, since it has a closed form; "
                 "for a penalty use LeastSquares(shrinkage=...)"
             )
-        if is_traced((model, fields.values)):
+        if is_traced((model, fields)):
             raise ModelError(
                 "LeastSquares checks its result, so it cannot fit under jit, vmap or "
                 "grad; there, use LeastSquares().solve(model, Moments.of(model, x))"
@@ -174,10 +174,9 @@ class LeastSquares:
         layout = layout_of(model)
         lattice = layout.lattice
         values = np.asarray(fields.values, np.float64)
-        z = np.asarray(
-            variables(layout, values, present=fields.observed, on_atoms=True)
-        )
-        weights = _site_weights(lattice, fields)
+        observed = np.asarray(fields.observed)
+        z = np.asarray(variables(layout, values, present=observed, on_atoms=True))
+        weights = np.asarray(fields.conditional_weights(lattice), np.float64)
         flat = z.reshape(len(z), -1)
         off_atom_weights = (weights * z[1]).ravel()
         moments = Moments((flat * off_atom_weights) @ flat.T, weights.sum())
@@ -218,19 +217,6 @@ class LeastSquares:
             effective_parameters=float(len(names)),
             covariance=covariance,
         )
-
-
-def _site_weights(lattice: Lattice, fields: Fields) -> Float[Host, "replicates *sites"]:
-    """The weight of each site; zero if it is absent, missing or beside a gap."""
-    used = fields.observed
-    if fields.missing is not None:
-        for offset in lattice.offsets:
-            used = used & ~lattice.shift(fields.missing, offset)
-            used = used & ~lattice.shift(fields.missing, opposite(offset))
-    weights = used.astype(np.float64)
-    if getattr(fields, "weights", None) is not None:
-        weights *= fields.weights
-    return weights
 
 
 def _is_determined(roles: Roles, moments: Moments) -> bool:

@@ -75,7 +75,7 @@ class Moments:
                 so that one model serves fields whose covariates differ.
         """
         layout = layout_of(model)
-        x = _as_field(layout, x, weights)
+        x = _as_field(layout, x, weights, covariates)
         xp = namespace(x)
         z = variables(layout, x, covariates)
         site_weights = _existence(layout, x)
@@ -103,7 +103,7 @@ class Moments:
     ) -> "Moments":
         """The moments of each whole square cell of one field, in row-major order."""
         layout = layout_of(model)
-        x = _as_one_field(layout, x)
+        x = _as_one_field(layout, x, covariates)
         if not 1 <= side <= min(x.shape):
             raise DataError(f"a field of shape {x.shape} has no cell of side {side}")
         xp = namespace(x)
@@ -131,7 +131,7 @@ class Moments:
         For regions that do not overlap, this is faster than a weight for each.
         """
         layout = layout_of(model)
-        x = _as_one_field(layout, x)
+        x = _as_one_field(layout, x, covariates)
         xp = namespace(x)
         z = variables(layout, x, covariates).reshape(-1, x.size)
         products = []
@@ -225,9 +225,10 @@ def _existence(layout: Layout, x: AnyArray) -> AnyArray:
     return ones
 
 
-def _as_field(layout: Layout, x: Data, weights: Data | None = None) -> AnyArray:
+def _as_field(layout: Layout, x: Data, *others: object) -> AnyArray:
     """The data as floats: a JAX array if anything is one, and otherwise NumPy's."""
-    xp = namespace(x, weights)
+    own_weights = [regressor.weight for regressor in layout.regressors]
+    xp = namespace(x, others, own_weights, layout.mask)
     field: AnyArray = as_numbers(x) if xp is np else xp.asarray(x)
     if field.dtype.kind != "f":
         field = field.astype(np.float32)
@@ -238,8 +239,8 @@ def _as_field(layout: Layout, x: Data, weights: Data | None = None) -> AnyArray:
     return field
 
 
-def _as_one_field(layout: Layout, x: Data) -> AnyArray:
-    field = _as_field(layout, x)
+def _as_one_field(layout: Layout, x: Data, *others: object) -> AnyArray:
+    field = _as_field(layout, x, *others)
     if field.ndim != layout.ndim:
         raise DataError(
             f"cells and regions are those of one field, with {layout.ndim} axes, "

@@ -19,6 +19,9 @@ from mixedstate.models.motion_texture.evidence import Evidence
 from mixedstate.models.motion_texture.pixel_classes import PixelClasses
 from mixedstate.models.motion_texture.settings import Energy, SegmentationSettings
 
+# The margin of safety of the quick test that a class has not changed.
+_SCREEN = 0.4
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CellClasses:
@@ -79,17 +82,17 @@ class CellClasses:
         """The log pseudo-likelihood of each cell under each class, in all channels."""
         settings = self.settings
         grid = evidence.grid
-        sites_a_pixel = settings.cell_sites / grid.side**2
+        sites_per_pixel = settings.cell_sites / grid.side**2
         scores = np.zeros((self.n_classes, math.prod(grid.shape)), np.float32)
         counts = []
         for channel, cost in self._costs.items():
             cells = evidence.moments[channel]
-            scores -= cost.of_residuals(cells, sites_a_pixel)
+            scores -= cost.of_residuals(cells, sites_per_pixel)
             counts += [cells.off_atoms, cells.sites - cells.off_atoms]
         if counts:
             # The rest of the cost is linear in the counts: one product serves all.
             per_site = np.hstack([cost.per_site for cost in self._costs.values()])
-            scores -= (sites_a_pixel * per_site) @ np.array(counts)
+            scores -= (sites_per_pixel * per_site) @ np.array(counts)
 
         for channel, classes in self.by_pixel.items():
             pixels = classes.log_scores(evidence.fields[channel])
@@ -169,12 +172,12 @@ class _Cost(NamedTuple):
         return cls(flat_forms, per_site, settings.scale_freedom, channel.weight)
 
     def of_residuals(
-        self, cells: Moments, sites_a_pixel: float
+        self, cells: Moments, sites_per_pixel: float
     ) -> Float[Host, "classes cells"]:
         """The part of each cell's cost that depends on R."""
-        off_atom = sites_a_pixel * cells.off_atoms
+        off_atom = sites_per_pixel * cells.off_atoms
         products = cells.products.reshape(len(off_atom), -1)
-        costs = (sites_a_pixel * self.forms) @ products.T
+        costs = (sites_per_pixel * self.forms) @ products.T
         # With a hundred classes these arrays are large, so they are updated in place.
         # R is never negative, except by rounding.
         costs += 1
@@ -213,20 +216,37 @@ class FadingClasses:
             return FadingClasses(fresh, evidence)
 
         sizes = weights.sum((1, 2))
-        gains = fresh.log_scores(evidence) - self.current.log_scores(evidence)
-        total_gains = (gains * weights).sum((1, 2))
-        changed = total_gains > settings.surprise * sizes * evidence.weight
-
-        rates = np.where(changed, 1, settings.learning_rate)
         # An empty class keeps its models, so that its texture is known if it returns.
-        rates[sizes < 0.5] = 0
+        rates = np.where(sizes < 0.5, 0.0, settings.learning_rate)
+        updated = self._moved_toward(fresh, rates)
+        past_scores = self.current.log_scores(evidence)
+
+        def gains(classes: CellClasses) -> Host:
+            by_cell = classes.log_scores(evidence) - past_scores
+            return np.asarray((by_cell * weights).sum((1, 2)))
+
+        # The usual update brings about its rate's share of the gain of a fresh fit. So
+        # where it gains far less than that, the fresh models need not be solved for.
+        surprising = settings.surprise * sizes * evidence.weight
+        changed = np.zeros(self.n_classes, bool)
+        if (gains(updated) >= _SCREEN * rates * surprising).any():
+            changed = gains(fresh) > surprising
+        if changed.any():
+            updated = self._moved_toward(fresh, np.where(changed, 1, rates))
+
+        unchanged_share = weights[~changed].sum(0).ravel()
+        recent = evidence.blended(self.recent, settings.memory * unchanged_share)
+        return FadingClasses(updated, recent)
+
+    def _moved_toward(
+        self, fresh: CellClasses, rates: Float[Host, " classes"]
+    ) -> CellClasses:
+        """The classes, each with that share of its moments from the newest pair."""
         moments = {
             channel: past.blended(fresh.moments[channel], rates)
             for channel, past in self.current.moments.items()
         }
-        unchanged_share = weights[~changed].sum(0).ravel()
-        recent = evidence.blended(self.recent, settings.memory * unchanged_share)
-        return FadingClasses(dataclasses.replace(fresh, moments=moments), recent)
+        return dataclasses.replace(fresh, moments=moments)
 
     def log_scores(self, evidence: Evidence) -> Float[Host, "classes rows cols"]:
         """The scores of the recent evidence, of which the newest pair's is a part."""

@@ -44,13 +44,14 @@ WIDE = (*CROSS, (1, 2), (2, 1), (1, -2), (2, -1), (2, 2), (2, -2))
 _GAUSSIAN_TERMS: tuple[Term, ...] = (SiteTerm("b", "-x^2"), SiteTerm("c", "x"))
 _ATOM_TERM = SiteTerm("a", "s")
 _COUPLINGS: dict[Offset, Term] = {
-    e: EdgeTerm(f"h{e}", ("x", "x"), offsets=[e]) for e in WIDE
+    offset: EdgeTerm(f"h{offset}", ("x", "x"), offsets=[offset]) for offset in WIDE
 }
 
 
 def gaussian_field(offsets: Sequence[Offset]) -> AutoModel:
     """A Gaussian field with a coupling for each offset, mirrored at the border."""
     terms = [*_GAUSSIAN_TERMS, *(_COUPLINGS[offset] for offset in offsets)]
+    # A lattice needs offsets, even if no term couples along them.
     return AutoModel(Gaussian(), Lattice(offsets or NEAR, reflect=True), terms)
 
 
@@ -62,7 +63,7 @@ def mixed_field(offsets: Sequence[Offset], *more: Term) -> AutoModel:
     return AutoModel(MixedState(Gaussian()), lattice, terms)
 
 
-MIXED_NEAR = mixed_field(NEAR)
+_MIXED_NEAR = mixed_field(NEAR)
 _MIXED_CROSS = mixed_field(CROSS)
 _MIXED_WIDE = mixed_field(WIDE)
 _GAUSSIAN_NEAR = gaussian_field(NEAR)
@@ -70,16 +71,15 @@ _GAUSSIAN_CROSS = gaussian_field(CROSS)
 # Independent sites. A smooth field's couplings hide its level, which this one keeps.
 _LEVEL = gaussian_field(())
 # The weights only mark these terms as covariates; each pair brings its own.
-_PERSISTENCE = mixed_field(
-    (), *(SiteTerm(n, "x", weight=np.ones((1, 1))) for n in EARLIER)
-)
+_EARLIER_TERMS = [SiteTerm(name, "x", weight=np.ones((1, 1))) for name in EARLIER]
+_PERSISTENCE = mixed_field((), *_EARLIER_TERMS)
 
 NORMAL = "normal"
 """The name of the channel of normal flow."""
 
 SEGMENTATION = (
     Channel("pattern", attrgetter("pattern"), _MIXED_WIDE, 1.0),
-    Channel(NORMAL, attrgetter("normal"), MIXED_NEAR, 0.5),
+    Channel(NORMAL, attrgetter("normal"), _MIXED_NEAR, 0.5),
     Channel("down", attrgetter("down"), _GAUSSIAN_NEAR, 0.12),
     Channel("right", attrgetter("right"), _GAUSSIAN_NEAR, 0.12),
     Channel("level of down", attrgetter("down"), _LEVEL, 0.12),
@@ -94,8 +94,8 @@ SEGMENTATION = (
 
 DESCRIPTORS = (
     Channel("pattern", attrgetter("pattern"), _MIXED_CROSS),
-    Channel("difference", attrgetter("difference"), MIXED_NEAR),
-    Channel(NORMAL, attrgetter("normal"), MIXED_NEAR),
+    Channel("difference", attrgetter("difference"), _MIXED_NEAR),
+    Channel(NORMAL, attrgetter("normal"), _MIXED_NEAR),
     Channel("right", attrgetter("right"), _GAUSSIAN_NEAR),
     Channel("down", attrgetter("down"), _GAUSSIAN_NEAR),
     Channel("coherence", attrgetter("coherence"), _LEVEL),

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import Host, first_index
+from mixedstate.errors import DataError
 from mixedstate.inference.assignment import best_labels, one_hot
 from mixedstate.inference.mixtures import Mixture
 from mixedstate.model import AutoModel
@@ -43,7 +44,11 @@ class KnownModels:
     def scores(self, flow: Image, grid: Grid) -> Float[Host, "models cells"]:
         """The mean conditional log likelihood in each cell, less each pixel's best."""
         scores = self._classes.log_scores(flow)
-        scores -= scores.max(0)
+        best = scores.max(0)
+        if not np.isfinite(best).all():
+            at = first_index(~np.isfinite(best))
+            raise DataError(f"no known model allows the flow {flow[at]:g} at {at}")
+        scores -= best
         # Noise makes a few pixels of any still region move.
         scores[self._still] = np.maximum(
             scores[self._still], -self._settings.still_cost
