@@ -1,7 +1,7 @@
 """Recognising dynamic textures, as a scikit-learn classifier."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -73,7 +73,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """The transformer that measures clips as this recogniser does."""
         return MotionDescriptor(self.preset, self.downscale, self.seed)
 
-    def fit(self, clips: Clips, y: Data) -> Self:
+    def fit(self, clips: Clips, y: Data) -> "Recognizer":
         """Learn from clips, which may differ in size and length, and their classes."""
         if not 0 < self.shrinkage <= 1:
             raise DataError(
@@ -214,7 +214,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         write_document(path, "recognizer", VERSION, self.to_record(), overwrite)
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
+    def load(cls, path: PathLike) -> "Recognizer":
         """Read what `save` wrote."""
         with read_document(path, "recognizer", VERSION) as document:
             self = cls(**document["parameters"])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
@@ -58,7 +58,7 @@ class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.downscale = downscale
         self.seed = seed
 
-    def fit(self, clips: Clips, y: object = None) -> Self:
+    def fit(self, clips: Clips, y: object = None) -> "MotionDescriptor":
         """There is nothing to learn."""
         return self
 
