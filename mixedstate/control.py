@@ -61,4 +61,9 @@ def without_gradient(tree: State) -> State:
 
 def is_being_staged() -> bool:
     """Whether `jit` is recording, so that even known values give unknown results."""
-    return is_traced(jax.device_put(0.0))
+    return is_traced(_compiled_zero())
+
+
+@jax.jit
+def _compiled_zero() -> jax.Array:
+    return lax.full((), 0)

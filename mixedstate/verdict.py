@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 
-from mixedstate.arrays import Shape, is_traced, namespace
+from mixedstate.arrays import Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.integrability import Condition, Contribution, Couplings, spectrum
-from mixedstate.terms import EdgeTerm, Term
+from mixedstate.terms import EdgeTerm, Term, with_unchecked_values
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,15 +49,20 @@ def couplings_of(
 ) -> Couplings:
     """What a family's `conditions` takes, from terms whose values may be traced."""
     continuous = tuple(u for u in family.names if u not in family.indicators)
-    contributions = tuple(_contribution(term, graph) for term in terms)
+    select = graph.select  # Equinox builds a bound method anew at each lookup
+    contributions = tuple(_contribution(term, select) for term in terms)
     return Couplings(
         continuous, tuple(family.indicators), graph, contributions, shape, margin=margin
     )
 
 
-def _contribution(term: Term, graph: AbstractGraph) -> Contribution:
-    strength = namespace(term).asarray(term.strength, float)
-    if not is_traced(strength):
+def _contribution(term: Term, select: Callable[..., tuple[int, ...]]) -> Contribution:
+    strength = term.strength
+    if isinstance(strength, jax.Array):
+        strength = strength.astype(float)
+    else:
+        strength = np.asarray(strength, float)
+    if not isinstance(strength, jax.core.Tracer):
         lower = strength.min(initial=0)
         upper = strength.max(initial=0)
     elif term.weight is None:
@@ -69,7 +75,7 @@ def _contribution(term: Term, graph: AbstractGraph) -> Contribution:
         sign = 1
     elif upper <= 0:
         sign = -1
-    classes = graph.select(term.offsets) if isinstance(term, EdgeTerm) else None
+    classes = select(term.offsets) if isinstance(term, EdgeTerm) else None
     return Contribution(term.name, dict(term.statistics), classes, strength, sign)
 
 
@@ -95,8 +101,9 @@ def check_integrability(
     """Apply the family's conditions for every size and, if they fail, for this one."""
     if isinstance(family, AbstractFinite):
         return Integrability(known=True)
-    concrete = [t.with_unchecked(np.asarray(t.value, float)) for t in terms]
-    acting = [term for term in concrete if np.any(term.strength)]
+    values = {term.name: np.asarray(term.value, float) for term in terms}
+    concrete = with_unchecked_values(tuple(terms), values)
+    acting = [term for term in concrete if np.count_nonzero(term.strength)]
     joint = couplings_of(family, graph.without_reflection(), acting, shape)
     verdict = _judge(family, joint)
     if verdict.failures and _size_matters(graph, shape):

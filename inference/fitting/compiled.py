@@ -9,7 +9,7 @@ import functools
 import jax
 from jaxtyping import Array, Float
 
-from mixedstate.inference.fitting.columns import Columns
+from mixedstate.inference.fitting.columns import Columns, fixed_parameters
 from mixedstate.inference.fitting.coordinates import FreeTerms
 from mixedstate.inference.fitting.curvature import curvature_of
 from mixedstate.inference.fitting.estimate import Estimator
@@ -56,7 +56,7 @@ def solve(
         columns = Columns.of(model, should_centre(model.family, dtype))
         tiles: AbstractTiles
         if isinstance(data, Segment):
-            tiles = Stencil.of(model, columns, data)
+            tiles = Stencil(model.family, columns, fixed_parameters(model).beta, data)
             covariates = stencil_covariates(model, columns)
             free = FreeTerms.of(model, None)
         else:

@@ -69,9 +69,11 @@ class Design(NamedTuple):
     ) -> Float[Array, "columns sites"]:
         """The slope of each site's weighted loss in each coefficient."""
         theta = self.natural_parameters(coefficients)
-        residuals = materialised(
-            lambda: jnp.stack(self._residuals(theta)), self.witness
-        )
+
+        def stacked_residuals() -> Array:
+            return jnp.stack(self._residuals(theta, self.family.fisher(theta)))
+
+        residuals = materialised(stacked_residuals, self.witness)
 
         def compute() -> Array:
             blocks = [self._times_features(r, u) for u, r in enumerate(residuals)]
@@ -88,27 +90,30 @@ class Design(NamedTuple):
         components = range(len(theta))
         pairs = list(itertools.combinations_with_replacement(components, 2))
 
-        def of_each_site() -> tuple[Array, Array]:
+        def of_each_site() -> tuple[Array, Array, Array, Array]:
             fisher = self.family.fisher(theta)
-            first_order = [*self._residuals(theta), self._loss(theta)]
-            second_order = [self._weighted(fisher[u][v]) for u, v in pairs]
-            return jnp.stack(first_order), jnp.stack(second_order)
+            residuals = self._residuals(theta, fisher)
+            information = [self._weighted(fisher[u][v]) for u, v in pairs]
+            # XLA would share one long formula among threads, at a loss for a tile.
+            psi = self.family.log_normalizer(theta)
+            linear = linear_term(theta, self.statistics())
+            return psi, linear, jnp.stack(residuals), jnp.stack(information)
 
-        first_order, information = materialised(of_each_site, self.witness)
+        psi, linear, residuals, information = materialised(of_each_site, self.witness)
+        losses = self._weighted(psi - linear)
 
         def multipliers() -> list[Array]:
             """For each u: its residual, then Covᵤᵥ times the features of each v ≥ u."""
             stacks = []
             for u in components:
-                rows = [first_order[u][None]]
+                rows = [residuals[u][None]]
                 for v in components[u:]:
-                    rows.append(
-                        self._times_features(information[pairs.index((u, v))], v)
-                    )
+                    covariance = information[pairs.index((u, v))]
+                    rows.append(self._times_features(covariance, v))
                 stacks.append(jnp.concatenate(rows))
             return stacks
 
-        sums = [lane_sums(first_order[-1:])]
+        sums = [lane_sums(losses[None])]
         for own, other in zip(self.features, materialised(multipliers, self.witness)):
             sums.append(lane_sums(other) if own is None else lane_products(own, other))
         return sums
@@ -123,19 +128,14 @@ class Design(NamedTuple):
         # A site that does not count may hold anything, so its value is not multiplied.
         return jnp.where(self.weights != 0, values, 0) * self.weights
 
-    def _loss(self, theta: Components) -> Array:
-        """The weighted Ψ(θ) − θ·S."""
-        linear = linear_term(theta, self.statistics())
-        return self._weighted(self.family.log_normalizer(theta) - linear)
-
-    def _residuals(self, theta: Components) -> list[Array]:
+    def _residuals(
+        self, theta: Components, fisher: Sequence[Components]
+    ) -> list[Array]:
         """The weighted E[S] − S."""
         family = self.family
-        fisher = family.fisher(theta)
+        means = family.mean(theta)
         residuals = []
-        for u, (mean, observed) in enumerate(
-            zip(family.mean(theta), self.statistics())
-        ):
+        for u, (mean, observed) in enumerate(zip(means, self.statistics())):
             residual = mean - observed
             if family.names[u] in family.indicators:
                 # p − 1 rounds to zero where the variance p(1 − p) keeps its digits.
@@ -180,7 +180,7 @@ def packed(sums: Sequence[Array]) -> Float[Array, " totals"]:
     lanes = max(part.shape[-1] for part in sums)
     rows = [part.reshape(-1, part.shape[-1]) for part in sums]
     padded = [jnp.pad(row, [(0, 0), (0, lanes - row.shape[1])]) for row in rows]
-    return jnp.concatenate(padded).sum(axis=1, dtype=float)
+    return lane_sums(jnp.concatenate(padded)).sum(axis=1, dtype=float)
 
 
 def unpack(

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from mixedstate.arrays import AnyArray, Host, Shape, detached, namespace
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.inference.fitting.columns import Columns
+from mixedstate.inference.fitting.columns import Columns, fixed_parameters
 from mixedstate.inference.fitting.coordinates import FreeTerms
 from mixedstate.inference.fitting.estimate import Estimator, Solution
 from mixedstate.inference.fitting.loss import Loss, Standardised, TiledLoss, summary_of
@@ -118,10 +118,12 @@ def loss_of(
     if suits_stencil(model):
         covariates = stencil_covariates(model, columns)
 
+        fixed = fixed_parameters(model).beta
+
         def read() -> Iterator[Sequence[AbstractTiles]]:
             for fields in data.read():
                 segments = segments_of(model, fields, dtype)
-                yield [Stencil.of(model, columns, segment) for segment in segments]
+                yield [Stencil(model.family, columns, fixed, s) for s in segments]
 
         parts = Parts(read, data.stream, data.devices)
     else:

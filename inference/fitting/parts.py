@@ -115,6 +115,7 @@ class Parts:
         stride: int | None,
         arguments: tuple[object, ...],
     ) -> Host:
+        kernel = _on_one_core(kernel)
         arguments = detached(arguments)
         calls = []
         tiles_before = 0
@@ -139,6 +140,13 @@ class Parts:
         if any(d.process_index != jax.process_index() for d in self._devices):
             return _over_processes(total)
         return np.asarray(total)
+
+
+@functools.cache
+def _on_one_core(kernel: Kernel) -> Kernel:
+    """The kernel without XLA's own threads, which would compete with `in_parallel`."""
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(kernel, compiler_options=options)
 
 
 def _placed(tiles: AbstractTiles, device: jax.Device | None) -> _Part:

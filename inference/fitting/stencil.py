@@ -36,6 +36,8 @@ from mixedstate.model import AutoModel
 from mixedstate.terms import Matrix, apply, transposed
 
 _CPU_TILE = 2048
+# A small traced field is often one of a batch, whose tiles must share the cache.
+_LEAST_TILES = 9
 _CPU_SEGMENT = 2**17
 _ACCELERATOR_TILE = 2**19  # and a segment is one tile
 _LEAST_REACH = 512  # so that fields up to about this wide share one compilation
@@ -119,7 +121,8 @@ def segments_of(model: AutoModel, fields: Fields, dtype: str) -> list[Segment]:
     tile_length = _CPU_TILE if on_cpu else _ACCELERATOR_TILE
     traced = isinstance(flat.values, jax.Array)
     if traced:
-        tile_length = min(tile_length, _round_up(n_entries, 8 * LANE_GROUPS))
+        share = n_entries // _LEAST_TILES if on_cpu else n_entries
+        tile_length = min(tile_length, _round_up(share + 1, 8 * LANE_GROUPS))
         capacity = _round_up(n_entries, _score_length(tile_length, reach))
     else:
         reach = max(2 ** math.ceil(math.log2(reach)), _LEAST_REACH)
@@ -226,11 +229,6 @@ class Stencil(AbstractTiles):
     columns: Columns = dataclasses.field(metadata={"static": True})
     fixed: tuple[Matrix, ...]
     segment: Segment
-
-    @classmethod
-    def of(cls, model: AutoModel, columns: Columns, segment: Segment) -> "Stencil":
-        """The tiles of a segment, for a model."""
-        return cls(model.family, columns, fixed_parameters(model).beta, segment)
 
     @property
     def n_tiles(self) -> Numeric:

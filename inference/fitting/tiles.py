@@ -114,17 +114,12 @@ class AbstractTiles(abc.ABC):
         return centred_statistics(self.family, statistics, origin.astype(values.dtype))
 
     def total(
-        self, of_tile: Callable[[Tile, Array], list[Array]], thinning: Thinning | None
+        self, of_tile: Callable[[Array], list[Array]], thinning: Thinning | None
     ) -> Float[Array, " totals"]:
-        """The packed sum of a function of each tile and its number."""
+        """The packed sum of a function of each tile's number."""
         first, stride = thinning or Thinning()
         count = (self.n_tiles - first + stride - 1) // stride
-
-        def part(turn: Array) -> list[Array]:
-            number = first + turn * stride
-            return of_tile(self.tile(number), number)
-
-        return packed(add_up(count, part))
+        return packed(add_up(count, lambda turn: of_tile(first + turn * stride)))
 
 
 def add_up(count: Numeric, part: Callable[[Array], list[Array]]) -> list[Array]:
@@ -144,11 +139,10 @@ def add_up(count: Numeric, part: Callable[[Array], list[Array]]) -> list[Array]:
 def statistic_totals(tiles: AbstractTiles, thinning: Thinning | None) -> Array:
     """The number of sites, and the sum of each statistic."""
 
-    def of_tile(tile: Tile, number: Array) -> list[Array]:
-        statistics = tiles.family.site_statistics(tile.values)
-        return [_weighted_sums(tile, [1.0, *statistics])]
+    def of_values(values: Array) -> list[Numeric]:
+        return [1.0, *tiles.family.site_statistics(values)]
 
-    return tiles.total(of_tile, thinning)
+    return _weighted_totals(tiles, thinning, of_values)
 
 
 @jax.jit
@@ -157,19 +151,28 @@ def summary_totals(
 ) -> Array:
     """The number of sites, and the sums of log k(x) and of each statistic's size."""
 
-    def of_tile(tile: Tile, number: Array) -> list[Array]:
-        log_base = tiles.family.log_base_measure(tile.values)
-        magnitudes = map(jnp.abs, tiles.statistics(tile.values, origin))
-        return [_weighted_sums(tile, [1.0, log_base, *magnitudes])]
+    def of_values(values: Array) -> list[Numeric]:
+        log_base = tiles.family.log_base_measure(values)
+        magnitudes = map(jnp.abs, tiles.statistics(values, origin))
+        return [1.0, log_base, *magnitudes]
+
+    return _weighted_totals(tiles, thinning, of_values)
+
+
+def _weighted_totals(
+    tiles: AbstractTiles,
+    thinning: Thinning | None,
+    of_values: Callable[[Array], list[Numeric]],
+) -> Array:
+    """The weighted sum of each of some functions of a site's value."""
+
+    def of_tile(number: Array) -> list[Array]:
+        tile = tiles.tile(number)
+        rows = materialised(lambda: stacked(of_values(tile.values), tile.weights), number)
+        weights = tile.weights[None]
+        return [lane_sums(jnp.where(weights != 0, rows, 0) * weights)]
 
     return tiles.total(of_tile, thinning)
-
-
-def _weighted_sums(tile: Tile, rows: list[Numeric]) -> Array:
-    weights = tile.weights
-    weighted = stacked(rows, weights)
-    weighted = jnp.where(weights[None] != 0, weighted, 0) * weights[None]
-    return lane_sums(weighted)
 
 
 @jax.jit
@@ -181,7 +184,7 @@ def derivative_totals(
 ) -> Array:
     """The loss with its gradient and Hessian in the coefficients, for `unpack`."""
 
-    def of_tile(tile: Tile, number: Array) -> list[Array]:
+    def of_tile(number: Array) -> list[Array]:
         design = tiles.design(lambda: tiles.tile(number), scaling, number)
         return design.derivatives(coefficients)
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -77,7 +78,7 @@ class Couplings:
 
     def alpha(self, u: str) -> PerSite:
         """The α of a statistic at every site."""
-        total = namespace(self.contributions).zeros(1)
+        total = self._xp.zeros(1)
         for part in self.contributions:
             if u in part.coefficients:
                 total = total + part.coefficients[u] * part.strength.reshape(-1)
@@ -88,8 +89,8 @@ class Couplings:
 
         The terms named in `ignoring` count only where they are negative.
         """
-        xp = namespace(self.contributions)
-        by_class = [xp.zeros(1)] * len(self.graph.classes)
+        xp = self._xp
+        by_class = [xp.zeros(1)] * self._n_classes
         for part in self.contributions:
             if part.classes is None or (u, v) not in part.coefficients:
                 continue
@@ -139,9 +140,9 @@ class Couplings:
         """
         if bonus is None and not self.switched(u):
             return self.alpha(u)
-        xp = namespace(self.contributions)
+        xp = self._xp
         # A neighbour on the reference atom adds nothing.
-        to_heads = to_tails = xp.zeros((len(self.graph.classes), 1))
+        to_heads = to_tails = xp.zeros((self._n_classes, 1))
         for v in self.indicators:
             extra: Numeric = bonus if v == "s" and bonus is not None else 0.0
             to_heads = xp.minimum(to_heads, self.beta(u, v, ignoring) + extra)
@@ -237,6 +238,14 @@ class Couplings:
         couplings = [[self.beta(u, v) for v in values] for u in values]
         return [*conditions, self._definite(diagonal, couplings)]
 
+    @functools.cached_property
+    def _xp(self) -> ModuleType:
+        return namespace([part.strength for part in self.contributions])
+
+    @functools.cached_property
+    def _n_classes(self) -> int:
+        return len(self.graph.classes)
+
     def _is_attractive(self, u: str) -> bool:
         """Whether the coupling of u with itself is known never to be negative."""
         return all(
@@ -247,7 +256,7 @@ class Couplings:
 
     def _dominance(self, square: str, value: str, positive: bool) -> Condition:
         """The precision matrix is diagonally dominant on every support."""
-        xp = namespace(self.contributions)
+        xp = self._xp
         coupling = self.beta(value, value)
         attractive = self._is_attractive(value)
         if attractive:
