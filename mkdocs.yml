@@ -8,7 +8,7 @@ validation:
   omitted_files: warn
 markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
 hooks: [docs/hooks.py]
-exclude_docs: hooks.py
+exclude_docs: "*.py"
 plugins:
   - search
   - mkdocstrings:
@@ -16,6 +16,7 @@ plugins:
         python:
           paths: [build/installed]
           options:
+            extensions: [docs/public_names.py]
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             filters: ["!^_"]
             show_root_heading: true
@@ -24,5 +25,5 @@ plugins:
 nav:
   - Quick start: index.md
   - Tutorials: [tutorials/define.md, tutorials/verify.md, tutorials/video.md]
-  - How to: [engines.md, extending.md, scaling.md]
+  - How to: [engines.md, fitting.md, extending.md, scaling.md]
   - Reference: [theory.md, methods.md, formats.md, commands.md, api.md, benchmarks.md]
