@@ -1,14 +1,16 @@
 """Segmenting clips and motion maps into dynamic textures."""
 
 import pickle
+import sys
 
 import jax
 import numpy as np
 import pytest
+from media import write_video
 from reference import ROWS, published
 
 import mixedstate as ms
-from mixedstate import inference, models
+from mixedstate import cli, inference, io, models
 from mixedstate.models import motion_texture as mt
 
 SCENE, TRUTH = mt.render_scene(frames=8)
@@ -124,6 +126,32 @@ def test_a_known_class_may_be_still(known, preset):
     frames, _ = mt.render_scene(("still", "waves"), 4)
     found = mt.segment(frames, models=[None, known[1]], preset=preset)
     assert np.mean(found.labels != TRUTH[:3]) < 0.06
+
+
+def test_the_command_takes_models_a_template_and_a_dead_band(
+    known, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli.runtime, "set_up", lambda: None)
+    write_video("scene.mp4", SCENE[:4])
+    template = models.MotionTexture().fix(d_H=0, d_V=0, d_D=0, d_AD=0)
+    for name, model in {"0": known[0], "1": known[1], "t": template}.items():
+        io.save(f"{name}.json", model)
+    options = "--model 0.json --model 1.json --template t.json --dead-band 0.08"
+    monkeypatch.setattr(sys, "argv", f"mixedstate segment scene.mp4 {options}".split())
+    with pytest.raises(SystemExit) as end:
+        cli.main()
+    assert end.value.code == 0
+
+    measurement = mt.Measurement(dead_band=0.08)
+    direct = mt.segment(
+        "scene.mp4", models=known[:2], template=template, measurement=measurement
+    )
+    np.testing.assert_array_equal(
+        io.read_labels("segments/labels_00002.png"), direct.labels[2]
+    )
+    assert np.mean(direct.labels != 1 - TRUTH[:3]) < 0.1
+    assert io.load_measurement("segments/region_0.json")["dead_band"] == 0.08
 
 
 def pasted(inside, outside):

@@ -90,10 +90,12 @@ class PixelClass:
             return np.where(x == 0, np.float32(at_zero), np.float32(-_CERTAIN))
         if form == "conditional":
             return np.asarray(_conditional_log_prob(self.model, x))
-        potentials: Host = np.asarray(_site_potentials(self.model, x))
+        potentials = np.asarray(_site_potentials(self.model, x))
         if form == "published" and self.has_atom:
-            return -potentials + math.log(self._share_of_zeros)
-        return -potentials - self._log_partition_per_site
+            log_normaliser = -math.log(self._share_of_zeros)
+        else:
+            log_normaliser = self._log_partition_per_site
+        return np.asarray(-potentials - log_normaliser)
 
     @property
     def _on_torus(self) -> AutoModel:
