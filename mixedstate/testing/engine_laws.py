@@ -15,6 +15,7 @@ from mixedstate.errors import ModelError
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.exact.solution import Solved
+from mixedstate.inference.fitting.fit import Fitter
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.labels.verbs import Marginaliser, Maximiser
 from mixedstate.inference.partition import Normaliser
@@ -222,7 +223,7 @@ def _mode(engine: Maximiser, case: ModelCase) -> None:
         require_close("The energy", reached, energy(best), _ROUNDING)
 
 
-def _fit(engine: Any, case: ModelCase) -> None:
+def _fit(engine: Fitter, case: ModelCase) -> None:
     case, truth = _solvable(case, engine.guarantee)
     model = case.model
     rng = np.random.default_rng(case.seed)
