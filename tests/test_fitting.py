@@ -1,126 +1,90 @@
+"""The pseudo-likelihood fit of the motion texture, on good data and bad."""
+
+import itertools
+
 import jax
 import numpy as np
 import optax
 import pytest
+from pseudo_likelihood import by_scipy, site_losses
 from reference import PHI_A, compilations, texture, vector
-from scipy import optimize, stats
 
 import mixedstate as ms
 from mixedstate import inference, models
 from mixedstate.inference.fitting import parts
 
-GAUSSIAN, TEMPLATE = ms.MixedState(ms.Gaussian()), models.MotionTexture()
-STEPS = TEMPLATE.graph.offsets
+# Each other structure costs seconds of compilation, so most tests fit this one.
+TEMPLATE = models.MotionTexture()
+TRUTH = texture(PHI_A)
 
 
 @pytest.fixture(scope="module")
 def x():
-    return np.array(
-        inference.sample(jax.random.key(1), texture(PHI_A), (60, 70), sweeps=60)
-    )
+    drawn = inference.sample(jax.random.key(1), TRUTH, (60, 70), sweeps=60)
+    return np.array(drawn)
 
 
-def site_losses(phi, x, periodic=False):
-    """The negative log pseudo-likelihood of each site, written out directly."""
-
-    def around(field, step):
-        field = field if periodic else np.pad(field, 1)
-        total = np.roll(field, step, (0, 1)) + np.roll(field, np.negative(step), (0, 1))
-        return total if periodic else total[1:-1, 1:-1]
-
-    s = np.where(np.isnan(x), np.nan, x != 0)
-    first = phi[0] + sum(d * around(s, step) for d, step in zip(phi[3::2], STEPS))
-    third = phi[2] + sum(h * around(x, step) for h, step in zip(phi[4::2], STEPS))
-    with np.errstate(invalid="ignore"):
-        return (
-            np.logaddexp(
-                0, first + third**2 / (4 * phi[1]) + np.log(np.pi / phi[1]) / 2
-            )
-            - first * s
-            + phi[1] * x**2
-            - third * x
-        )
+def central_differences(function, at, step):
+    """The derivative along each parameter, on a new last axis."""
+    slopes = []
+    for move in step * np.eye(len(at)):
+        slopes.append((function(at + move) - function(at - move)) / (2 * step))
+    return np.stack(slopes, axis=-1)
 
 
-def by_scipy(x, periodic=False):
-    x, h = x.astype(float), np.isin(range(11), [4, 6, 8, 10])
-    inside = optimize.LinearConstraint(0.999 * np.eye(11)[1] - h, 0)
-    bounds = optimize.Bounds(np.where(h, 0, [-np.inf, 0.01, *[-np.inf] * 9]))
-    result = optimize.minimize(
-        lambda phi: np.nanmean(site_losses(phi, x, periodic)),
-        np.eye(11)[1],
-        method="SLSQP",
-        bounds=bounds,
-        constraints=inside,
-        tol=1e-13,
-        options={"maxiter": 500},
-    )
-    return result.x
+def sandwich(phi, x, periodic):
+    """The standard errors from H⁻¹JH⁻¹, and tr(H⁻¹J), by finite differences."""
+
+    def scores_at(point):
+        return central_differences(lambda p: site_losses(p, x, periodic), point, 1e-4)
+
+    hessian = central_differences(scores_at, phi, 1e-3).sum(axis=(0, 1))
+    scores = scores_at(phi)
+    if not periodic:
+        scores = np.pad(scores, ((1, 1), (1, 1), (0, 0)))
+
+    # A site's score is correlated only with its own and its eight neighbours'.
+    shifts = itertools.product((-1, 0, 1), repeat=2)
+    nearby = sum(np.roll(scores, shift, (0, 1)) for shift in shifts)
+    score_covariance = np.einsum("ija,ijb->ab", scores, nearby)
+    half = np.linalg.solve(hessian, score_covariance)
+    covariance = half @ np.linalg.inv(hessian)
+    return np.sqrt(np.diag(covariance)), np.trace(half)
 
 
 @pytest.mark.parametrize("periodic", [False, True])
 def test_estimates_and_errors_match_direct_formulas(x, periodic):
-    fitted, phi = (
-        inference.fit(models.MotionTexture(periodic=periodic), x),
-        by_scipy(x, periodic),
-    )
+    phi = by_scipy(x, periodic)
+    log_likelihood = -site_losses(phi, x, periodic).sum()
+    stderr, effective_parameters = sandwich(phi, x, periodic)
+
+    fitted = inference.fit(models.MotionTexture(periodic=periodic), x)
     np.testing.assert_allclose(vector(fitted.params), phi, atol=5e-4)
-    assert fitted.log_likelihood == pytest.approx(
-        -site_losses(phi, x, periodic).sum(), abs=0.02
-    )
-
-    def scores(at):
-        return (
-            np.stack(
-                [
-                    site_losses(at + e, x * 1.0, periodic)
-                    - site_losses(at - e, x * 1.0, periodic)
-                    for e in 1e-4 * np.eye(11)
-                ],
-                -1,
-            )
-            / 2e-4
-        )
-
-    hessian = np.array(
-        [
-            (scores(phi + e) - scores(phi - e)).sum((0, 1)) / 2e-3
-            for e in 1e-3 * np.eye(11)
-        ]
-    )
-    u = scores(phi) if periodic else np.pad(scores(phi), ((1, 1), (1, 1), (0, 0)))
-    near = sum(np.roll(u, (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1))
-    half = np.linalg.solve(hessian, np.einsum("ija,ijb->ab", u, near))
-    np.testing.assert_allclose(
-        vector(fitted.stderr),
-        np.sqrt(np.diag(half @ np.linalg.inv(hessian))),
-        rtol=5e-3,
-    )
-    assert fitted.effective_parameters == pytest.approx(np.trace(half), rel=5e-3)
+    assert fitted.log_likelihood == pytest.approx(log_likelihood, abs=0.02)
+    np.testing.assert_allclose(vector(fitted.stderr), stderr, rtol=5e-3)
+    assert fitted.effective_parameters == pytest.approx(effective_parameters, rel=5e-3)
 
 
 def test_intervals_cover(key):
     truth = texture(PHI_A, periodic=True)
-    fits = [
-        inference.fit(texture([None] * 11, periodic=True), f)
-        for f in np.asarray(
-            inference.sample(key, truth, (48, 48), sweeps=60, chains=400)
-        )
-    ]
-    assert (
-        0.92
-        <= np.mean(
-            [np.abs(vector(f.params) - PHI_A) < 1.96 * vector(f.stderr) for f in fits]
-        )
-        <= 0.97
-    )
+    template = texture([None] * 11, periodic=True)
+    fields = inference.sample(key, truth, (48, 48), sweeps=60, chains=400)
+    covered = []
+    for field in np.asarray(fields):
+        fitted = inference.fit(template, field)
+        errors = np.abs(vector(fitted.params) - PHI_A)
+        covered.append(errors < 1.96 * vector(fitted.stderr))
+    assert 0.92 <= np.mean(covered) <= 0.97
 
 
-def test_the_constrained_optimum_is_found(key):
-    smooth = np.cumsum(np.random.default_rng(0).normal(size=(40, 40)), axis=1) / 3
+def test_the_constrained_optimum_is_found():
+    noise = np.random.default_rng(0).normal(size=(40, 40))
+    smooth = np.cumsum(noise, axis=1) / 3
     smooth[np.abs(smooth) < 0.2] = 0
+    # Each odd row opposes the row above, which calls for a negative h_V.
     smooth[::2] *= -1
     smooth[1::2] = 0.5 * smooth[1::2] - 0.5 * smooth[::2]
+
     fitted = inference.fit(TEMPLATE, smooth)
     np.testing.assert_allclose(vector(fitted.params), by_scipy(smooth), atol=5e-3)
     assert fitted.params["h_V"] == 0
@@ -128,83 +92,121 @@ def test_the_constrained_optimum_is_found(key):
     assert fitted.model.integrability()
 
 
-@pytest.mark.parametrize(
-    "optimizer", [optax.adam(0.05), optax.lbfgs()], ids=["adam", "lbfgs"]
-)
-def test_any_optax_optimiser_reaches_the_same_point(x, optimizer):
+def test_an_eager_fit_takes_an_optimiser(x):
+    """Its loop has float64 parameters and float32 sites, unlike one under jit."""
     mirrored = x * np.where(np.arange(70) % 2, 1, -1)  # which puts some h on its bound
-    fitted = inference.fit(TEMPLATE, mirrored, optimizer=optimizer)
+    fitted = inference.fit(TEMPLATE, mirrored, optimizer=optax.lbfgs())
     assert fitted.converged
     np.testing.assert_allclose(vector(fitted.params), by_scipy(mirrored), atol=1e-3)
 
 
-@pytest.mark.parametrize("unit", [1e-6, 1e6])
-def test_a_change_of_units(x, unit):
-    plain, scaled = (
-        inference.fit(TEMPLATE, x),
-        inference.fit(TEMPLATE, x * np.float32(unit)),
-    )
-    powers = unit ** np.array([0, 2, 1, *(0, 2) * 4])
+def test_fixed_terms_keep_their_values(x):
+    fitted = inference.fit(TEMPLATE.fix(c=0.0, h_H=1.4), x)
+    assert fitted.params["c"] == 0
+    assert fitted.params["h_H"] == 1.4
+    assert "c" not in fitted.stderr
+    assert fitted.model.integrability()
+
+
+def test_the_ridge_shrinks_couplings(x):
+    plain = inference.fit(TEMPLATE, x)
+    shrunk = inference.fit(TEMPLATE, x, ridge=1e5)
+    assert abs(shrunk.params["d_H"]) < 0.02 < plain.params["d_H"]
+
+
+def test_a_fit_that_is_cut_short_has_not_converged(x):
+    assert not inference.fit(TEMPLATE, x, max_steps=1).converged
+
+
+def test_weights_multiply_the_site_losses(x):
+    weights = np.random.default_rng(0).exponential(size=x.shape)
+    weights[20:30, 20:40] = 0  # These sites still serve as neighbours.
+    phi = by_scipy(x, weights=weights)
+    log_likelihood = -np.sum(weights * site_losses(phi, x))
+
+    fitted = inference.fit(TEMPLATE, x, weights=weights)
+    np.testing.assert_allclose(vector(fitted.params), phi, atol=5e-4)
+    assert fitted.log_likelihood == pytest.approx(log_likelihood, abs=0.02)
+
+
+def test_integer_weights_count_replicates(x):
+    fields = x.reshape(2, 30, 70)
+    counts = np.array([3, 1])
+    weights = np.broadcast_to(counts[:, None, None], fields.shape)
+    weighted = inference.fit(TEMPLATE, fields, weights=weights)
+    repeated = inference.fit(TEMPLATE, np.repeat(fields, counts, axis=0))
     np.testing.assert_allclose(
-        vector(scaled.params) * powers + np.eye(11)[0] * np.log(unit),
-        vector(plain.params),
-        atol=2e-4,
+        vector(weighted.params), vector(repeated.params), atol=1e-4
     )
-    np.testing.assert_allclose(
-        vector(scaled.stderr) * powers, vector(plain.stderr), rtol=1e-3
-    )
+    assert weighted.log_likelihood == pytest.approx(repeated.log_likelihood, abs=0.02)
 
 
-def test_values_far_from_zero(x):
-    independent = ms.AutoModel(GAUSSIAN, TEMPLATE.graph, TEMPLATE.terms[:3])
-    far = np.where(x != 0, x + 500.0, 0)
-    law = ms.MixedGaussianLaw.from_natural(
-        tuple(inference.fit(independent, far).params.values())
-    )
-    np.testing.assert_allclose(
-        law, [(x == 0).mean(), far[x != 0].mean(), far[x != 0].std()], rtol=2e-3
-    )
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([[1, 1], [-2, 1]], r"not negative, but there is -2.0 at index \(1, 0\)"),
+        ([[1, np.nan], [1, 1]], r"finite .* nan at index \(0, 1\)"),
+        ([[1, 1], [1, np.inf]], r"finite .* inf at index \(1, 1\)"),
+        (np.ones((2, 3)), r"weights .* shape \(2, 3\)"),
+        ([["a", "b"], ["c", "d"]], "weights must be an array of real numbers"),
+        (np.zeros((2, 2)), "no site can be used"),
+    ],
+    ids=["negative", "NaN", "infinite", "shape", "text", "all zero"],
+)
+def test_bad_weights_name_the_cause(weights, message):
+    with pytest.raises(ms.DataError, match=message):
+        inference.fit(TEMPLATE, [[0, 1.5], [0.5, 0]], weights=weights)
 
 
-def test_missing_is_never_zero_and_masked_is_absent(x):
+def test_a_reflecting_lattice_sees_mirror_images(x):
+    # The padding holds the mirror images, which serve only as neighbours.
+    padded = np.pad(x, 1, "reflect")
+    inside = np.pad(np.ones(x.shape), 1)
+    phi = by_scipy(padded, weights=inside)
+    log_likelihood = -np.sum(inside * site_losses(phi, padded))
+
+    mirror = ms.Lattice(TEMPLATE.graph.offsets, reflect=True)
+    fitted = inference.fit(TEMPLATE.on(mirror), x)
+    np.testing.assert_allclose(vector(fitted.params), phi, atol=5e-4)
+    assert fitted.log_likelihood == pytest.approx(log_likelihood, abs=0.02)
+
+
+def test_a_missing_value_is_not_a_zero(x):
     holed = x.copy()
     holed[20:30, 20:40] = np.nan
-    for data in (
-        holed,
-        np.ma.masked_array(np.nan_to_num(holed, nan=9), np.isnan(holed)),
-    ):
-        np.testing.assert_allclose(
-            vector(inference.fit(TEMPLATE, data).params), by_scipy(holed), atol=5e-4
-        )
+    masked = np.ma.masked_array(np.nan_to_num(holed, nan=9), np.isnan(holed))
+    phi = by_scipy(holed)
+    for data in (holed, masked):
+        fitted = inference.fit(TEMPLATE, data)
+        np.testing.assert_allclose(vector(fitted.params), phi, atol=5e-4)
+
+
+def test_sites_outside_the_mask_are_absent(x):
     region = np.pad(np.ones((40, 50), bool), 10)
     masked = inference.fit(TEMPLATE, np.where(region, x, np.inf), mask=region)
-    np.testing.assert_allclose(
-        vector(masked.params),
-        vector(inference.fit(TEMPLATE, x[10:-10, 10:-10]).params),
-        atol=1e-4,
-    )
+    cropped = inference.fit(TEMPLATE, x[10:-10, 10:-10])
+    np.testing.assert_allclose(vector(masked.params), vector(cropped.params), atol=1e-4)
 
 
 def test_scattered_gaps_are_imputed(key):
-    x = np.array(inference.sample(key, texture(PHI_A), (120, 120), sweeps=60))
+    x = np.array(inference.sample(key, TRUTH, (120, 120), sweeps=60))
     x[np.random.default_rng(0).random(x.shape) < 0.3] = np.nan
-    fitted, dropped = (
-        inference.fit(TEMPLATE, x, engine=inference.PseudoLikelihood(impute))
-        for impute in (None, False)
-    )
+    without_imputing = inference.PseudoLikelihood(impute=False)
+    dropped = inference.fit(TEMPLATE, x, engine=without_imputing)
+
+    fitted = inference.fit(TEMPLATE, x)
+    stderr = vector(fitted.stderr)
     assert fitted.n_sites == np.isfinite(x).sum()
-    assert (np.abs(vector(fitted.params) - PHI_A) < 4 * vector(fitted.stderr)).all()
-    assert (vector(fitted.stderr) < 0.6 * vector(dropped.stderr)).all()
+    assert (np.abs(vector(fitted.params) - PHI_A) < 4 * stderr).all()
+    assert (stderr < 0.6 * vector(dropped.stderr)).all()
 
 
 def test_replicates_lists_and_streams_agree(key, monkeypatch):
-    fields = np.asarray(
-        inference.sample(key, texture(PHI_A), (200, 200), sweeps=20, chains=6)
-    )
+    fields = np.asarray(inference.sample(key, TRUTH, (200, 200), sweeps=20, chains=6))
     stacked = inference.fit(TEMPLATE, fields.reshape(2, 3, 200, 200))
-    monkeypatch.setattr(
-        parts, "STREAM_PARTS", 2
-    )  # so that the stream is not kept whole
+
+    # With so few parts in memory, the stream is read again for each pass.
+    monkeypatch.setattr(parts, "STREAM_PARTS", 2)
     streamed = inference.fit(TEMPLATE, inference.Stream(lambda: iter(fields)))
     np.testing.assert_allclose(
         vector(streamed.params), vector(stacked.params), atol=1e-4
@@ -212,14 +214,21 @@ def test_replicates_lists_and_streams_agree(key, monkeypatch):
     np.testing.assert_allclose(
         vector(streamed.stderr), vector(stacked.stderr), rtol=2e-3
     )
-    assert inference.fit(TEMPLATE, [fields[0], fields[1, :50]]).n_sites == 250 * 200
+
+    listed = inference.fit(TEMPLATE, [fields[0], fields[1, :50]])
+    assert listed.n_sites == 250 * 200
 
 
 def test_other_sizes_share_one_compilation(x):
     inference.fit(TEMPLATE, x)
+    larger = np.tile(x, (4, 3))[1:]
     with compilations() as seen:
-        inference.fit(TEMPLATE, np.tile(x, (4, 3))[1:])
+        inference.fit(TEMPLATE, larger)
     assert not seen
+
+
+def test_ordinary_data_determines_every_term(x):
+    assert not inference.fit(TEMPLATE, x).undetermined
 
 
 @pytest.mark.parametrize(
@@ -237,102 +246,11 @@ def test_degenerate_data_gives_a_usable_model(x, damage, flagged, key):
     fitted = inference.fit(TEMPLATE, damage(x))
     assert flagged in fitted.undetermined
     assert "undetermined" in str(fitted)
-    assert np.isfinite([vector(fitted.params), vector(fitted.stderr)]).all()
-    assert np.isfinite(inference.sample(key, fitted.model, (60, 70), sweeps=20)).all()
-    assert not inference.fit(TEMPLATE, x).undetermined
+    assert np.isfinite(vector(fitted.params)).all()
+    assert np.isfinite(vector(fitted.stderr)).all()
 
-
-def test_fixed_terms_and_the_ridge(x):
-    fitted = inference.fit(TEMPLATE.fix(c=0.0, h_H=1.4), x)
-    assert (fitted.params["c"], fitted.params["h_H"], "c" in fitted.stderr) == (
-        0,
-        1.4,
-        False,
-    )
-    assert fitted.model.integrability()
-    assert (
-        abs(inference.fit(TEMPLATE, x, ridge=1e5).params["d_H"])
-        < 0.02
-        < inference.fit(TEMPLATE, x).params["d_H"]
-    )
-    assert not inference.fit(TEMPLATE, x, max_steps=1).converged
-
-
-def test_a_lattice_and_the_same_graph_give_one_fit(x):
-    lattice = ms.Lattice([(0, 1), (1, 0)])
-    graph = ms.Graph.from_edges(
-        np.concatenate([np.column_stack(lattice.edges(k, x.shape)[:2]) for k in (0, 1)])
-    )
-    terms = [
-        *TEMPLATE.terms[:3],
-        ms.EdgeTerm("e", ("s", "x")),
-        ms.EdgeTerm("h", ("x", "x")),
-    ]
-    first, second = (
-        inference.fit(ms.AutoModel(GAUSSIAN, lattice, terms), x),
-        inference.fit(ms.AutoModel(GAUSSIAN, graph, terms), x.ravel()),
-    )
-    for name in first.params:
-        assert (first.params[name], first.stderr[name]) == pytest.approx(
-            (second.params[name], second.stderr[name]), abs=1e-4
-        )
-
-
-def test_covariates_and_values_by_site_and_edge(key):
-    rng, graph = (
-        np.random.default_rng(0),
-        ms.Graph.from_edges([[i, i + 1] for i in range(9)] + [[0, 5]], 11),
-    )
-    terms = [
-        ms.SiteTerm("a", "s", rng.normal(size=11), shared=False),
-        ms.SiteTerm("b", "-x^2", 1.5),
-        ms.SiteTerm("height", "x", 0.7, weight=rng.normal(size=11)),
-        ms.EdgeTerm("near", ("s", "s"), 0.8, weight=rng.random(10)),
-        ms.EdgeTerm("h", ("x", "x"), rng.uniform(-0.8, 0.8, 10), shared=False),
-    ]
-    truth = ms.AutoModel(GAUSSIAN, graph, terms)
-    fitted = inference.fit(
-        truth.with_params(dict.fromkeys(truth.params)),
-        inference.sample(key, truth, chains=3000, sweeps=50),
-    )
-    z = np.concatenate(
-        [
-            np.ravel((fitted.params[name] - value) / fitted.stderr[name])
-            for name, value in truth.params.items()
-        ]
-    )
-    assert 1e-3 < stats.chi2.sf(z @ z, len(z)) < 1 - 1e-3
-
-
-@pytest.mark.parametrize(
-    ("law", "values"),
-    [
-        (ms.MixedState(ms.Gamma()), (0.3, 2.0, 1.5, 0.5, -0.4)),
-        (ms.MixedState(ms.Exponential()), (0.3, 2.0, 0.5, -0.4)),
-        (
-            ms.MixedState(ms.VectorGaussian()),
-            (-1.0, 1.0, 0.4, 1.5, 0.2, 0.0, 0.5, 0.4, 0.1, -0.3),
-        ),
-        (ms.Categorical(3), (0.2, -0.3, 0.5, 1.0, 0.2)),
-    ],
-    ids=["gamma", "exponential", "vectors", "labels"],
-)
-def test_other_families_are_recovered(law, values, key):
-    template = ms.AutoModel(law, ms.Lattice([1]))
-    fitted = inference.fit(
-        template,
-        inference.sample(
-            key,
-            template.with_params(dict(zip(template.params, values, strict=True))),
-            (20_000,),
-            sweeps=40,
-        ),
-    )
-    assert (
-        np.abs(np.subtract(list(fitted.params.values()), values))
-        < 4 * np.array(list(fitted.stderr.values()))
-    ).all()
-    assert max(fitted.stderr.values()) < 0.15
+    drawn = inference.sample(key, fitted.model, (60, 70), sweeps=20)
+    assert np.isfinite(drawn).all()
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+"""What the wheel holds, and what importing the package brings in."""
+
+import importlib
 import shutil
 import subprocess
 import sys
@@ -6,76 +9,98 @@ from pathlib import Path
 
 import pytest
 
-import mixedstate as ms
-
 ROOT = Path(__file__).parents[1]
-HOMES = {
+# Each folder of the source, and where it is installed.
+INSTALLED_AS = {
     "mixedstate": "mixedstate",
     "inference": "mixedstate/inference",
     "models": "mixedstate/models",
 }
+# Each of these reads its public names from its __init__.pyi when it is imported.
+LAZY_PACKAGES = [
+    "mixedstate",
+    "mixedstate.inference",
+    "mixedstate.io",
+    "mixedstate.plot",
+    "mixedstate.testing",
+    "mixedstate.models",
+    "mixedstate.models.motion_texture",
+    "mixedstate.models.motion_clusters",
+]
+
+PLAIN_FIT = """
+import sys
+import numpy as np
+from mixedstate import inference, models
+
+inference.fit(models.MotionTexture(), np.eye(9))
+inference.sample
+inference.marginals
+print(*sys.modules)
+"""
 
 
-def test_the_wheel_holds_every_module_under_one_name(tmp_path):
-    for name in (*HOMES, "pyproject.toml", "README.md"):
-        (shutil.copytree if name in HOMES else shutil.copy)(
-            ROOT / name, tmp_path / name
-        )
+def run_python(code, folder=None):
+    """What the code prints in a fresh process, which imports from `folder` first."""
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """The wheel, built from a copy so that no earlier build can add files to it."""
+    project = tmp_path_factory.mktemp("project")
+    for folder in INSTALLED_AS:
+        shutil.copytree(ROOT / folder, project / folder)
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, project)
+
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run(
-        [sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True
-    )
-    held = zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist()
-    sources = {
-        f"{home}/{p.relative_to(ROOT / name).as_posix()}"
-        for name, home in HOMES.items()
-        for p in (ROOT / name).rglob("*")
-        if p.suffix in (".py", ".pyi")
-    }
-    assert {name for name in held if "dist-info" not in name} == {
-        *sources,
-        "mixedstate/py.typed",
-    }
+    run_python(build, project)
+    (path,) = project.glob("dist/*.whl")
+    with zipfile.ZipFile(path) as archive:
+        yield archive
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "",
-        "inference",
-        "io",
-        "plot",
-        "testing",
-        "models",
-        "models.motion_texture",
-        "models.motion_clusters",
-    ],
-)
-def test_every_public_name_imports_and_is_documented(path):
-    package = ms
-    for name in filter(None, path.split(".")):
-        package = getattr(package, name)
+def test_the_wheel_holds_every_module_and_stub_under_one_name(wheel):
+    expected = {"mixedstate/py.typed"}
+    for folder, installed in INSTALLED_AS.items():
+        for path in (ROOT / folder).rglob("*"):
+            if path.suffix in (".py", ".pyi"):
+                relative = path.relative_to(ROOT / folder).as_posix()
+                expected.add(f"{installed}/{relative}")
+    held = {name for name in wheel.namelist() if "dist-info" not in name}
+    assert held == expected
+
+
+def test_the_lazy_packages_import_from_the_wheel(wheel, tmp_path):
+    wheel.extractall(tmp_path)
+    lines = [f"import {name}; print({name}.__file__)" for name in LAZY_PACKAGES]
+    files = run_python("\n".join(lines), tmp_path).splitlines()
+    assert len(files) == len(LAZY_PACKAGES)
+    for file in files:
+        assert Path(file).is_relative_to(tmp_path)
+
+
+@pytest.mark.parametrize("package_name", LAZY_PACKAGES)
+def test_every_public_name_imports_and_is_documented(package_name):
+    package = importlib.import_module(package_name)
     assert sorted(package.__all__) == dir(package)
-    assert all(getattr(package, name).__doc__ for name in package.__all__)
+    for name in package.__all__:
+        assert getattr(package, name).__doc__, name
 
 
 def test_the_core_needs_no_video_or_plotting_library():
-    code = (
-        "import sys, numpy; from mixedstate import inference, models;"
-        "inference.fit(models.MotionTexture(), numpy.eye(9)); inference.sample; inference.marginals;"
-        "print({'av', 'matplotlib', 'sklearn', 'maxflow', 'PIL', 'hypothesis'} & set(sys.modules))"
-    )
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", code], capture_output=True, text=True
-        ).stdout
-        == "set()\n"
-    )
+    imported = set(run_python(PLAIN_FIT).split())
+    heavy = {"av", "matplotlib", "sklearn", "maxflow", "PIL", "hypothesis"}
+    assert "mixedstate.inference.fitting" in imported
+    assert not imported & heavy
 
 
 def test_rainfall_is_short_and_uses_only_the_public_interface():
     lines = (ROOT / "models" / "rainfall.py").read_text().splitlines()
+    imports = [line for line in lines if line.startswith(("import", "from"))]
     assert len(lines) <= 60
-    assert [line for line in lines if line.startswith(("import", "from"))] == [
-        "import mixedstate as ms"
-    ]
+    assert imports == ["import mixedstate as ms"]
