@@ -19,8 +19,6 @@ from mixedstate.inference.thermodynamic import ThermodynamicIntegration
 from mixedstate.inference.tracing import split_traced
 from mixedstate.model import AutoModel
 
-__all__ = ["ClampedSite", "Normaliser", "ThermodynamicIntegration", "log_partition"]
-
 
 @runtime_checkable
 class Normaliser(Engine, Protocol):

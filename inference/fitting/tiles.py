@@ -168,7 +168,9 @@ def _weighted_totals(
 
     def of_tile(number: Array) -> list[Array]:
         tile = tiles.tile(number)
-        rows = materialised(lambda: stacked(of_values(tile.values), tile.weights), number)
+        rows = materialised(
+            lambda: stacked(of_values(tile.values), tile.weights), number
+        )
         weights = tile.weights[None]
         return [lane_sums(jnp.where(weights != 0, rows, 0) * weights)]
 
