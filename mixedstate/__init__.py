@@ -1,4 +1,4 @@
-"""Mixed-state Markov random fields: spatial values that are either exactly an atom or continuous."""
+"""Mixed-state Markov random fields: each value is exactly an atom, or continuous."""
 
 import lazy_loader
 

@@ -18,6 +18,10 @@ AnyArray: TypeAlias = jax.Array | np.ndarray
 """A NumPy array or a JAX array, traced or not."""
 Numeric: TypeAlias = jax.Array | np.ndarray | np.floating | np.integer | float | int
 """An array or a single number."""
+Flag: TypeAlias = jax.Array | np.ndarray | np.bool_ | bool
+"""A truth value, which may be traced."""
+Count: TypeAlias = jax.Array | np.ndarray | np.integer | int
+"""A whole number, which may be traced."""
 Data: TypeAlias = Numeric | ArrayLike | Sequence[Any]
 """What a user may pass as an array: also nested lists, or a labelled array."""
 Shape: TypeAlias = tuple[int, ...]

@@ -10,13 +10,13 @@ from typing import TypeVar
 import jax
 from jax import lax
 
-from mixedstate.arrays import Numeric, is_traced
+from mixedstate.arrays import Count, Flag, is_traced
 
 State = TypeVar("State")
 
 
 def while_loop(
-    unfinished: Callable[[State], Numeric],
+    unfinished: Callable[[State], Flag],
     advance: Callable[[State], State],
     state: State,
 ) -> State:
@@ -29,7 +29,7 @@ def while_loop(
 
 
 def for_loop(
-    count: int, advance: Callable[[Numeric, State], State], state: State
+    count: int, advance: Callable[[Count, State], State], state: State
 ) -> State:
     """Apply `advance` to each number below `count` in turn."""
     if is_traced(state):
@@ -41,7 +41,7 @@ def for_loop(
 
 
 def cond(
-    condition: Numeric, if_true: Callable[[], State], if_false: Callable[[], State]
+    condition: Flag, if_true: Callable[[], State], if_false: Callable[[], State]
 ) -> State:
     """Call one of two functions."""
     if is_traced(condition):

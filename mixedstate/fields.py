@@ -110,7 +110,7 @@ def as_numbers(x: Data, what: str = "the data") -> Host:
     except (TypeError, ValueError) as error:
         raise DataError(f"{what} must be an array of real numbers: {error}") from error
     if is_masked:
-        return np.where(np.ma.getmaskarray(x), np.nan, array)
+        return np.where(np.ma.getmaskarray(np.asanyarray(x)), np.nan, array)
     return np.asarray(array)
 
 

@@ -54,7 +54,7 @@ def test_a_reparameterised_model(x):
     assert fitted.model.params["h_V"] == pytest.approx(fitted.params["h"])
     assert "log_b" in str(fitted)
 
-    # The same model in terms of b gives the standard error of log b by the delta method.
+    # The same model in terms of b gives the error of log b by the delta method.
     terms = [
         ms.SiteTerm("a", "s"),
         ms.SiteTerm("b", "-x^2"),
@@ -84,11 +84,11 @@ def test_the_built_model_stays_integrable():
 
 
 def test_the_gradient_equals_differences(x):
-    def log_b(scale):
-        return inference.fit(isotropic, scale * x, init=START).params["log_b"]
+    def log_b(scale, start):
+        return inference.fit(isotropic, scale * x, init=start).params["log_b"]
 
     # Scaling the data by λ divides b by λ².
-    assert jax.jit(jax.grad(log_b))(1.5) == pytest.approx(-2 / 1.5, rel=2e-3)
+    assert jax.jit(jax.grad(log_b))(1.5, START) == pytest.approx(-2 / 1.5, rel=2e-3)
 
 
 def test_an_optimiser_is_given_the_pytree(x):

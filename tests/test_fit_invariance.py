@@ -90,7 +90,7 @@ def test_the_data_may_have_any_unit(x, unit):
 
 @pytest.mark.parametrize("origin", [500, 3000, 1e5])
 def test_mixed_data_may_have_any_origin(x, origin):
-    """With a term that couples s and x, a shifted field has a model of the same form."""
+    """With a term that couples s and x, a shift keeps the form of the model."""
     terms = ms.default_terms(GAUSSIAN, ms.Lattice.within(1), isotropic=True, cross=True)
     model = ms.AutoModel(GAUSSIAN, ms.Lattice.within(1), terms)
     shifted = np.where(x != 0, x + origin, 0)

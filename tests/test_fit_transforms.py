@@ -58,6 +58,16 @@ def test_bad_fields_fail_alone_and_gaps_are_left_out(fields, fit_each):
     assert fits.is_undetermined["a"][2:].tolist() == [False, True, False, False]
 
 
+def test_a_traced_fit_serves_data_far_from_zero(fields, fit_each):
+    """It cannot fall back on float64, as the eager fit does."""
+    shifted = np.where(fields != 0, fields + 30, 0)
+    fits = fit_each(shifted)
+    assert not fits.undetermined
+    eager = inference.fit(TEMPLATE, inference.Stream(lambda: [shifted[0]]))
+    difference = vector(fits.params)[0] - vector(eager.params)
+    assert np.abs(difference / vector(eager.stderr)).max() < 0.01
+
+
 def test_a_fit_is_a_pytree(fields):
     fitted = inference.fit(TEMPLATE, fields[0])
     copy = jax.jit(lambda fit: fit)(fitted)

@@ -1,1 +1,1 @@
-"""Exact answers on a few sites, in float64: the oracle that other engines are held to."""
+"""Exact answers on a few sites, in float64: the oracle for the other engines."""

@@ -13,7 +13,7 @@ from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
 from mixedstate.inference.fitting import host
 from mixedstate.inference.fitting.coordinates import Coordinates
-from mixedstate.inference.fitting.host import Data, Template
+from mixedstate.inference.fitting.host import FieldReader, Template
 from mixedstate.inference.fitting.loss import Scores
 from mixedstate.inference.fitting.projection import Point
 from mixedstate.inference.fitting.report import fit_of
@@ -52,7 +52,7 @@ def maximise(
     _require_suitable(oracle, model, fields)
     template = Template.of(model, fields.shape)
     limits.require(template.free.size, _MOST_PARAMETERS, "parameters for the exact fit")
-    data = Data.of(fields)
+    data = FieldReader.of(fields)
     pseudo = host.solve(template, data, Settings(ridge=settings.ridge), "float64")
     fit_of(model, template.free, pseudo.solution, METHOD)  # raises if it failed
 

@@ -54,7 +54,8 @@ def cut(
         return blocks
     if suits_stencil(model):
         side = round(sites ** (1 / model.graph.ndim))
-        return _chosen(_crops(blocks, side), most, rng)
+        crops, rim = _crops(blocks, side)
+        return _chosen(crops, rim, most, rng)
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
     # This order keeps neighbours close, so alternate runs of it are compact and seldom
@@ -81,6 +82,8 @@ def _crops(blocks: Blocks, side: int) -> tuple[Blocks, Bool[Host, "*sites"]]:
     rim_widths = [(reach, reach) for reach in lattice.reach]
     rim = np.pad(np.zeros(sides, bool), rim_widths, constant_values=True)
 
+    site_axes = tuple(range(1, 1 + ndim))
+
     def crops_of(array: Host, fill: float) -> Host:
         event = array.shape[1 + ndim :]
         widths = [(0, 0), *rim_widths, *[(0, 0)] * len(event)]
@@ -88,11 +91,11 @@ def _crops(blocks: Blocks, side: int) -> tuple[Blocks, Bool[Host, "*sites"]]:
             padded = np.pad(array, widths, "wrap")
         else:
             padded = np.pad(array, widths, constant_values=fill)
-        windows = sliding_window_view(padded, rim.shape, range(1, 1 + ndim))
+        windows = sliding_window_view(padded, rim.shape, site_axes)
         windows = windows[(slice(None), *starts)]
         if event:  # the windows' own axes were put after it
             windows = np.moveaxis(windows, 1 + ndim, -1)
-        return windows.reshape(-1, *rim.shape, *event)
+        return np.reshape(windows, (-1, *rim.shape, *event))
 
     crops = Blocks(
         model.on(Lattice(lattice.offsets)),
@@ -103,11 +106,9 @@ def _crops(blocks: Blocks, side: int) -> tuple[Blocks, Bool[Host, "*sites"]]:
     return crops, rim
 
 
-def _chosen(
-    crops_and_rim: tuple[Blocks, Host], most: int, rng: np.random.Generator
-) -> Blocks:
+def _chosen(crops: Blocks, rim: Host, most: int, rng: np.random.Generator) -> Blocks:
     """Some of the crops. Choosing by the rim alone keeps the likelihood valid."""
-    (model, values, free, missing), rim = crops_and_rim
+    model, values, free, missing = crops
     # A rim with gaps can only be imputed roughly.
     odds = np.where(missing[:, rim].any(axis=1), _ODDS_WITH_GAPS, 1.0)
     odds *= np.maximum(free[:, ~rim].mean(axis=1), 1e-12)

@@ -149,7 +149,7 @@ def _ingredients(
 
 
 def _independent(matrix: Host) -> tuple[list[int], Host]:
-    """Columns that span a matrix, and the combination of them that gives each column."""
+    """Columns that span a matrix, and how they combine into each of its columns."""
     chosen: list[int] = []
     remainder = matrix.copy()
     for position, column in enumerate(remainder.T):

@@ -19,7 +19,6 @@ from mixedstate.inference.fitting.loss import (
     TiledLoss,
     summary_of,
 )
-from mixedstate.inference.fitting.scaling import should_centre
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.solver import rounding_of
 from mixedstate.inference.fitting.stages import Optimum, Stages
@@ -29,7 +28,7 @@ from mixedstate.inference.fitting.tiles import AbstractTiles
 from mixedstate.model import AutoModel
 
 
-@jax.jit(static_argnames=("settings", "dtype"))
+@jax.jit(static_argnames=("settings", "dtype", "centred"))
 def solve(
     model: AutoModel,
     data: Segment | Sites,
@@ -37,6 +36,7 @@ def solve(
     stages: Stages,
     settings: Settings,
     dtype: str,
+    centred: bool,
 ) -> tuple[Standardised, Optimum, Scores]:
     """Fit a model whose free terms are shared.
 
@@ -50,10 +50,11 @@ def solve(
         stages: The pilot fits and the tolerances.
         settings: The user's settings.
         dtype: The precision of the sites.
+        centred: Whether the data is centred as well as scaled.
     """
     # Reduced-precision products on a GPU would put a floor of 1e-3 under every fit.
     with jax.default_matmul_precision("highest"):
-        columns = Columns.of(model, should_centre(model.family, dtype))
+        columns = Columns.of(model, centred)
         tiles: AbstractTiles
         if isinstance(data, Segment):
             tiles = Stencil(model.family, columns, fixed_parameters(model).beta, data)

@@ -41,6 +41,7 @@ class FreeTerm(NamedTuple):
     discrete: bool
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class FreeTerms:
     """A model's free terms, and where their values lie in one flat vector.
@@ -164,9 +165,7 @@ class Covariates(NamedTuple):
         return cls(np.zeros_like(spreads), spreads, offsets)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Coordinates:
+class Coordinates(NamedTuple):
     """Maps between a point, the free values, and the columns' coefficients.
 
     Attributes:
@@ -178,7 +177,7 @@ class Coordinates:
         start: The point of independent sites that roughly fit.
     """
 
-    free: FreeTerms = dataclasses.field(metadata={"static": True})
+    free: FreeTerms
     basis: AnyArray
     inverse: AnyArray
     directions: Float[AnyArray, "columns terms"]
@@ -249,7 +248,7 @@ class Coordinates:
         values = self.values(point)
         near = self.resolution * self.units
         on_edges = free.repeat([term.on_edges for term in free.terms])
-        values = xp.where(on_edges & (abs(values) < near), 0, values)
+        values = xp.where(on_edges & (xp.abs(values) < near), 0, values)
         values = xp.where(values < free.lower + near, free.lower, values)
         rounded: AnyArray = xp.where(values > free.upper - near, free.upper, values)
         return rounded
@@ -265,7 +264,7 @@ def _apply(matrix: AnyArray, array: AnyArray) -> AnyArray:
 def _column_lengths(matrix: AnyArray) -> AnyArray:
     """Euclidean lengths that do not overflow. An empty column counts as 1."""
     xp = namespace(matrix)
-    largest = abs(matrix).max(axis=0)
+    largest = xp.abs(matrix).max(axis=0)
     empty = largest == 0
     largest = xp.where(empty, 1, largest)
     squares = ((matrix / largest[None, :]) ** 2).sum(axis=0)
@@ -298,7 +297,7 @@ def _coefficient_map(
     gains = scaling.mixing[components] @ feature_components.T
     of_features = (np.array(columns.shares) * gains * sizes[:, None]) @ feature_terms
 
-    is_constant = ~selection.any(axis=1)
+    is_constant = selection.sum(axis=1) == 0
     slopes = xp.where(is_constant[:, None], of_constants[components], of_features)
     fixed = scaling.mixing @ covariates.offsets + scaling.shift
     return slopes, xp.where(is_constant, fixed[components], 0)
@@ -307,7 +306,7 @@ def _coefficient_map(
 def _orthonormalised(
     slopes: Float[AnyArray, "columns terms"], columns: Columns
 ) -> tuple[Float[AnyArray, "columns terms"], Float[AnyArray, "terms terms"]]:
-    """Q and R with slopes = Q @ R. Intercepts go first, and absorb the others' means."""
+    """Q and R with slopes = Q @ R. Intercepts go first, to absorb others' means."""
     xp = namespace(slopes)
     intercepts = {feature.term for feature in columns.intercepts}
     order = np.argsort(

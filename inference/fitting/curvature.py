@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from mixedstate.arrays import AnyArray, Host, Numeric, namespace
+from mixedstate.arrays import AnyArray, Flag, Host, Numeric, namespace
 
 DENSE_PARAMETERS = 6000
 """The most parameters whose Hessian is held as a dense matrix."""
@@ -119,12 +119,15 @@ def variance_inflation(curvature: Curvature) -> Numeric:
     scale = curvature.diagonal**0.5
     # A fixed vector with no pattern, so that no direction of the model escapes it.
     probe = np.cos(np.arange(len(scale)) ** 2.0)
-    return abs(scale * curvature.solve(scale * probe)).max()
+    xp = namespace(scale)
+    response = scale * curvature.solve(scale * xp.asarray(probe, scale.dtype))
+    largest: Numeric = xp.abs(response).max()
+    return largest
 
 
 def inverse_root(
     matrix: Float[AnyArray, "n n"], diagonal: Float[AnyArray, " n"], damping: float
-) -> tuple[Float[AnyArray, "n n"], Bool[AnyArray, ""]]:
+) -> tuple[Float[AnyArray, "n n"], Flag]:
     """The inverse W of a Cholesky factor, so that WᵀW is the matrix's inverse.
 
     Args:
@@ -141,7 +144,7 @@ def inverse_root(
     scaled = scale[:, None] * matrix * scale[None, :]
     scaled = xp.where(np.eye(len(matrix), dtype=bool), 1 + damping, scaled)
     inverse: AnyArray
-    definite: AnyArray
+    definite: Flag
     if isinstance(scaled, np.ndarray):
         inverse, definite = _by_lapack(scaled, damping)
     else:

@@ -21,7 +21,7 @@ from mixedstate.families.base import AbstractFamily
 
 LANE_GROUPS = 8
 """A tile's length is a multiple of this."""
-_FEW_PRODUCTS = 160
+_FEW_PRODUCTS = 256
 _NEARLY_CERTAIN = 3e-4  # where the two ways to form a residual are equally precise
 
 
@@ -90,7 +90,7 @@ class Design(NamedTuple):
         components = range(len(theta))
         pairs = list(itertools.combinations_with_replacement(components, 2))
 
-        def of_each_site() -> tuple[Array, Array, Array, Array]:
+        def of_each_site() -> tuple[Array, Numeric, Array, Array]:
             fisher = self.family.fisher(theta)
             residuals = self._residuals(theta, fisher)
             information = [self._weighted(fisher[u][v]) for u, v in pairs]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxtyping import Bool, Float
 
-from mixedstate.arrays import AnyArray, Numeric, namespace
+from mixedstate.arrays import AnyArray, Count, Flag, Numeric, namespace
 from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.curvature import (
     curvature_of,
@@ -54,11 +54,11 @@ class Solution(NamedTuple):
     values: Float[AnyArray, " parameters"]
     uncertainty: Uncertainty
     constrained: Bool[AnyArray, " parameters"]
-    outcome: Numeric
-    steps: Numeric
+    outcome: Count
+    steps: Count
     summary: Summary
     log_likelihood: Numeric | None
-    imprecise: Numeric
+    imprecise: Flag
 
 
 def penalty_of(coordinates: Coordinates, ridge: float) -> Penalty:
@@ -103,9 +103,7 @@ class Estimator:
         """The ridge and the weak prior."""
         return penalty_of(self.coordinates, self.settings.ridge)
 
-    def problem(
-        self, evaluate: Callable[[Point, Numeric], Evaluation]
-    ) -> StagedProblem:
+    def problem(self, evaluate: Callable[[Point, Count], Evaluation]) -> StagedProblem:
         """What the solver takes, for a loss in these coordinates."""
         return StagedProblem(
             evaluate,
@@ -120,8 +118,9 @@ class Estimator:
         """The point of the model's own values, unless they are NaN or far off."""
         independent = self.coordinates.start
         point = self.coordinates.point(given)
-        near = abs(point - independent).max() < _FURTHEST_START
-        start: AnyArray = namespace(point).where(near, point, independent)
+        xp = namespace(point)
+        near = xp.abs(point - independent).max() < _FURTHEST_START
+        start: AnyArray = xp.where(near, point, independent)
         return start
 
     def pseudo_solution(self, optimum: Optimum, scores: Scores) -> Solution:
@@ -161,7 +160,7 @@ class Estimator:
         imprecise = (
             (variance_inflation(curvature) > limit)
             | (prior @ (optimum.point - penalty.centre) ** 2 / 2 > _PRIOR_COST)
-            | (abs(scaling.origin) > _ORIGIN * scaling.gains).any()
+            | (xp.abs(scaling.origin) > _ORIGIN * scaling.gains).any()
             | (optimum.outcome == Outcome.NOT_FINITE.value)
         )
         if self.settings.is_default:

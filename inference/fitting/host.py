@@ -1,6 +1,6 @@
 """Fits that the host drives: large fields, streams, several devices, and sparse models.
 
-They evaluate the same designs, and take the same steps, as a fit that is compiled whole.
+They evaluate the same designs and take the same steps as a fit that is compiled whole.
 """
 
 import dataclasses
@@ -31,6 +31,7 @@ from mixedstate.inference.fitting.stencil import (
 from mixedstate.inference.fitting.stored import Sites, Stored
 from mixedstate.inference.fitting.tiles import AbstractTiles
 from mixedstate.model import AutoModel
+from mixedstate.terms import Term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,12 +80,12 @@ class Template:
         return SCHEDULE.tolerance
 
 
-def _is_fixed_at_zero(term) -> bool:
+def _is_fixed_at_zero(term: Term) -> bool:
     return term.fixed and namespace(term) is np and not np.any(term.strength)
 
 
 @dataclasses.dataclass(frozen=True)
-class Data:
+class FieldReader:
     """Fields for the host to read.
 
     Attributes:
@@ -98,13 +99,13 @@ class Data:
     devices: Sequence[jax.Device] = ()
 
     @classmethod
-    def of(cls, fields: Fields, devices: Sequence[jax.Device] = ()) -> "Data":
+    def of(cls, fields: Fields, devices: Sequence[jax.Device] = ()) -> "FieldReader":
         """Fields that are in memory."""
         return cls(lambda: [fields], devices=devices)
 
 
 def loss_of(
-    template: Template, data: Data, dtype: str, units: Standardised | None = None
+    template: Template, data: FieldReader, dtype: str, units: Standardised | None = None
 ) -> Loss:
     """The pseudo-likelihood of some data, in the given units or else in its own."""
     model = template.model
@@ -146,7 +147,9 @@ def loss_of(
 _stored = jax.jit(Stored.of, static_argnums=(1, 3))
 
 
-def independent_values(template: Template, data: Data) -> Float[Host, " parameters"]:
+def independent_values(
+    template: Template, data: FieldReader
+) -> Float[Host, " parameters"]:
     """The values of a valid model that roughly fits, with its sites independent."""
     coordinates = loss_of(template, data, "float64").standardised.coordinates
     region = Region(template.model, coordinates)
@@ -162,7 +165,9 @@ class HostFit:
     solution: Solution
 
 
-def solve(template: Template, data: Data, settings: Settings, dtype: str) -> HostFit:
+def solve(
+    template: Template, data: FieldReader, settings: Settings, dtype: str
+) -> HostFit:
     """Minimise the loss, in float64 if `dtype` proves too coarse for the data."""
     # A trial point may lie outside the family's domain, and the solver then retreats.
     with np.errstate(all="ignore"):

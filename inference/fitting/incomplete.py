@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mixedstate.arrays import Host, Numeric, default_key, detached
+from mixedstate.arrays import AnyArray, Count, Host, default_key, detached
 from mixedstate.fields import Fields, beside
 from mixedstate.inference.fitting import host
-from mixedstate.inference.fitting.host import Data, Template
-from mixedstate.inference.fitting.report import fit_of
+from mixedstate.inference.fitting.host import FieldReader, Template
+from mixedstate.inference.fitting.report import fit_of, require_success
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.solver import Outcome
@@ -39,6 +39,7 @@ class Imputation:
         relaxation: That of the sampler. The slow modes of a gap are smooth.
         newton_steps: The steps of Newton's method in each iteration.
         other_steps: The same for any other optimiser.
+        tolerance: The relative size of a step that ends an iteration early.
         first_round: The iterations in each of the first two rounds.
         last_round: The most in any round.
     """
@@ -48,6 +49,7 @@ class Imputation:
     relaxation: float = 0.9
     newton_steps: int = 2
     other_steps: int = 50
+    tolerance: float = 1e-2
     first_round: int = 6
     last_round: int = 192
 
@@ -64,7 +66,7 @@ def is_scattered(model: AutoModel, fields: Fields) -> bool:
 
 @jax.jit
 def redraw(
-    model: AutoModel, values: Array, free: Array, seed: Words, sweeps: Numeric
+    model: AutoModel, values: Array, free: Array, seed: Words, sweeps: Count
 ) -> Array:
     """The fields after some Gibbs sweeps over their free sites."""
     if math.isnan(model.family.vacant):
@@ -97,9 +99,8 @@ def fit(
     """
     model.graph.require_joint("imputing gaps")
     template = Template.of(model, fields.shape)
-    chain = _Chain(
-        model, template, fields, settings, key_words(default_key(key)), dtype
-    )
+    seed = key_words(default_key(key))
+    chain = _Chain(model, template, fields, settings, seed, dtype)
     max_steps = settings.max_steps or np.inf
     length = IMPUTATION.first_round
     previous = chain.run(length).mean(axis=0)
@@ -141,12 +142,12 @@ class _Chain:
 
         # The units, and whether a prior is needed, come from a first completion that is
         # drawn with the sites independent.
-        observed = Data.of(fields._replace(missing=None, imputed=fields.missing))
+        observed = FieldReader.of(fields._replace(missing=None, imputed=fields.missing))
         independent = host.independent_values(template, observed)
         self._values = self._redrawn(independent, fields.values)
-        data = Data.of(completed(fields, self._values))
+        data = FieldReader.of(completed(fields, self._values))
         first = host.solve(template, data, Settings(ridge=settings.ridge), dtype)
-        fit_of(model, template.free, first.solution, METHOD)  # raises if it failed
+        require_success(model, template.free, first.solution)
         self.estimator = dataclasses.replace(first.estimator, settings=settings)
         self.optimum = first.optimum
 
@@ -159,7 +160,7 @@ class _Chain:
         estimator = self.estimator
         values = estimator.coordinates.rounded_values(self.optimum.point)
         self._values = self._redrawn(values, self._values)
-        data = Data.of(completed(self._fields, self._values))
+        data = FieldReader.of(completed(self._fields, self._values))
         self.loss = host.loss_of(
             self._template, data, estimator.dtype, estimator.standardised
         )
@@ -169,11 +170,11 @@ class _Chain:
             steps = IMPUTATION.newton_steps
         with np.errstate(all="ignore"):
             self.optimum = estimator.problem(self.loss.evaluate).run(
-                self.optimum, 1, steps, 1e-2, self.optimum.use_prior
+                self.optimum, 1, steps, IMPUTATION.tolerance, self.optimum.use_prior
             )
         return np.asarray(self.optimum.point)
 
-    def _redrawn(self, values: Host, fields: Host | Array) -> Array:
+    def _redrawn(self, values: AnyArray, fields: AnyArray) -> Array:
         model = self._model.with_unchecked(self._template.free.unflatten(values))
         seed = fold(self._seed, self.steps)
         gaps = self._fields.missing
@@ -182,7 +183,7 @@ class _Chain:
 
 
 def _rounds_agree(change: Host, scatter: Host, hessian: Any) -> bool:
-    """Whether two rounds' means differ by no more than the sampling error and the noise.
+    """Whether two rounds' means differ by no more than the sampling error and noise.
 
     Lengths are squared, in the Hessian's metric. The noise is the scatter about the
     round's mean, unless successive jumps show that most of it is a trend.

@@ -1,7 +1,6 @@
 """A group lasso over the edges of a graph, as the solver's constraints."""
 
 import dataclasses
-from typing import Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Integer
@@ -35,13 +34,15 @@ class GroupLasso:
     weight: float = np.inf
 
     @classmethod
-    def of(cls, groups: Integer[Host, "edges values"], size: int) -> Self:
+    def of(cls, groups: Integer[Host, "edges values"], size: int) -> "GroupLasso":
         """A penalty that holds every edge at zero, on a point with `size` entries."""
         n_edges, n_values = groups.shape
         roots = np.tile(np.eye(n_values), (n_edges, 1, 1))
         return cls(groups, np.setdiff1d(np.arange(size), groups), roots)
 
-    def standardised(self, hessian: Float[Host, "parameters parameters"]) -> Self:
+    def standardised(
+        self, hessian: Float[Host, "parameters parameters"]
+    ) -> "GroupLasso":
         """The penalty in the metric of the Hessian at the model with no edges."""
         groups = self.groups
         # The information about each edge that is left once the other values are fitted.
@@ -113,7 +114,7 @@ def _part(hessian: Host, entries: Host) -> Curvature:
 def _proximal_minimum(
     hessian: Host, slope: Host, start: Float[Host, "edges values"], weight: float
 ) -> Float[Host, "edges values"]:
-    """Minimise a quadratic around `start` plus weight · Σ‖row‖, by FISTA with restarts."""
+    """Minimise a quadratic around `start` plus weight · Σ‖row‖, by restarted FISTA."""
     rate = 1 / np.abs(hessian).sum(axis=1).max()
     current = ahead = start
     momentum = 0

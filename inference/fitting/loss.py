@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import AnyArray, Numeric, namespace
+from mixedstate.arrays import AnyArray, Count, namespace
 from mixedstate.families.base import AbstractFamily
 from mixedstate.inference.fitting import tiles
 from mixedstate.inference.fitting.columns import Columns
@@ -68,7 +68,7 @@ class Loss(Protocol):
     def dtype(self) -> str:
         """The precision in which sites are evaluated."""
 
-    def evaluate(self, point: Point, stride: Numeric = 1) -> Evaluation:
+    def evaluate(self, point: Point, stride: Count = 1) -> Evaluation:
         """The loss of the standardised data, estimated from every `stride`-th tile."""
 
     def scores(self, point: Point) -> Scores:
@@ -99,7 +99,7 @@ class TiledLoss:
     columns: Columns = dataclasses.field(metadata={"static": True})
     dtype: str = dataclasses.field(metadata={"static": True})
 
-    def evaluate(self, point: Point, stride: Numeric = 1) -> Evaluation:
+    def evaluate(self, point: Point, stride: Count = 1) -> Evaluation:
         """The loss of the standardised data, estimated from every `stride`-th tile."""
         totals = self._summed(tiles.derivative_totals, stride, point)
         totals = totals * namespace(totals).asarray(stride, totals.dtype)
@@ -118,7 +118,7 @@ class TiledLoss:
         return Scores(half + half.T)
 
     def _summed(
-        self, kernel: tiles.Kernel, stride: Numeric | None, point: Point
+        self, kernel: tiles.Kernel, stride: Count | None, point: Point
     ) -> AnyArray:
         _, scaling, coordinates = self.standardised
         coefficients = coordinates.coefficients(point).astype(self.dtype)

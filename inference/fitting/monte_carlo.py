@@ -12,9 +12,9 @@ from mixedstate.arrays import Host, default_key
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
 from mixedstate.inference.fitting import blocks, host, incomplete
-from mixedstate.inference.fitting.host import Data, HostFit, Template
+from mixedstate.inference.fitting.host import FieldReader, HostFit, Template
 from mixedstate.inference.fitting.loss import Scores
-from mixedstate.inference.fitting.report import fit_of
+from mixedstate.inference.fitting.report import fit_of, require_success
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.simulated import APPROXIMATION, SimulatedLoss
@@ -114,15 +114,12 @@ class _Run:
         what = "parameters for a Monte Carlo fit"
         limits.require(template.free.size, APPROXIMATION.most_parameters, what)
         pseudo = self._pseudo_fit(template)
-        fit_of(
-            self.model, template.free, pseudo.solution, method
-        )  # raises if it failed
+        require_success(self.model, template.free, pseudo.solution)
         estimator = dataclasses.replace(pseudo.estimator, margin=APPROXIMATION.margin)
 
         n_sites = int((chosen.free & ~chosen.missing).sum())
-        pseudo_hessian = (
-            pseudo.optimum.hessian * n_sites / pseudo.solution.summary.sites
-        )
+        share_of_sites = n_sites / pseudo.solution.summary.sites
+        pseudo_hessian = share_of_sites * pseudo.optimum.hessian
         steps = self.settings.max_steps or APPROXIMATION.steps
         steps = max(steps, 2 * APPROXIMATION.batches)
         loss = SimulatedLoss(
@@ -147,11 +144,10 @@ class _Run:
         batch_means = np.array([batch.mean(axis=0) for batch in batches])
         information = loss.information + _LEAST_INFORMATION * pseudo_hessian
         information += np.diag(estimator.penalty.precision(end.use_prior))
-        gradient = loss.scores.sum(axis=0) + estimator.penalty.gradient(
-            point, end.use_prior
-        )
+        gradient = loss.scores.sum(axis=0)
+        gradient += estimator.penalty.gradient(point, end.use_prior)
         remaining = problem.remaining(information, gradient, point, end.memory)
-        settled = _has_settled(batch_means, remaining, information)
+        settled = _has_settled(batch_means, np.asarray(remaining), information)
         optimum = end._replace(
             point=point,
             hessian=information,
@@ -182,7 +178,7 @@ class _Run:
                 _COMPLETING_SWEEPS,
             )
             fields = incomplete.completed(fields, drawn)
-        return host.solve(template, Data.of(fields), settings, "float32")
+        return host.solve(template, FieldReader.of(fields), settings, "float32")
 
 
 def _has_settled(

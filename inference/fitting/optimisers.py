@@ -155,7 +155,7 @@ def _update(
     if noisy:
         return move, state
 
-    # An optimiser that is warming up or accumulating has not moved, and has not stalled.
+    # An optimiser that is warming up or accumulating makes no move, and is not stuck.
     stalls = jnp.where(move.any(), state.stalls + 1, state.stalls)
     stalls = jnp.where(value < state.best, 0, stalls)
     stuck = stalls >= _PATIENCE
@@ -204,7 +204,7 @@ class Parametrised(Protocol):
 def on_parameters(
     optimiser: optax.GradientTransformation, problem: Parametrised
 ) -> optax.GradientTransformationExtraArgs:
-    """Run any optimiser on a function's own parameters, and on the loss for each site."""
+    """Run any optimiser on a function's own parameters, and the mean loss of a site."""
 
     def init(point: Array) -> tuple[Any, Any]:
         params = problem.unravel(problem.origin + problem.units * point)

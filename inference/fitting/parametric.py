@@ -16,13 +16,14 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, PyTree
 
-from mixedstate.arrays import Data, Numeric, is_traced
+from mixedstate.arrays import AnyArray, Count, Data, Flag, Numeric, is_traced
 from mixedstate.errors import ConvergenceError, ModelError, NotIntegrableError
 from mixedstate.fields import check_fields
 from mixedstate.inference.fitting.curvature import curvature_of
 from mixedstate.inference.fitting.loss import Scores
 from mixedstate.inference.fitting.optimisers import Newton, newton, on_parameters
 from mixedstate.inference.fitting.parametric_loss import Flat, ParametricLoss
+from mixedstate.inference.fitting.projection import Point
 from mixedstate.inference.fitting.pseudo import METHOD
 from mixedstate.inference.fitting.report import plain, status_of
 from mixedstate.inference.fitting.result import Fit, named_leaves
@@ -74,14 +75,14 @@ _LBFGS = optax.lbfgs()
 class _Solution(NamedTuple):
     """An estimate as arrays. Parameters are flat."""
 
-    parameters: Flat
+    parameters: Point
     uncertainty: Uncertainty
-    constrained: Bool[Array, " parameters"]
-    outcome: Numeric
-    steps: Numeric
+    constrained: Bool[AnyArray, " parameters"]
+    outcome: Count
+    steps: Count
     sites: Numeric
     log_likelihood: Numeric
-    use_prior: Numeric
+    use_prior: Flag
 
 
 def fit(
@@ -122,7 +123,7 @@ def fit(
 
 def _is_parameter(leaf: object) -> bool:
     """Arrays of floats are fitted, and so are plain numbers, whole ones too."""
-    return eqx.is_inexact_array_like(leaf) or type(leaf) is int
+    return eqx.is_inexact_array(leaf) or type(leaf) in (int, float)
 
 
 def _uses_newton(parameters: PyTree, settings: Settings) -> bool:
@@ -146,10 +147,8 @@ def _solve(
         loss = ParametricLoss(
             lambda flat: build(eqx.combine(unravel(flat), rest)), sites
         )
-        search = _Search.of(
-            loss, origin, unravel, settings, _uses_newton(start, settings)
-        )
-        return search.solution()
+        uses_newton = _uses_newton(start, settings)
+        return _Search.of(loss, origin, unravel, settings, uses_newton).solution()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,19 +198,19 @@ class _Search:
         ridge = self.settings.ridge * self.units**2
         return Penalty(jnp.zeros_like(self.origin), ridge, prior)
 
-    def parameters(self, point: Flat) -> Flat:
+    def parameters(self, point: Point) -> Flat:
         return self.origin + self.units * point
 
-    def hessian(self, point: Flat, with_penalty: bool = True) -> Array:
+    def hessian(self, point: Point, with_penalty: bool = True) -> Array:
         information = self.loss.information(self.parameters(point), with_penalty)
         return self.units[:, None] * information * self.units[None, :]
 
-    def objective(self, point: Flat) -> Array:
+    def objective(self, point: Point) -> Array:
         """The loss with the ridge."""
         ridge = self.penalty.value(point, use_prior=False)
         return self.loss.total(self.parameters(point)) + ridge
 
-    def evaluate(self, point: Flat, stride: Numeric) -> Evaluation:
+    def evaluate(self, point: Point, stride: Count) -> Evaluation:
         value, gradient = jax.value_and_grad(self.loss.total)(self.parameters(point))
         gradient *= self.units
         if not self.uses_newton:
@@ -224,15 +223,16 @@ class _Search:
     def optimum(self) -> Optimum:
         """Where the solver ends, with the implicit derivative of that point."""
 
-        def solve(_: object, start: Flat) -> tuple[Flat, Any]:
+        def solve(_: object, start: Flat) -> tuple[Point, Any]:
             optimum = self._run(start)
             progress = jnp.array([optimum.steps, optimum.outcome], float)
-            return optimum.point, (progress, optimum.use_prior.astype(float))
+            return optimum.point, (progress, jnp.asarray(optimum.use_prior, float))
 
         def solve_linear(apply: Callable[[Flat], Flat], right: Flat) -> Flat:
             if self.has_hessian:
-                return jnp.linalg.solve(jax.jacfwd(apply)(right), right)
-            solved: Flat = jax.scipy.sparse.linalg.cg(apply, right)[0]
+                solved: Flat = jnp.linalg.solve(jax.jacfwd(apply)(right), right)
+            else:
+                solved, _ = jax.scipy.sparse.linalg.cg(apply, right)
             return solved
 
         point, (progress, use_prior) = jax.lax.custom_root(
@@ -251,10 +251,9 @@ class _Search:
         if self.uses_newton:
             optimiser = settings.optimizer or newton()
         else:
-            settings = dataclasses.replace(
-                settings, optimizer=settings.optimizer or _LBFGS
-            )
-            optimiser = on_parameters(settings.optimizer, self)
+            chosen = settings.optimizer or _LBFGS
+            settings = dataclasses.replace(settings, optimizer=chosen)
+            optimiser = on_parameters(chosen, self)
             tolerance = _FUNCTIONS.gradient_tolerance
         problem = StagedProblem(
             self.evaluate,
@@ -333,13 +332,13 @@ def _fit_of(
     leaves, structure = jax.tree.flatten(start)
     ends = np.cumsum([leaf.size for leaf in leaves])
 
-    def unflatten(flat: Array) -> PyTree:
-        parts = [
-            flat[end - a.size : end].reshape(a.shape) for a, end in zip(leaves, ends)
-        ]
+    def unflatten(flat: AnyArray) -> PyTree:
+        parts = []
+        for leaf, end in zip(leaves, ends):
+            parts.append(flat[end - leaf.size : end].reshape(leaf.shape))
         return jax.tree.unflatten(structure, parts)
 
-    def any_by_name(flags: Array) -> dict[str, Numeric]:
+    def any_by_name(flags: AnyArray) -> dict[str, Flag]:
         named = named_leaves(unflatten(flags))
         return {name: plain(part.any()) for name, part in named.items()}
 
@@ -348,12 +347,11 @@ def _fit_of(
     sites = solution.sites
     if is_traced(solution):
         parameters = jnp.where(status == Status.FAILED.code, jnp.nan, parameters)
-        arguments = eqx.combine(unflatten(parameters), rest)
     else:
         sites = round(float(sites))
-        arguments = eqx.combine(unflatten(parameters), rest)
-        if status == Status.FAILED.code:
-            _raise_cause(build, arguments, solution)
+    arguments = eqx.combine(unflatten(parameters), rest)
+    if not is_traced(solution) and status == Status.FAILED.code:
+        _raise_cause(build, arguments, solution)
     return Fit(
         model=build(arguments),
         stderr=jax.tree.map(plain, unflatten(solution.uncertainty.stderr)),

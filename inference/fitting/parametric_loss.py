@@ -18,7 +18,7 @@ from mixedstate.inference.fitting.design import linear_term
 from mixedstate.inference.fitting.region import MARGIN
 from mixedstate.inference.fitting.stored import Sites, with_neighbours
 from mixedstate.model import AutoModel
-from mixedstate.terms import EdgeTerm, Term
+from mixedstate.terms import Term
 from mixedstate.verdict import conditions_of, couplings_of
 
 # The penalty begins one margin inside the region, and is this steep for each site. Data
@@ -45,7 +45,7 @@ class ParametricLoss:
     def natural_parameters(self, parameters: Flat) -> Components:
         """θ at every site."""
         model = self.build(parameters)
-        values, weights = self.sites
+        values, weights = map(jnp.asarray, self.sites)
         natural = cast(model.natural_parameters(), values.dtype)
         theta = natural.conditional(model.graph, model.family.site_statistics(values))
         # A site that does not count may have any θ, and must not spoil a gradient.
@@ -57,7 +57,7 @@ class ParametricLoss:
     def site_losses(self, parameters: Flat) -> Float[Array, "replicates *sites"]:
         """The weighted negative log probability of each site, given its neighbours."""
         family = self.build(parameters).family
-        values, weights = self.sites
+        values, weights = map(jnp.asarray, self.sites)
         theta = self.natural_parameters(parameters)
         linear = linear_term(theta, family.site_statistics(values))
         losses = family.log_normalizer(theta) - linear - family.log_base_measure(values)
@@ -70,9 +70,8 @@ class ParametricLoss:
     def total(self, parameters: Flat) -> Array:
         """That, and the penalty for leaving the region."""
         excess = self.excess(parameters)
-        return (
-            self.data_loss(parameters) + _STIFFNESS * self.count * excess @ excess / 2
-        )
+        penalty = _STIFFNESS * self.count * (excess @ excess) / 2
+        return self.data_loss(parameters) + penalty
 
     def information(self, parameters: Flat, with_penalty: bool = True) -> Matrix:
         """The Gauss–Newton matrix Σ Xᵀ Cov[S] X, which is never indefinite."""
@@ -101,15 +100,14 @@ class ParametricLoss:
         scores_transposed = jax.linear_transpose(scores, parameters)
 
         def column(direction: Flat) -> Flat:
-            found: Flat = scores_transposed(with_neighbours(graph, scores(direction)))[
-                0
-            ]
+            around = with_neighbours(graph, scores(direction))
+            found: Flat = scores_transposed(around)[0]
             return found
 
         return self._each_column(column, parameters)
 
     def excess(self, parameters: Flat) -> Float[Array, " constraints"]:
-        """How far the model is past the margin of each constraint; zero if within it."""
+        """How far the model is past each constraint's margin; zero if within it."""
         model = self.build(parameters)
         sizes = self._statistic_sizes(model)
         parts = [jnp.zeros(0)]
@@ -135,7 +133,8 @@ class ParametricLoss:
         valid = jnp.asarray(True)
         for term in model.terms:
             lower, upper = term.bounds
-            valid &= jnp.all((term.value >= lower) & (term.value <= upper))
+            value = jnp.asarray(term.value)
+            valid &= jnp.all((value >= lower) & (value <= upper))
         shape = self.sites.weights.shape[1:]
         graph = model.graph.without_reflection()
         joint = couplings_of(model.family, graph, model.terms, shape)
@@ -145,7 +144,7 @@ class ParametricLoss:
 
     def _statistic_sizes(self, model: AutoModel) -> dict[str, Array]:
         """The mean magnitude of each statistic where it is not zero."""
-        values, weights = self.sites
+        values, weights = map(jnp.asarray, self.sites)
         sizes = {}
         for name, s in zip(model.family.names, model.family.site_statistics(values)):
             counted = jnp.where(s != 0, weights, 0)
@@ -163,8 +162,10 @@ class ParametricLoss:
 def _past_bounds(term: Term, sizes: dict[str, Array]) -> list[Array]:
     """How far a value is past each finite bound's margin, in standardised units."""
     used, factor = term.statistics[0]
-    names = used if isinstance(term, EdgeTerm) else [used]
-    size = abs(factor) * math.prod(sizes[name] for name in names)
+    names = [used] if isinstance(used, str) else used
+    size = jnp.asarray(abs(factor))
+    for name in names:
+        size *= sizes[name]
     if term.weight is not None:
         size *= jnp.sqrt(jnp.mean(jnp.asarray(term.weight, float) ** 2))
     value = jnp.asarray(term.value, float)

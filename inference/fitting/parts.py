@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from mixedstate.arrays import Host, detached
+from mixedstate.arrays import Count, Host, detached
 from mixedstate.errors import DataError
 from mixedstate.inference.fitting.tiles import AbstractTiles, Kernel, Thinning
 
@@ -83,8 +83,10 @@ class Parts:
         """The densest sample of the tiles that needs no reading."""
         return self._sample.stride
 
-    def summed(self, kernel: Kernel, stride: int | None, *arguments: object) -> Host:
+    def summed(self, kernel: Kernel, stride: Count | None, *arguments: object) -> Host:
         """A kernel's total over every `stride`-th tile, or over all of them."""
+        if stride is not None:
+            stride = int(stride)
         if stride is not None and stride > 1:
             within_sample = stride // self._sample.stride
             return self._sum(kernel, self._sample.items, within_sample, arguments)

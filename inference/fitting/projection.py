@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mixedstate import control
-from mixedstate.arrays import AnyArray, Numeric, namespace
+from mixedstate.arrays import AnyArray, Count, Flag, namespace
 from mixedstate.inference.fitting.curvature import Curvature, inverse_root
 
 Point = Float[AnyArray, " parameters"]
-Flags = Bool[AnyArray, " rows"]
+RowFlags = Bool[AnyArray, " rows"]
 
 
 class _Dual(NamedTuple):
@@ -39,28 +39,28 @@ class _Dual(NamedTuple):
             directions * scale[None, :],
         )
 
-    def multipliers(self, active: Flags) -> Float[AnyArray, " rows"]:
+    def multipliers(self, active: RowFlags) -> Float[AnyArray, " rows"]:
         """The multipliers that make the active constraints hold with equality."""
         xp = namespace(self)
         damping = max(4 * float(np.finfo(self.gram.dtype).eps), 1e-13)
         if xp is np:
             multipliers = np.zeros(len(active))
-            block = self.gram[np.ix_(active, active)] + damping * np.eye(active.sum())
+            block = self.gram[np.ix_(active, active)]
+            block = block + damping * np.eye(len(block))
             multipliers[active] = np.linalg.solve(block, self.shortfall[active])
             return multipliers
         block = xp.where(active[:, None] & active[None, :], self.gram, 0)
         whitening, _ = inverse_root(block, xp.ones_like(self.shortfall), damping)
-        solved: AnyArray = whitening.T @ (
-            whitening @ xp.where(active, self.shortfall, 0)
-        )
+        shortfall = xp.where(active, self.shortfall, 0)
+        solved: AnyArray = whitening.T @ (whitening @ shortfall)
         return solved
 
 
 class _ActiveSet(NamedTuple):
     multipliers: Float[AnyArray, " rows"]
-    active: Flags
-    changed: Numeric
-    iteration: Numeric
+    active: RowFlags
+    changed: Flag
+    iteration: Count
 
 
 def nearest_within(
@@ -68,8 +68,8 @@ def nearest_within(
     point: Point,
     rows: Float[AnyArray, "rows parameters"],
     floors: Float[AnyArray, " rows"],
-    guess: Flags,
-) -> tuple[Point, Flags]:
+    guess: RowFlags,
+) -> tuple[Point, RowFlags]:
     """The nearest point with rows @ point ≥ floors, by Lawson and Hanson's method.
 
     Args:
@@ -108,7 +108,7 @@ def nearest_within(
             state.iteration + 1,
         )
 
-    def unfinished(state: _ActiveSet) -> Numeric:
+    def unfinished(state: _ActiveSet) -> Flag:
         # Rounding can make the exchanges cycle.
         return state.changed & (state.iteration < 4 * len(rows) + 4)
 
@@ -124,7 +124,7 @@ def nearest_on(
     point: Point,
     rows: Float[AnyArray, "rows parameters"],
     floors: Float[AnyArray, " rows"],
-    active: Flags,
+    active: RowFlags,
 ) -> Point:
     """The nearest point at which the active constraints hold with equality."""
     if not len(rows):

@@ -16,10 +16,11 @@ from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
 from mixedstate.inference.fitting import compiled, host
 from mixedstate.inference.fitting.estimate import Estimator, Solution
-from mixedstate.inference.fitting.host import Data, Template
+from mixedstate.inference.fitting.host import FieldReader, Template
 from mixedstate.inference.fitting.loss import Scores, Standardised
 from mixedstate.inference.fitting.report import fit_of
 from mixedstate.inference.fitting.result import Fit
+from mixedstate.inference.fitting.scaling import should_centre
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.stages import SCHEDULE, Optimum, Stages
 from mixedstate.inference.fitting.stencil import (
@@ -78,7 +79,7 @@ class PseudoLikelihood:
 
             return incomplete.fit(model, fields, settings, key, self.dtype)
         elif self._needs_host(template, fields):
-            data = Data.of(fields, self._devices(template))
+            data = FieldReader.of(fields, self._devices(template))
             solution = host.solve(template, data, settings, self.dtype).solution
         else:
             solution = _solve_eagerly(template, fields, settings, self.dtype)
@@ -88,13 +89,15 @@ class PseudoLikelihood:
         self, model: AutoModel, read: Callable[[], Iterable[Fields]], settings: Settings
     ) -> Fit:
         """Fit fields that are read again for each pass."""
-        template = Template.of(model, model.shape) if _has_shapes(model) else None
+        template = None
+        if all(term.shared or term.fixed for term in model.terms):
+            template = Template.of(model, model.shape)
         if template is None or not suits_stencil(template.model):
             raise ModelError(
                 "fields of differing sizes, and streams, need a lattice model with "
                 "shared terms"
             )
-        data = Data(read, stream=True, devices=self._devices(template))
+        data = FieldReader(read, stream=True, devices=self._devices(template))
         solution = host.solve(template, data, settings, self.dtype).solution
         return fit_of(model, template.free, solution, METHOD)
 
@@ -139,16 +142,13 @@ class PseudoLikelihood:
         dtype = jax.dtypes.canonicalize_dtype(self.dtype).name
         fields = fields._replace(values=jnp.asarray(fields.values))
         model = template.model
-        standardised, optimum, scores = _compiled(
-            model, template, fields, settings, dtype
-        )
+        # No second attempt in float64 can follow, so the data is centred at once.
+        centred = bool(model.family.squares())
+        found = _compiled(model, template, fields, settings, dtype, centred)
+        standardised, optimum, scores = found
         with jax.default_matmul_precision("highest"):
             estimator = Estimator(model, standardised, dtype, settings)
             return estimator.pseudo_solution(optimum, scores)
-
-
-def _has_shapes(model: AutoModel) -> bool:
-    return all(term.shared for term in model.terms if not term.fixed)
 
 
 def _solve_eagerly(
@@ -156,8 +156,9 @@ def _solve_eagerly(
 ) -> Solution:
     """The compiled fit with float64 parameters, and with float64 sites if need be."""
     model = template.model
+    centred = should_centre(model.family, dtype)
     with jax.enable_x64(True):
-        found = _compiled(detached(model), template, fields, settings, dtype)
+        found = _compiled(detached(model), template, fields, settings, dtype, centred)
         standardised, optimum, scores = jax.tree.map(np.asarray, found)
     standardised.summary.require_usable(model.family)
     # The standard errors are a few small matrix products, which NumPy does at once and
@@ -171,7 +172,12 @@ def _solve_eagerly(
 
 
 def _compiled(
-    model: AutoModel, template: Template, fields: Fields, settings: Settings, dtype: str
+    model: AutoModel,
+    template: Template,
+    fields: Fields,
+    settings: Settings,
+    dtype: str,
+    centred: bool,
 ) -> tuple[Standardised, Optimum, Scores]:
     data: Segment | Sites
     if suits_stencil(model):
@@ -184,6 +190,6 @@ def _compiled(
         pilots = pilots[-1:]
     stages = Stages.of(pilots, settings, template.tolerance)
     found: tuple[Standardised, Optimum, Scores] = compiled.solve(
-        model, data, template.given.copy(), stages, settings, dtype
+        model, data, template.given.copy(), stages, settings, dtype, centred
     )
     return found

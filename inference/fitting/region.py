@@ -16,7 +16,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from mixedstate import control, limits
-from mixedstate.arrays import AnyArray, Host, Numeric, detached, is_traced, namespace
+from mixedstate.arrays import (
+    AnyArray,
+    Count,
+    Flag,
+    Host,
+    Numeric,
+    detached,
+    is_traced,
+    namespace,
+)
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.inference.fitting.coordinates import Coordinates, FreeTerms
 from mixedstate.inference.fitting.curvature import Curvature, DiagonalCurvature
@@ -29,7 +38,8 @@ from mixedstate.verdict import conditions_of, couplings_of
 MARGIN = 1e-3
 """How far inside its integrability condition a fit stays, as a share of the bound."""
 _CUTTING_ROUNDS = 60
-_SHRINKING_ROUNDS = 40
+_SHRINKING_ROUNDS = 40  # that follow, each of which keeps this share of the move:
+_SHRINKING = 0.7
 _HOST_CUTS = 32  # taken in one round
 _HOST_ROWS = 200  # kept although they are not active
 _HOST_ENTRIES = 2**27
@@ -73,8 +83,8 @@ class _Search(NamedTuple):
 
     target: Point
     rows: Rows
-    outside: Numeric
-    round: Numeric
+    outside: Flag
+    round: Count
 
 
 @jax.tree_util.register_dataclass
@@ -117,12 +127,12 @@ class Region:
             )
             # If the cuts do not close in, retreat: the region is convex, so its edge
             # lies between the point and the target.
-            retreat = point + 0.7 * (search.target - point)
+            retreat = point + _SHRINKING * (search.target - point)
             target = xp.where(search.round < _CUTTING_ROUNDS, target, retreat)
             rows, outside = self._cut(search.rows._replace(active=active), target)
             return _Search(target, rows, outside, search.round + 1)
 
-        def unfinished(search: _Search) -> Numeric:
+        def unfinished(search: _Search) -> Flag:
             return search.outside & (search.round < _CUTTING_ROUNDS + _SHRINKING_ROUNDS)
 
         start = _Search(unconstrained, rows, xp.asarray(True), xp.int32(0))
@@ -132,11 +142,12 @@ class Region:
         from_outside = (normals @ point < end.rows.floors - tolerance).any()
         return Step(end.target - point, end.rows, from_outside, end.outside)
 
-    def nearest(self, point: Float[Host, " parameters"]) -> Point:
+    def nearest(self, point: Point) -> Point:
         """The nearest point of the region, on the host."""
         identity = DiagonalCurvature(np.ones_like(point))
         step = self.step(identity, np.zeros_like(point), point, self.first_rows())
-        return point + step.move
+        nearest: Point = point + step.move
+        return nearest
 
     def step_on_edge(
         self, curvature: Curvature, gradient: Point, point: Point, rows: Rows
@@ -161,7 +172,7 @@ class Region:
     def held_values(self, rows: Rows) -> Bool[AnyArray, " parameters"]:
         """Which values take part in a constraint that is active."""
         xp = namespace(rows)
-        effects = abs(rows.matrix) * self.coordinates.units[None, :]
+        effects = xp.abs(rows.matrix) * self.coordinates.units[None, :]
         largest = effects.max(axis=1, keepdims=True)
         held: AnyArray = xp.any(rows.active[:, None] & (effects > 1e-9 * largest), 0)
         return held
@@ -192,7 +203,7 @@ class Region:
         # At most `size` rows are active at once; the spare ones save cutting again.
         return min(slots, 2 * size)
 
-    def _cut(self, rows: Rows, target: Point) -> tuple[Rows, Numeric]:
+    def _cut(self, rows: Rows, target: Point) -> tuple[Rows, Flag]:
         """Add rows that exclude the target. Also returns whether any was needed."""
         if not is_traced(target):
             return self._cut_on_host(rows, np.asarray(target))
@@ -200,7 +211,7 @@ class Region:
         if not slots:
             return rows, jnp.asarray(False)
         values = self.coordinates.rounded_values(target)
-        cut, violated = self._cuts(values, 1)
+        cut, violated = self._cuts(jnp.asarray(values), 1)
 
         # The cut takes an empty slot, or else that of the cut which is furthest away.
         lengths = jnp.linalg.norm(self.coordinates.normals(rows.matrix), axis=1)
@@ -213,11 +224,13 @@ class Region:
 
         return jax.tree.map(written, rows, cut), violated[0]
 
-    def _cut_on_host(self, rows: Rows, target: Host) -> tuple[Rows, Numeric]:
+    def _cut_on_host(self, rows: Rows, target: Host) -> tuple[Rows, Flag]:
         coordinates = self.coordinates
         free = coordinates.free
         values = coordinates.rounded_values(target)
-        overshoot = (coordinates.values(target) - values) / coordinates.units
+        overshoot = np.asarray(
+            (coordinates.values(target) - values) / coordinates.units
+        )
         below = overshoot < -coordinates.resolution
         above = overshoot > coordinates.resolution
         if below.any() or above.any():
@@ -246,25 +259,25 @@ class Region:
         of it. The gap between the two ends the cutting at a curved edge.
         """
 
-        def slack_at(values: Array) -> tuple[Array, tuple[Array, Array]]:
+        def slack_at(values: Array) -> tuple[Array, dict[str, Array]]:
             conditions = self.conditions(values)
             slack = jnp.concatenate([c.slack(self.margin) for c in conditions])
             severity = jnp.concatenate([self._severity(c) for c in conditions])
             strict = [jnp.full(len(c.slack()), c.strict) for c in conditions]
-            return slack, (severity, jnp.concatenate(strict))
+            return slack, {"severity": severity, "strict": jnp.concatenate(strict)}
 
-        slack, pullback, (severity, strict) = jax.vjp(slack_at, values, has_aux=True)
+        slack, pullback, entries = jax.vjp(slack_at, values, has_aux=True)
+        severity = entries["severity"]
         if count == 1:
             worst = jnp.argmax(severity, keepdims=True)
         else:
             worst = jax.lax.top_k(severity, min(count, len(severity)))[1]
-        (matrix,) = jax.vmap(pullback)(
-            jax.nn.one_hot(worst, len(slack), dtype=slack.dtype)
-        )
+        picks = jax.nn.one_hot(worst, len(slack), dtype=slack.dtype)
+        (matrix,) = jax.vmap(pullback)(picks)
 
         # A little clearance keeps rounding from breaking the condition again. A sign
         # condition on a single term needs none, as `rounded_values` makes it exact.
-        needs_clearance = strict[worst] | ((matrix != 0).sum(axis=1) > 1)
+        needs_clearance = entries["strict"][worst] | ((matrix != 0).sum(axis=1) > 1)
         normals = control.without_gradient(self.coordinates.normals(matrix))
         clearance = 10 * self.coordinates.resolution * jnp.linalg.norm(normals, axis=1)
         floors = matrix @ values - slack[worst]
@@ -274,7 +287,7 @@ class Region:
     def _severity(self, condition: Condition) -> Array:
         """Between 1 and 2 for entries that are violated, and 0 for the others."""
         bound, load = condition.sides()
-        excess = (load - bound) / jnp.maximum(abs(bound) + abs(load), 1e-30)
+        excess = (load - bound) / jnp.maximum(jnp.abs(bound) + jnp.abs(load), 1e-30)
         violated = condition.violated(self.margin / 2) & jnp.isfinite(excess)
         return jnp.where(violated, 1.5 + excess / 2, 0)
 

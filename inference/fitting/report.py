@@ -1,8 +1,10 @@
 """From a `Solution` to a `Fit`, or to the error that says why there is none."""
 
+from typing import Any
+
 import numpy as np
 
-from mixedstate.arrays import AnyArray, Numeric, is_traced, namespace
+from mixedstate.arrays import AnyArray, Count, Flag, Numeric, is_traced, namespace
 from mixedstate.errors import ConvergenceError, DataError, NotIntegrableError
 from mixedstate.inference.fitting.coordinates import FreeTerms
 from mixedstate.inference.fitting.estimate import Solution
@@ -14,16 +16,15 @@ from mixedstate.model import AutoModel
 
 def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -> Fit:
     """Describe a solution. A concrete one that has failed raises an error."""
+    require_success(model, free, solution)
     status = status_of(solution.outcome)
     values = solution.values
     uncertainty = solution.uncertainty
     if is_traced(solution):
         failed = status == Status.FAILED.code
         values = namespace(values).where(failed, np.nan, values)
-    elif status == Status.FAILED.code:
-        _raise_cause(model, free, solution)
 
-    def any_by_term(flags: AnyArray) -> dict[str, Numeric]:
+    def any_by_term(flags: AnyArray) -> dict[str, Flag]:
         return {name: plain(flags[where].any()) for name, where in free.slices.items()}
 
     errors = free.unflatten(uncertainty.stderr)
@@ -43,7 +44,7 @@ def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -
     )
 
 
-def status_of(outcome: Numeric) -> AnyArray:
+def status_of(outcome: Count) -> Count:
     """The code of the `Status` that an `Outcome` means to a user."""
     statuses = {
         Outcome.CONVERGED: Status.CONVERGED,
@@ -51,22 +52,26 @@ def status_of(outcome: Numeric) -> AnyArray:
         Outcome.INFEASIBLE: Status.FAILED,
     }
     codes = [statuses.get(known, Status.STOPPED).code for known in Outcome]
-    code: AnyArray = namespace(outcome).asarray(codes, np.int32)[outcome]
+    code: Count = namespace(outcome).asarray(codes, np.int32)[outcome]
     return code
 
 
-def plain(value):
+def plain(value: Numeric | Flag | None) -> Any:
     """A concrete scalar as a Python number. Anything else is returned as it is."""
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         return value.item()
     return value
 
 
-def _raise_cause(model: AutoModel, free: FreeTerms, solution: Solution) -> None:
+def require_success(model: AutoModel, free: FreeTerms, solution: Solution) -> None:
+    """Raise an error that names the cause, if a concrete solution has failed."""
+    outcome = solution.outcome
+    if is_traced(outcome) or status_of(outcome) != Status.FAILED.code:
+        return
     solution.summary.require_usable(model.family)
     if not np.isfinite(solution.summary.magnitudes).all():
         raise DataError("the data's statistics overflow; divide it by a constant")
-    if solution.outcome == Outcome.INFEASIBLE:
+    if outcome == Outcome.INFEASIBLE:
         nearest = model.with_unchecked(free.unflatten(solution.values))
         reasons = "; ".join(nearest.integrability().failures)
         raise NotIntegrableError(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from mixedstate.arrays import AnyArray, Numeric, is_traced, namespace
+from mixedstate.arrays import AnyArray, Flag, Numeric, is_traced, namespace
 from mixedstate.inference.status import Status
 from mixedstate.model import AutoModel
 from mixedstate.table import Table, Tabular, describe
@@ -51,8 +51,8 @@ class Fit(Tabular, eqx.Module):
     effective_parameters: Numeric
     covariance: Float[AnyArray, "..."] | None
     # JAX sorts the keys of a plain dictionary, and keeps the order of these.
-    is_undetermined: Mapping[str, Numeric]
-    is_constrained: Mapping[str, Numeric]
+    is_undetermined: Mapping[str, Flag]
+    is_constrained: Mapping[str, Flag]
     _status_code: Numeric
     _stderr: PyTree
     _arguments: PyTree | None
@@ -65,8 +65,8 @@ class Fit(Tabular, eqx.Module):
         steps: Numeric,
         method: str,
         n_sites: Numeric,
-        undetermined: Collection[str] | Mapping[str, Numeric],
-        constrained: Collection[str] | Mapping[str, Numeric],
+        undetermined: Collection[str] | Mapping[str, Flag],
+        constrained: Collection[str] | Mapping[str, Flag],
         log_likelihood: Numeric | None,
         effective_parameters: Numeric,
         covariance: AnyArray | None,
@@ -98,20 +98,20 @@ class Fit(Tabular, eqx.Module):
 
     @property
     def stderr(self) -> PyTree:
-        """The standard error of each free term, or of each of a function's parameters."""
+        """The standard error of each free term, or of a function's parameters."""
         if self._arguments is None:
             return dict(self._stderr)
         return self._stderr
 
     @property
     def status(self) -> Status | Numeric:
-        """How the optimiser ended; under `jit`, or for a batch, as an array of codes."""
+        """How the optimiser ended; as an array of codes under `jit` or for a batch."""
         if is_traced(self._status_code) or np.ndim(self._status_code):
             return self._status_code
         return list(Status)[int(self._status_code)]
 
     @property
-    def converged(self) -> Numeric:
+    def converged(self) -> Flag:
         """Whether the optimiser converged."""
         return self._status_code == Status.CONVERGED.code
 
@@ -122,7 +122,7 @@ class Fit(Tabular, eqx.Module):
 
     @property
     def constrained(self) -> tuple[str, ...]:
-        """The terms held by a bound or by integrability, whose intervals do not apply."""
+        """The terms held by a bound or by integrability, where no interval applies."""
         return _flagged(self.is_constrained)
 
     @property
@@ -162,7 +162,7 @@ class Fit(Tabular, eqx.Module):
         notes = {name: "" if name in stderr else "fixed" for name in params}
         notes |= dict.fromkeys(fit.constrained, "constrained")
         notes |= dict.fromkeys(fit.undetermined, "undetermined")
-        columns = {
+        columns: dict[str, Any] = {
             "parameter": list(params),
             "estimate": [describe(value) for value in params.values()],
             "std. error": [
@@ -186,9 +186,11 @@ class Fit(Tabular, eqx.Module):
         start = f"{self.model.name}: {self.method}"
         if np.ndim(self.steps):
             converged = int(np.sum(self.converged))
-            return f"{start}, {np.size(self.steps):,} fits of which {converged:,} converged"
+            n_fits = np.size(self.steps)
+            return f"{start}, {n_fits:,} fits of which {converged:,} converged"
         sites = round(float(self.n_sites))
-        return f"{start} on {sites:,} sites, {self.status} in {self.steps} steps"
+        steps = "1 step" if self.steps == 1 else f"{self.steps} steps"
+        return f"{start} on {sites:,} sites, {self.status} in {steps}"
 
 
 def named_leaves(tree: PyTree) -> dict[str, Any]:
@@ -200,13 +202,13 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
 
 
 def _as_flags(
-    flags: Collection[str] | Mapping[str, Numeric], stderr: Mapping[str, Numeric]
-) -> Mapping[str, Numeric]:
+    flags: Collection[str] | Mapping[str, Flag], stderr: PyTree
+) -> Mapping[str, Flag]:
     if isinstance(flags, Mapping):
         return OrderedDict(flags)
     return OrderedDict((name, name in flags) for name in stderr)
 
 
-def _flagged(flags: Mapping[str, Numeric]) -> tuple[str, ...]:
+def _flagged(flags: Mapping[str, Flag]) -> tuple[str, ...]:
     """The names whose flag is set, in any fit of a batch."""
     return tuple(name for name, flag in flags.items() if np.any(flag))

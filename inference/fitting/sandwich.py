@@ -1,4 +1,4 @@
-"""Standard errors: the sandwich H⁻¹JH⁻¹ of a loss's Hessian and its scores' covariance."""
+"""Standard errors: the sandwich H⁻¹JH⁻¹ of the Hessian and the scores' covariance."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -75,7 +75,7 @@ def uncertainty_of(
     total = xp.concatenate(roots, axis=1)
 
     # Dividing first keeps the squares within range, whatever the data's unit.
-    largest = abs(total).max(axis=1, keepdims=True)
+    largest = xp.abs(total).max(axis=1, keepdims=True)
     largest = xp.where(largest > 0, largest, 1)
     variances = ((total / largest) ** 2).sum(axis=1)
     prior_variances = ((from_prior / largest) ** 2).sum(axis=1)
@@ -95,14 +95,14 @@ def _root_of_scores(
         return scores.root
     assert isinstance(curvature, DenseCurvature)
     xp = namespace(unknown)
-    of_hessian = (curvature.matrix - xp.diag(unknown)) @ curvature.whitening.T
+    of_hessian: Root = (curvature.matrix - xp.diag(unknown)) @ curvature.whitening.T
     if scores.covariance is None:
         return of_hessian
 
     # J is singular along directions that the data leaves open, and they need no root.
     definite_part = scores.covariance + xp.diag(unknown + rounding * curvature.diagonal)
     diagonal = definite_part.diagonal()
-    whitening, definite = inverse_root(definite_part, abs(diagonal), rounding)
+    whitening, definite = inverse_root(definite_part, xp.abs(diagonal), rounding)
     # On a small field the estimate of J can be indefinite. A coupling counts in the
     # conditionals at both of its ends, so 2H then stands in for it.
     usable = definite & (diagonal > 0).all()

@@ -55,7 +55,7 @@ class Summary(NamedTuple):
 
 
 def should_centre(family: AbstractFamily, dtype: str) -> bool:
-    """Whether a fit centres the data.
+    """Whether a fit that can be repeated in float64 centres the data.
 
     Only a Gaussian-type law keeps its form. With atoms, centring adds columns, and
     matters only where the parameters need float64 in any case.
@@ -76,7 +76,7 @@ def origin_of(family: AbstractFamily, sites: Numeric, totals: AnyArray) -> PerSt
 
 
 def centred_statistics(
-    family: AbstractFamily, statistics: Components, origin: Array
+    family: AbstractFamily, statistics: Components, origin: AnyArray
 ) -> Components:
     """The statistics of the values less their origin. Atoms stay atoms."""
     named = dict(zip(family.names, statistics))
@@ -129,7 +129,7 @@ class Scaling(NamedTuple):
         sizes = _mean_magnitudes(family, summary)
         gains = xp.ones_like(sizes)
         shift = xp.zeros_like(sizes)
-        typical = np.array(_continuous_typical(family))
+        typical: AnyArray = np.array(_continuous_typical(family))
         if family.degrees is None:
             is_positive = np.isin(family.names, family.positive)
             typical = xp.where(is_positive, typical / sizes, typical)
@@ -138,7 +138,7 @@ class Scaling(NamedTuple):
             unit = _unit(family, sizes)
             gains = unit**degrees
             shift = xp.log(unit) * np.array(family.unit_shift(1.0))
-            sizes = (unit + abs(summary.origin).max()) ** degrees
+            sizes = (unit + xp.abs(summary.origin).max()) ** degrees
         if isinstance(family, MixedState):
             typical = _with_observed_odds(family, typical, summary)
 

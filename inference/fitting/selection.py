@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Integer
 
 from mixedstate import limits
-from mixedstate.arrays import AnyArray, Data, Host
+from mixedstate.arrays import Data, Host, Numeric
 from mixedstate.errors import ModelError
 from mixedstate.fields import check_fields
 from mixedstate.graphs.graph import Graph
@@ -114,7 +114,7 @@ def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
     limits.require(free.size, DENSE_PARAMETERS, "parameters for selecting edges")
     entries = np.arange(free.size)
     groups = np.column_stack([entries[free.slices[name]] for name in per_edge])
-    loss = _SmoothLoss(host.loss_of(template, host.Data.of(fields), "float32"))
+    loss = _SmoothLoss(host.loss_of(template, host.FieldReader.of(fields), "float32"))
     # Pseudo-likelihood sees each edge from both ends, so its values count twice.
     n_observations = max(len(fields.values), graph.n_sites)
     price_of_an_edge = 2 * len(per_edge) * math.log(n_observations)
@@ -185,10 +185,10 @@ def _with_edges(
 ) -> AutoModel:
     """The model on some of its edges."""
 
-    def on_kept(array: AnyArray | None) -> AnyArray | None:
-        if array is None or array.ndim == 0:
+    def on_kept(array: Numeric | None) -> Numeric | None:
+        if array is None or np.ndim(array) == 0:
             return array
-        return array[kept]
+        return np.compress(kept, array, axis=0)
 
     terms = []
     for term in model.terms:

@@ -60,7 +60,7 @@ class Settings:
         return _OTHER_STEPS
 
     def require_no_loss_needed(self, engine: str) -> None:
-        """Raise if the optimiser reads the loss, which the named engine does not know."""
+        """Raise if the optimiser reads the loss, which the named engine lacks."""
         if self.optimizer is not None and not isinstance(self.optimizer, Newton):
             require_gradients_only(self.optimizer, engine)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mixedstate.arrays import Host, Numeric
+from mixedstate.arrays import Count, Host, Numeric
 from mixedstate.inference.fitting.blocks import Blocks
 from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.curvature import curvature_of
@@ -111,7 +111,7 @@ class SimulatedLoss:
         self.information = np.zeros_like(pseudo_hessian)
         self.scores = np.zeros_like(self._observed)
 
-    def evaluate(self, point: Point, stride: Numeric = 1) -> Evaluation:
+    def evaluate(self, point: Point, stride: Count = 1) -> Evaluation:
         """The gradient at a point, and a curvature that keeps the next step safe."""
         coordinates = self._coordinates
         values = coordinates.free.unflatten(coordinates.rounded_values(point))

@@ -14,7 +14,7 @@ import optax
 from jaxtyping import Float
 
 from mixedstate import control
-from mixedstate.arrays import AnyArray, Numeric, is_traced, namespace
+from mixedstate.arrays import AnyArray, Count, Flag, Numeric, is_traced, namespace
 from mixedstate.inference.fitting.curvature import (
     Curvature,
     curvature_of,
@@ -23,8 +23,29 @@ from mixedstate.inference.fitting.curvature import (
 from mixedstate.inference.fitting.optimisers import Newton
 from mixedstate.inference.fitting.projection import Point
 
-_MOST_HALVINGS = 40
-_NEGLIGIBLE_GAIN = 1e-5  # nats
+
+@dataclasses.dataclass(frozen=True)
+class Safeguards:
+    """The tuned constants of the loop. Lengths are in standardised units.
+
+    Attributes:
+        halvings: The most times that one move is halved.
+        reach: No entry of a move exceeds this many times (2 + |entry of the point|).
+        negligible_gain: A step that gains fewer nats says nothing more about the data.
+        resolved: A number times the loss's rounding error must stay below this.
+        furthest: No finite optimum lies further out, however many digits there are.
+        least_effect: A parameter whose curvature is less has no effect.
+    """
+
+    halvings: int = 40
+    reach: float = 4.0
+    negligible_gain: float = 1e-5
+    resolved: float = 0.05
+    furthest: float = 1e10
+    least_effect: float = 1e-8
+
+
+_SAFEGUARDS = Safeguards()
 
 
 class Evaluation(NamedTuple):
@@ -50,8 +71,8 @@ class Step(NamedTuple):
 
     move: Point
     memory: Any = None
-    from_outside: Numeric = np.False_
-    infeasible: Numeric = np.False_
+    from_outside: Flag = np.False_
+    infeasible: Flag = np.False_
 
 
 @runtime_checkable
@@ -110,9 +131,9 @@ class Problem:
     optimiser: optax.GradientTransformationExtraArgs
     count: Numeric
     dtype: str
-    max_steps: Numeric
+    max_steps: Count
     tolerance: Numeric
-    has_optimum: Numeric = np.True_
+    has_optimum: Flag = np.True_
 
     @property
     def rounding(self) -> float:
@@ -146,9 +167,9 @@ class State(NamedTuple):
     gain: Numeric
     trial: Point
     optimiser_state: Any
-    steps: Numeric
-    halvings: Numeric
-    outcome: Numeric
+    steps: Count
+    halvings: Count
+    outcome: Count
 
 
 def minimise(
@@ -220,26 +241,25 @@ def _advance(problem: Problem, state: State) -> State:
     )
 
 
-def _is_acceptable(problem: Problem, state: State, here: Evaluation) -> Numeric:
+def _is_acceptable(problem: Problem, state: State, here: Evaluation) -> Flag:
     """Any finite loss is acceptable, except that Newton's method never goes uphill."""
     xp = namespace(state.point)
-    finite = xp.isfinite(here.value + here.gradient.sum() + here.hessian.sum())
+    finite: Flag = xp.isfinite(here.value + here.gradient.sum() + here.hessian.sum())
     if not isinstance(problem.optimiser, Newton):
-        acceptable: Numeric = finite
-        return acceptable
+        return finite
     before = state.evaluation.value
-    noise = problem.rounding * (abs(before) + problem.count)
+    noise = problem.rounding * (xp.abs(before) + problem.count)
     lower = here.value <= before + noise
     # The loss is convex, so a slope that is still downhill proves a fall that rounding
     # may hide.
     downhill = here.gradient @ (state.trial - state.point) <= 0
-    acceptable = finite & (lower | downhill | state.step.from_outside)
+    acceptable: Flag = finite & (lower | downhill | state.step.from_outside)
     return acceptable
 
 
 def _retreat(state: State) -> State:
     halvings = state.halvings + 1
-    stalled = halvings > _MOST_HALVINGS
+    stalled = halvings > _SAFEGUARDS.halvings
     return state._replace(
         trial=(state.point + state.trial) / 2,
         halvings=halvings,
@@ -271,7 +291,9 @@ def _propose(problem: Problem, state: State) -> State:
         move = problem.constraints.step(curvature, pull, point, step.memory).move
     # A nearly flat direction must not throw the search far beyond where the quadratic
     # model holds.
-    move = move / xp.maximum(1, (abs(move) / (8 + 4 * abs(point))).max())
+    longest = _SAFEGUARDS.reach * (2 + xp.abs(point))
+    move = move / xp.maximum(1, (xp.abs(move) / longest).max())
+    # Until a finite loss is seen, the move is the one into the region.
     move = xp.where(value == np.inf, step.move, move)
 
     return state._replace(
@@ -287,21 +309,25 @@ def _propose(problem: Problem, state: State) -> State:
 
 def _outcome(
     problem: Problem, state: State, curvature: Curvature, step: Step, gain: Numeric
-) -> Numeric:
+) -> Count:
     """Whether the loop ends at the accepted point, and why."""
     xp = namespace(state.point)
     tolerance = problem.tolerance
-    finite = state.evaluation.value < np.inf
-    short = (abs(step.move) <= tolerance * (1 + abs(state.point))).all()
-    small_gain = abs(gain) <= xp.maximum(tolerance, tolerance**2 * problem.count / 2)
+    finite = xp.less(state.evaluation.value, np.inf)
+    short = (xp.abs(step.move) <= tolerance * (1 + xp.abs(state.point))).all()
+    small_gain = xp.abs(gain) <= xp.maximum(tolerance, tolerance**2 * problem.count / 2)
     converged = finite & short & small_gain
 
     # Near a finite optimum Newton's gains collapse. Where the loss only levels off, as
     # with separated data, they fade slowly while the steps stay long.
-    levels_off = ~short & (gain < _NEGLIGIBLE_GAIN) & (gain > state.gain / 10)
-    beyond_precision = abs(state.point).max() > min(0.04 / problem.rounding, 1e10)
-    singular = variance_inflation(curvature) > 0.05 / problem.rounding
-    without_effect = (curvature.diagonal * (1 + state.point**2)).min() < 1e-8
+    fading = (gain < _SAFEGUARDS.negligible_gain) & (gain > state.gain / 10)
+    levels_off = fading & ~short
+    resolvable = _SAFEGUARDS.resolved / problem.rounding
+    distance = xp.abs(state.point).max()
+    beyond_precision = distance > min(resolvable, _SAFEGUARDS.furthest)
+    singular = variance_inflation(curvature) > resolvable
+    effects = curvature.diagonal * (1 + state.point**2)
+    without_effect = effects.min() < _SAFEGUARDS.least_effect
     flat = singular | without_effect
     no_optimum = levels_off | beyond_precision | (converged & flat)
 
@@ -317,10 +343,10 @@ def _outcome(
     )
 
 
-def _first_true(cases: list[tuple[Numeric, Outcome]], like: AnyArray) -> Numeric:
+def _first_true(cases: list[tuple[Flag, Outcome]], like: AnyArray) -> Count:
     """The outcome of the first case that holds, or else `RUNNING`."""
     xp = namespace(like)
-    outcome: Numeric = xp.int32(Outcome.RUNNING)
+    outcome: Count = xp.int32(Outcome.RUNNING)
     for holds, candidate in reversed(cases):
         outcome = xp.where(holds, xp.int32(candidate), outcome)
     return outcome

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Integer
 from scipy import sparse
 
 from mixedstate import limits
-from mixedstate.arrays import Host, Numeric, detached
+from mixedstate.arrays import Count, Host, Numeric, detached
 from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
 from mixedstate.graphs.base import Edges
@@ -113,7 +113,7 @@ class SparseLoss:
             # An edge term on a graph without edges has no entries, and no columns.
             if first < free.slices[term.name].stop:
                 gain = scaling.gains[feature.component] * coordinates.basis[first]
-                plan += by_site.columns(term, feature, first, gain)
+                plan += by_site.columns(term, feature, first, float(gain))
         plan.sort(key=lambda column: column.component)
 
         gains = scaling.gains[:, None, None]
@@ -129,7 +129,7 @@ class SparseLoss:
         entries = np.stack([column.entries for column in plan], axis=1)
         return cls(model.family, standardised, dtype, components, entries, chunks)
 
-    def evaluate(self, point: Point, stride: Numeric = 1) -> Evaluation:
+    def evaluate(self, point: Point, stride: Count = 1) -> Evaluation:
         """The loss of the standardised data."""
         values, gradients, blocks = unpack(
             self._by_site(_derivatives, point), self.components
@@ -190,8 +190,9 @@ def _measure(model: AutoModel, sites: Sites) -> tuple[Array, Array, Array, Summa
     The first two have axes (statistic, site, replicate).
     """
     family = model.family
-    weights = sites.weights.astype(float)
-    statistics = family.site_statistics(sites.values)
+    values = jnp.asarray(sites.values)
+    weights = jnp.asarray(sites.weights, float)
+    statistics = family.site_statistics(values)
     offsets, constants = fixed_offsets(model, statistics, weights.sum(axis=0))
 
     def by_site(components: list[Numeric]) -> Array:
@@ -203,11 +204,11 @@ def _measure(model: AutoModel, sites: Sites) -> tuple[Array, Array, Array, Summa
 
     summary = Summary(
         weights.sum(),
-        total(family.log_base_measure(sites.values)),
+        total(family.log_base_measure(values)),
         jnp.stack([total(abs(statistic)) for statistic in statistics]),
         jnp.zeros(len(statistics)),
     )
-    zero = jnp.zeros((), sites.values.dtype)
+    zero = jnp.zeros((), values.dtype)
     all_offsets = [offsets.get(u, zero) for u in range(len(statistics))]
     return by_site(list(statistics)), by_site(all_offsets), constants, summary
 
@@ -237,7 +238,7 @@ class _Neighbourhoods:
     ) -> list[_Column]:
         """The columns of one feature of a term whose entries begin at `first`."""
         n_sites = math.prod(self.shape)
-        weight = gain * (1.0 if term.weight is None else np.ravel(term.weight))
+        weight = gain * np.ravel(1.0 if term.weight is None else term.weight)
         shared_entry = np.full(n_sites, first)
         if not isinstance(term, EdgeTerm):
             values = np.reshape(feature.constant * weight, (-1, 1))
@@ -245,7 +246,9 @@ class _Neighbourhoods:
             return [_Column(feature.component, values, entries)]
 
         sites, slots, pulled = self._pulls(term, feature)
-        pulled *= np.reshape(weight[slots] if np.ndim(weight) else weight, (-1, 1))
+        if term.weight is not None:
+            weight = weight[slots]
+        pulled *= weight[:, None]
         if term.shared:
             ones = np.ones(len(sites), pulled.dtype)
             ends = (sites, np.arange(len(sites)))
@@ -259,10 +262,10 @@ class _Neighbourhoods:
         what = "sites × replicates × largest degree"
         limits.require(width * self.statistics[0].size, STORED_FEATURES // 8, what)
         values = np.zeros((width, *self.statistics[0].shape), pulled.dtype)
-        entries = np.full((width, n_sites), self.unused)
+        by_rank = np.full((width, n_sites), self.unused)
         values[ranks, sites[order]] = pulled[order]
-        entries[ranks, sites[order]] = first + slots[order]
-        return [_Column(feature.component, *pair) for pair in zip(values, entries)]
+        by_rank[ranks, sites[order]] = first + slots[order]
+        return [_Column(feature.component, values[r], by_rank[r]) for r in range(width)]
 
     def _pulls(self, term: EdgeTerm, feature: Feature) -> tuple[Host, Host, Host]:
         """For each end of each edge: its site, the edge's slot, and what it is sent."""

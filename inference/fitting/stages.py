@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Bool, Float, Integer
 
 from mixedstate import control
-from mixedstate.arrays import AnyArray, Numeric, is_traced, namespace
+from mixedstate.arrays import AnyArray, Count, Flag, Numeric, is_traced, namespace
 from mixedstate.inference.fitting.curvature import curvature_of
 from mixedstate.inference.fitting.projection import Point
 from mixedstate.inference.fitting.settings import Settings
@@ -72,7 +72,7 @@ SCHEDULE = Schedule()
 
 
 class Stages(NamedTuple):
-    """What each stage does. The last is skipped unless the one before finds no optimum."""
+    """What each stage does. The last runs only if the one before finds no optimum."""
 
     strides: Integer[AnyArray, " stages"]
     max_steps: Integer[AnyArray, " stages"]
@@ -105,23 +105,21 @@ class Penalty(NamedTuple):
     ridge: Numeric
     prior: Float[AnyArray, " parameters"]
 
-    def precision(self, use_prior: Numeric) -> Float[AnyArray, " parameters"]:
+    def precision(self, use_prior: Flag) -> Float[AnyArray, " parameters"]:
         """The precision of the ridge, and of the prior if that is used."""
         xp = namespace(self, use_prior)
         precision: AnyArray = self.ridge + xp.where(use_prior, self.prior, 0)
         return precision
 
-    def value(self, point: Point, use_prior: Numeric) -> Numeric:
+    def value(self, point: Point, use_prior: Flag) -> Numeric:
         """The penalty, in nats."""
         return self.precision(use_prior) @ (point - self.centre) ** 2 / 2
 
-    def gradient(self, point: Point, use_prior: Numeric) -> Point:
+    def gradient(self, point: Point, use_prior: Flag) -> Point:
         """Its gradient."""
         return self.precision(use_prior) * (point - self.centre)
 
-    def added_to(
-        self, loss: Evaluation, point: Point, use_prior: Numeric
-    ) -> Evaluation:
+    def added_to(self, loss: Evaluation, point: Point, use_prior: Flag) -> Evaluation:
         """A loss with the penalty."""
         return Evaluation(
             loss.value + self.value(point, use_prior),
@@ -158,9 +156,9 @@ class Optimum(NamedTuple):
     value: Numeric
     hessian: Any
     memory: Any
-    steps: Numeric
-    outcome: Numeric
-    use_prior: Numeric
+    steps: Count
+    outcome: Count
+    use_prior: Flag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +170,7 @@ class StagedProblem:
         diagonal: Whether its Hessians are diagonal.
     """
 
-    evaluate: Callable[[Point, Numeric], Evaluation]
+    evaluate: Callable[[Point, Count], Evaluation]
     penalty: Penalty
     constraints: Constraints
     optimiser: optax.GradientTransformationExtraArgs
@@ -187,7 +185,7 @@ class StagedProblem:
             stages = Stages(*map(xp.asarray, stages))
         n_stages = len(stages.strides)
 
-        def run_stage(number: Numeric, before: Optimum) -> Optimum:
+        def run_stage(number: Count, before: Optimum) -> Optimum:
             stride, max_steps, tolerance, use_prior = (part[number] for part in stages)
             no_optimum = before.outcome == Outcome.NO_OPTIMUM.value
             max_steps = xp.where((number < n_stages - 1) | no_optimum, max_steps, 0)
@@ -227,11 +225,11 @@ class StagedProblem:
     def run(
         self,
         before: Optimum,
-        stride: Numeric,
-        max_steps: Numeric,
+        stride: Count,
+        max_steps: Count,
         tolerance: Numeric,
-        use_prior: Numeric,
-        has_optimum: Numeric = np.True_,
+        use_prior: Flag,
+        has_optimum: Flag = np.True_,
     ) -> Optimum:
         """One stage."""
         xp = namespace(before.point)

@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Integer, Shaped
 from mixedstate.arrays import (
     AnyArray,
     Components,
+    Count,
     Numeric,
     cast,
     materialised,
@@ -51,7 +52,7 @@ def suits_stencil(model: AutoModel) -> bool:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """A stretch of a flattened field, with `reach` entries before it and twice that after.
+    """A stretch of a flat field, with `reach` entries before it and twice that after.
 
     Attributes:
         values: The field, which holds the vacant value in its padding.
@@ -67,7 +68,7 @@ class Segment:
     weights: Shaped[AnyArray, " entries"]
     wrapped_weights: Shaped[AnyArray, " entries"] | None
     distances: Integer[AnyArray, " offsets"]
-    used_tiles: Numeric | None
+    used_tiles: Count | None
     tile_length: int = dataclasses.field(metadata={"static": True})
     reach: int = dataclasses.field(metadata={"static": True})
 
@@ -77,7 +78,7 @@ class Segment:
         return len(self.weights) - 3 * self.reach
 
     @property
-    def n_tiles(self) -> Numeric:
+    def n_tiles(self) -> Count:
         """How many tiles hold sites."""
         if self.used_tiles is None:
             return self.capacity // self.tile_length
@@ -111,7 +112,7 @@ def _padding(lattice: Lattice) -> list[tuple[int, int]]:
 
 
 def segments_of(model: AutoModel, fields: Fields, dtype: str) -> list[Segment]:
-    """Cut fields into segments of a standard length, or into one that fits if traced."""
+    """Cut fields into segments of a standard length, or into a single one if traced."""
     lattice = model.graph
     assert isinstance(lattice, Lattice)
     flat = _flattened(lattice, model.family.vacant, fields, dtype)
@@ -133,12 +134,12 @@ def segments_of(model: AutoModel, fields: Fields, dtype: str) -> list[Segment]:
         window = slice(start - reach, start + capacity + 2 * reach)
         wrapped_weights = None
         if flat.wrapped_weights is not None:
-            wrapped_weights = _cut(flat.wrapped_weights, window, 0)
+            wrapped_weights = _cut(flat.wrapped_weights, window, 0.0)
         used_tiles = math.ceil(min(capacity, n_entries - start) / tile_length)
         segments.append(
             Segment(
                 _cut(flat.values, window, model.family.vacant),
-                _cut(flat.weights, window, 0),
+                _cut(flat.weights, window, 0.0),
                 wrapped_weights,
                 flat.distances,
                 None if traced else np.int32(used_tiles),
@@ -177,7 +178,7 @@ def _flattened(
         values = xp.pad(values, widths + event, "reflect")
     else:
         values = _padded(values, widths + event, vacant)
-    weights = _padded(weights, widths, 0)
+    weights = _padded(weights, widths, 0.0)
 
     sides = weights.shape[1:]
     strides = [math.prod(sides[axis + 1 :]) for axis in range(len(sides))]
@@ -187,11 +188,10 @@ def _flattened(
 
 
 def _padded(array: AnyArray, widths: list[tuple[int, int]], fill: float) -> AnyArray:
-    """Padding with a constant. `numpy.pad` takes as long as a pass over a small field."""
+    """Padding with a constant, for which `numpy.pad` is slow on a small field."""
     if not isinstance(array, np.ndarray):
-        return jnp.pad(
-            array, widths, constant_values=jnp.array(fill).astype(array.dtype)
-        )
+        constant = jnp.array(fill).astype(array.dtype)
+        return jnp.pad(array, widths, constant_values=constant)
     shape = [before + n + after for (before, after), n in zip(widths, array.shape)]
     inside = [slice(before, before + n) for (before, _), n in zip(widths, array.shape)]
     padded = np.full(shape, fill, array.dtype)
@@ -231,7 +231,7 @@ class Stencil(AbstractTiles):
     segment: Segment
 
     @property
-    def n_tiles(self) -> Numeric:
+    def n_tiles(self) -> Count:
         return self.segment.n_tiles
 
     def tile(self, number: Array) -> Tile:

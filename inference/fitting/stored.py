@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mixedstate import limits
-from mixedstate.arrays import AnyArray, Components, Numeric, Shape, add_batch_axes, cast
+from mixedstate.arrays import AnyArray, Numeric, Shape, add_batch_axes, cast
 from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields, neighbour_sums
 from mixedstate.graphs.base import AbstractGraph
@@ -73,7 +73,8 @@ class Stored(AbstractTiles):
         rounded to `dtype`.
         """
         family = model.family
-        values, weights = data
+        values = jnp.asarray(data.values)
+        weights = jnp.asarray(data.weights)
         n_rows = len(columns.features) + len(family.names)
         limits.require(n_rows * weights.size, STORED_FEATURES, "stored features")
         statistics = family.site_statistics(values)
@@ -90,11 +91,9 @@ class Stored(AbstractTiles):
             spreads.append(spread)
         offsets, constants = fixed_offsets(model, statistics, site_weights)
 
-        def tiled(array: Numeric, event: Shape = (), fill: float = 0) -> Array:
-            array = add_batch_axes(
-                jnp.asarray(array, dtype), values if event else weights
-            )
-            return _tiled(jnp.broadcast_to(array, weights.shape + event), event, fill)
+        def tiled(array: Numeric, event: Shape = (), fill: float = 0.0) -> Array:
+            whole = jnp.broadcast_to(jnp.asarray(array, dtype), weights.shape + event)
+            return _tiled(whole, event, fill)
 
         sites = (
             [tiled(feature) for feature in features],
@@ -175,7 +174,7 @@ def _standardised_weight(
         centre = _weighted_mean(weight, site_weights)
         variance = _weighted_mean((weight - centre) ** 2, site_weights)
     # A constant covariate leaves only rounding, which must not pass for variation.
-    varies = variance > (100 * jnp.finfo(weight.dtype).eps * centre) ** 2
+    varies = variance > (100 * np.finfo(weight.dtype).eps * centre) ** 2
     spread = jnp.sqrt(jnp.where(varies, variance, jnp.where(centre == 0, 1, centre**2)))
     return jnp.where(varies, (weight - centre) / spread, 0), centre, spread
 
@@ -185,7 +184,7 @@ def _feature(
     term: Term,
     feature: Feature,
     weight: Array | None,
-    statistics: Components,
+    statistics: Sequence[Array],
 ) -> Numeric:
     """The values of a feature at every site."""
     if not isinstance(term, EdgeTerm):
@@ -211,12 +210,12 @@ def _feature(
 
 
 def fixed_offsets(
-    model: AutoModel, statistics: Components, site_weights: Float[Array, "*sites"]
+    model: AutoModel, statistics: Sequence[Array], site_weights: Float[Array, "*sites"]
 ) -> tuple[dict[int, Numeric], Float[Array, " statistics"]]:
     """What the fixed terms add to θ: the part that varies, and the mean of their α."""
     natural = fixed_parameters(model)
     constants = [jnp.zeros(())] * len(statistics)
-    varying = {}
+    varying: dict[int, Numeric] = {}
     for u, value in natural.alpha.items():
         alpha = jnp.broadcast_to(jnp.asarray(value, float), site_weights.shape)
         # A forbidden label has α = −∞.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from mixedstate.arrays import Components, Numeric, materialised
+from mixedstate.arrays import AnyArray, Components, Count, Numeric, materialised
 from mixedstate.families.base import AbstractFamily
 from mixedstate.inference.fitting.columns import Columns, mixing_pattern
 from mixedstate.inference.fitting.design import Design, lane_sums, packed, stacked
@@ -35,23 +35,23 @@ class Tile(NamedTuple):
 class Thinning(NamedTuple):
     """Every `stride`-th tile, from tile `first` on."""
 
-    first: Numeric = 0
-    stride: Numeric = 1
+    first: Count = 0
+    stride: Count = 1
 
 
 Kernel = Callable[..., Array]
-"""A compiled function of some tiles, a `Thinning` and more, that gives packed totals."""
+"""A compiled function from some tiles, a `Thinning` and more to packed totals."""
 
 
 class AbstractTiles(abc.ABC):
-    """Sites that are read a tile at a time, each with the features of its regression."""
+    """Sites that are read a tile at a time, with the features of their regression."""
 
     family: AbstractFamily
     columns: Columns
 
     @property
     @abc.abstractmethod
-    def n_tiles(self) -> Numeric:
+    def n_tiles(self) -> Count:
         """How many tiles there are."""
 
     @abc.abstractmethod
@@ -68,9 +68,7 @@ class AbstractTiles(abc.ABC):
         neighbours. The scores of any other two sites are uncorrelated.
         """
 
-    def summed(
-        self, kernel: Kernel, stride: Numeric | None, *arguments: object
-    ) -> Array:
+    def summed(self, kernel: Kernel, stride: Count | None, *arguments: object) -> Array:
         """A kernel's total over every `stride`-th tile, or over all of them."""
         if stride is None or (isinstance(stride, int) and stride == 1):
             return kernel(self, None, *arguments)
@@ -106,7 +104,7 @@ class AbstractTiles(abc.ABC):
                 offsets[u] = offsets.get(u, 0) + scaling.mixing[u, v] * tile.offsets[v]
         return Design(self.family, features, offsets, statistics, tile.weights, witness)
 
-    def statistics(self, values: Array, origin: Array) -> Components:
+    def statistics(self, values: Array, origin: AnyArray) -> Components:
         """The sites' statistics, after any centring."""
         statistics = self.family.site_statistics(values)
         if not self.columns.centred:
@@ -119,11 +117,11 @@ class AbstractTiles(abc.ABC):
         """The packed sum of a function of each tile's number."""
         first, stride = thinning or Thinning()
         count = (self.n_tiles - first + stride - 1) // stride
-        return packed(add_up(count, lambda turn: of_tile(first + turn * stride)))
+        return packed(add_up(count, lambda turn: of_tile(turn * stride + first)))
 
 
-def add_up(count: Numeric, part: Callable[[Array], list[Array]]) -> list[Array]:
-    """Σ part(i) over i below `count`. A Python integer allows reverse differentiation."""
+def add_up(count: Count, part: Callable[[Array], list[Array]]) -> list[Array]:
+    """Σ part(i) for i < count. A Python integer allows reverse differentiation."""
     # Under jit the function is traced once, for its shapes and for the loop.
     part = jax.jit(part)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, jnp.int32(0)))

@@ -37,6 +37,7 @@ def fit_field(
 ) -> "Fit":
     """Fit a named or saved model to the field from a file."""
     import jax
+import numpy as np
     import numpy as np
 
     from mixedstate import inference, io, models
@@ -94,6 +95,7 @@ def simulate(
     --plot field.png
     """
     import jax
+import numpy as np
     import numpy as np
 
     import mixedstate as ms
@@ -160,6 +162,7 @@ def compare(
     Example: mixedstate compare river.json sea.json
     """
     import jax
+import numpy as np
 
     import mixedstate as ms
     from mixedstate.models.motion_texture.fitting import require_same_settings
@@ -174,12 +177,14 @@ def compare(
     with runtime.progress("Simulating"):
         divergences = ms.inference.divergence_matrix(jax.random.key(seed), models)
 
+    values = np.asarray(divergences.value)
+    errors = np.asarray(divergences.stderr)
     table = ms.Table(
         {
             "first": [str(paths[i]) for i, _ in pairs],
             "second": [str(paths[j]) for _, j in pairs],
-            "divergence": [float(divergences.value[pair]) for pair in pairs],
-            "stderr": [float(divergences.stderr[pair]) for pair in pairs],
+            "divergence": [float(values[pair]) for pair in pairs],
+            "stderr": [float(errors[pair]) for pair in pairs],
         }
     )
     if json:
@@ -218,6 +223,7 @@ def fill(
     Example: mixedstate fill radar.nc --variable rain --model rainfall -o filled.nc
     """
     import jax
+import numpy as np
     import numpy as np
 
     from mixedstate import inference, io

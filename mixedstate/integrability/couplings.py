@@ -78,7 +78,7 @@ class Couplings:
 
     def alpha(self, u: str) -> PerSite:
         """The α of a statistic at every site."""
-        total = self._xp.zeros(1)
+        total: PerSite = self._xp.zeros(1)
         for part in self.contributions:
             if u in part.coefficients:
                 total = total + part.coefficients[u] * part.strength.reshape(-1)
@@ -102,10 +102,10 @@ class Couplings:
             rows = part.coefficients[u, v] * strength.reshape(len(part.classes), -1)
             for row, k in enumerate(part.classes):
                 by_class[k] = by_class[k] + rows[row]
-        beta = xp.stack(xp.broadcast_arrays(*by_class))
-        if beta.shape[1] == 1:
-            return beta
-        return xp.where(self.edges.exist, beta, 0)
+        beta: PerEdge = xp.stack(xp.broadcast_arrays(*by_class))
+        if beta.shape[1] > 1:
+            beta = xp.where(self.edges.exist, beta, 0)
+        return beta
 
     @functools.cached_property
     def edges(self) -> spectrum.EdgeList:

@@ -6,7 +6,7 @@ each. With those fields held constant, both sides are linear in B and H.
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -36,7 +36,7 @@ class EdgeList(NamedTuple):
     exist: Bool[AnyArray, "classes edges"]
 
     @classmethod
-    def of(cls, graph: AbstractGraph, shape: Shape) -> Self:
+    def of(cls, graph: AbstractGraph, shape: Shape) -> "EdgeList":
         """The edges of a graph, which may be traced."""
         xp = namespace(graph)
         # Sites count from 1, so that 0 stands for beyond the boundary, or absent.
@@ -59,7 +59,7 @@ class QuadraticForm(NamedTuple):
     @classmethod
     def of(
         cls, diagonal: list[list[AnyArray]], couplings: list[list[AnyArray]]
-    ) -> Self:
+    ) -> "QuadraticForm":
         """From each entry of the blocks."""
         return cls(_stacked(diagonal), _stacked(couplings))
 
@@ -130,13 +130,13 @@ def _symbol(
 def _least_eigenvalue(
     form: QuadraticForm, phases: Float[AnyArray, "waves classes"]
 ) -> Float[AnyArray, " waves"]:
-    least: AnyArray
     if len(form.diagonal) == 1:
         # The cosines of a fixed grid are NumPy constants, even while tracing.
         cosines = namespace(phases).cos(phases)
-        least = form.diagonal[0, 0, 0] - cosines @ form.couplings[0, 0, :, 0]
+        lowest = form.diagonal[0, 0, 0] - cosines @ form.couplings[0, 0, :, 0]
     else:
-        least = namespace(form).linalg.eigvalsh(_symbol(form, phases))[:, 0]
+        lowest = namespace(form).linalg.eigvalsh(_symbol(form, phases))[:, 0]
+    least: AnyArray = lowest
     return least
 
 
@@ -166,6 +166,7 @@ def _worst_frequencies(
             is_minimum &= values <= xp.roll(values, 1, axis)
             is_minimum &= values <= xp.roll(values, -1, axis)
         depths = xp.where(is_minimum, values, np.inf).ravel()
+        deepest: AnyArray
         if xp is np:
             deepest = np.argsort(depths)[:count]
         else:

@@ -209,7 +209,7 @@ def check_site_removal(
 
 
 def _fitted(x: Float[Host, "rows cols"]) -> dict[str, float]:
-    return inference.fit(models.MotionTexture(), x).params
+    return dict(inference.fit(models.MotionTexture(), x).params)
 
 
 def _swapped(params: Mapping[str, float], first: str, second: str) -> dict[str, float]:

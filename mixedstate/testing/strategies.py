@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jaxtyping import Array, Float
 
 import mixedstate as ms
-from mixedstate.arrays import Host, Shape
+from mixedstate.arrays import AnyArray, Host, Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.inference.exact.table import draw_sites
@@ -121,7 +121,8 @@ def _away_from_typical(law: AbstractFamily, move: Host) -> Host:
     stretched = typical * np.exp(np.where(move > 0, 2.5, 0.9) * move)
     reach = 2.0 if law.indicators else 4.1
     shifted = typical + np.sinh(reach * move)
-    return np.where(np.isin(law.names, law.positive), stretched, shifted)
+    theta: Host = np.where(np.isin(law.names, law.positive), stretched, shifted)
+    return theta
 
 
 def _is_representable(law: AbstractFamily, theta: Host) -> bool:
@@ -152,7 +153,7 @@ def parameters(
     coordinates = region.coordinates
     free = coordinates.free
 
-    def model_at(point: Host) -> AutoModel:
+    def model_at(point: AnyArray) -> AutoModel:
         return model.with_params(free.unflatten(coordinates.rounded_values(point)))
 
     centre = region.nearest(coordinates.start)
@@ -180,7 +181,7 @@ def parameters(
 
 
 def _region_of_unset(model: AutoModel, shape: Shape) -> Region:
-    """The region in which a fit of the unset terms to data of unit size would search."""
+    """The region that a fit of the unset terms to data of unit size would search."""
     family = model.family
     held = model.fix({t.name: t.value for t in model.terms if t.value is not None})
     columns = Columns.of(held, centred=False)
@@ -210,7 +211,8 @@ def models(
         family = families()
     if graph is None:
         graph = graphs()
-    return draw(parameters(AutoModel(draw(family), draw(graph))))
+    model: AutoModel = draw(parameters(AutoModel(draw(family), draw(graph))))
+    return model
 
 
 def random_fields(
