@@ -87,8 +87,9 @@ def test_the_template_is_the_model_of_the_normal_flow():
 def test_a_template_that_least_squares_cannot_serve_is_fitted():
     template = models.MotionTexture()
     assert not inference.LeastSquares.serves(template)
-    found = mt.segment(SCENE[:3], 2, template=template)
-    assert np.mean(found.labels != TRUTH[:2]) < 0.06
+    found = mt.segment(SCENE[:4], template=template)
+    assert np.mean(found.labels != TRUTH[:3]) < 0.06
+    assert mt.segment(mt.render("waves", 4), template=template).n_textures == 1
 
     # If all classes must share their values but one, the flow cannot tell them apart.
     shared = mt.fit_clip(SCENE[:3]).params

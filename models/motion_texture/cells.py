@@ -54,6 +54,14 @@ class Search:
         A chance split gains less the more `pairs` the evidence averages, so less is
         then enough.
         """
+        if evidence.fields and evidence.moments:
+            # A model that is fitted pixel by pixel has no scale for each cell. It would
+            # gain from splitting any texture whose strength varies, so it has no say.
+            by_moments = self.best_count(
+                Evidence(evidence.grid, evidence.moments), pairs
+            )
+            return self.best(evidence, by_moments.classes.n_classes)
+
         settings = self.settings
         needed = settings.second_class_gain
         best = self.best(evidence, 1)
