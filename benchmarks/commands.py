@@ -36,8 +36,9 @@ def per_frame(data):
     """
     fire = data / "video/other/fire.avi"
     script = Path(__file__).parent / "baselines" / "scipy_fit.py"
-    ten_pairs = process(script, fire, 10, env={"OPENBLAS_NUM_THREADS": "1"})
-    no_pairs = process(script, fire, 0)
+    one_thread = {"OPENBLAS_NUM_THREADS": "1"}
+    ten_pairs = process(script, fire, 10, env=one_thread)
+    no_pairs = process(script, fire, 0, env=one_thread)
     script_seconds = (ten_pairs.seconds - no_pairs.seconds) / 10
 
     for run in ("first", "second"):

@@ -1,73 +1,93 @@
-"""The 11-parameter pseudo-likelihood fit, as a NumPy and SciPy user would write it."""
+"""The 11-parameter pseudo-likelihood fit, as a NumPy and SciPy user would write it.
+
+As a script, it fits the first pairs of frames of a video:
+
+    python scipy_fit.py FILE N_PAIRS
+"""
+
+import itertools
+import sys
 
 import numpy as np
 from scipy import ndimage, optimize, special
 
 STEPS = ((0, 1), (1, 0), (1, 1), (1, -1))
+# The parameters are a and the four d, then c and the four h, then b.
+FREE = (None, None)
+BOUNDS = [FREE] * 6 + [(0, None)] * 4 + [(1e-6, None)]
 
 
-def neighbour_sums(field):
+def regressors(field):
+    """A row of ones, and each site's sum over its two neighbours along each step."""
     rows, cols = field.shape
     padded = np.pad(field, 1)
-    sums = [
-        padded[1 + i : 1 + i + rows, 1 + j : 1 + j + cols]
-        + padded[1 - i : 1 - i + rows, 1 - j : 1 - j + cols]
-        for i, j in STEPS
-    ]
-    return np.stack([np.ones(field.size), *(s.ravel() for s in sums)])
+    design = [np.ones(field.size)]
+    for i, j in STEPS:
+        ahead = padded[1 + i : 1 + i + rows, 1 + j : 1 + j + cols]
+        behind = padded[1 - i : 1 - i + rows, 1 - j : 1 - j + cols]
+        design.append((ahead + behind).ravel())
+    return np.stack(design)
 
 
-def fit(x):
-    """(a, d × 4, c, h × 4, b) by L-BFGS-B with analytic gradients. It gives no standard errors."""
-    x = np.asarray(x, float)
-    counts, sums = neighbour_sums((x != 0).astype(float)), neighbour_sums(x)
-    x = x.ravel()
-    moving, squares = (x != 0).astype(float), x @ x
-    observed = np.concatenate([counts @ moving, sums @ x, [-squares]])
+def fit(field):
+    """The estimate by L-BFGS-B with analytic gradients, without standard errors."""
+    field = np.asarray(field, float)
+    moving = (field != 0).astype(float)
+    counts = regressors(moving)
+    sums = regressors(field)
+    x = field.ravel()
+    sum_of_squares = x @ x
+    observed = np.concatenate([counts @ moving.ravel(), sums @ x, [-sum_of_squares]])
 
-    def loss(p):
-        b, linear = p[10], p[5:10] @ sums
+    def loss_and_gradient(params):
+        b = params[10]
+        linear = params[5:10] @ sums
         mean = linear / (2 * b)
-        logit = p[:5] @ counts + 0.5 * linear * mean + 0.5 * np.log(np.pi / b)
-        share = special.expit(logit)
+        logit = params[:5] @ counts + 0.5 * linear * mean + 0.5 * np.log(np.pi / b)
+        loss = np.logaddexp(0, logit).sum() - params @ observed
+
+        # The gradient is the expected statistics less the observed ones.
+        p_moving = special.expit(logit)
+        expected_squares = p_moving @ (mean * mean + 0.5 / b)
         expected = np.concatenate(
-            [counts @ share, sums @ (share * mean), [-share @ (mean * mean + 0.5 / b)]]
+            [counts @ p_moving, sums @ (p_moving * mean), [-expected_squares]]
         )
-        return (np.logaddexp(0, logit).sum() - p @ observed) / x.size, (
-            expected - observed
-        ) / x.size
+        return loss / x.size, (expected - observed) / x.size
 
     start = np.zeros(11)
-    start[10] = moving.sum() / (2 * squares)
-    bounds = [(None, None)] * 6 + [(0, None)] * 4 + [(1e-6, None)]
-    return optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x
+    start[10] = moving.sum() / (2 * sum_of_squares)
+    result = optimize.minimize(
+        loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=BOUNDS
+    )
+    return result.x
+
+
+def window_sums(image):
+    return ndimage.convolve(image, np.ones((3, 3)))
 
 
 def normal_flow(first, second):
-    first, second = first.astype(float), second.astype(float)
+    """The motion along the gradient, pooled over 3×3 windows, and zero if slight."""
+    first = first.astype(float)
+    second = second.astype(float)
+    change = second - first
     down, right = np.gradient((first + second) / 2)
-    squared = down**2 + right**2
-    push = sum(
-        ndimage.convolve((second - first) * g, np.ones((3, 3))) * g
-        for g in (down, right)
-    )
-    flow = (
-        -push
-        / np.maximum(ndimage.convolve(squared, np.ones((3, 3))), 9)
-        / np.sqrt(squared + 1e-12)
-    )
+    squared_gradient = down**2 + right**2
+
+    projected = window_sums(change * down) * down + window_sums(change * right) * right
+    contrast = np.maximum(window_sums(squared_gradient), 9)
+    flow = -projected / contrast / np.sqrt(squared_gradient + 1e-12)
     return np.where(np.abs(flow) < 0.05, 0, flow)
 
 
-if __name__ == "__main__":  # a file, and how many of its pairs to fit
-    import itertools
-    import sys
-
+def fit_pairs(path, n_pairs):
     import av
 
-    frames = (
-        frame.to_ndarray(format="gray")
-        for frame in av.open(sys.argv[1]).decode(video=0)
-    )
-    for pair in itertools.islice(itertools.pairwise(frames), int(sys.argv[2])):
-        print(fit(normal_flow(*pair)).tolist())
+    decoded = av.open(path).decode(video=0)
+    frames = (frame.to_ndarray(format="gray") for frame in decoded)
+    for first, second in itertools.islice(itertools.pairwise(frames), n_pairs):
+        print(fit(normal_flow(first, second)).tolist())
+
+
+if __name__ == "__main__":
+    fit_pairs(sys.argv[1], int(sys.argv[2]))
