@@ -1,4 +1,8 @@
-"""Mixed-state Markov random fields: each value is exactly an atom, or continuous."""
+"""Mixed-state Markov random fields: each value is exactly an atom, or continuous.
+
+In a checkout, the folders `inference` and `models` lie beside this one. pyproject.toml
+installs them within it.
+"""
 
 import lazy_loader
 

@@ -10,8 +10,8 @@ from mixedstate.errors import DataError
 PRESETS = ("default", "published")
 
 
-def check_preset(preset: object) -> bool:
-    """Whether the published method is asked for."""
+def is_published(preset: object) -> bool:
+    """Whether the published method is asked for. An unknown name is an error."""
     if preset not in PRESETS:
         raise DataError(f"preset must be one of {PRESETS}, not {preset!r}")
     return preset == "published"

@@ -181,7 +181,8 @@ def test_segment(run):
     # The saved models serve as known classes.
     known = "--model out/region_0.json --model out/region_1.json"
     run(f"segment scene.mp4 {known} -o known --stop 2")
-    direct = mt.segment("scene.mp4", models=[background, disc]).labels[0]
+    opening = io.read_frames("scene.mp4", stop=2)
+    direct = mt.segment(opening, models=[background, disc]).labels[0]
     np.testing.assert_array_equal(io.read_labels("known/labels_00000.png"), direct)
     assert direct[truth[0] == 1].mean() > direct[truth[0] == 0].mean()
 

@@ -48,6 +48,22 @@ def test_the_count_is_chosen_and_still_background_is_a_class():
         assert found.models[1].params[name] == pytest.approx(disc.params[name], rel=0.2)
 
 
+def test_a_still_opening_belongs_to_the_still_class():
+    clip = np.concatenate([STEAM[:1], STEAM[:1], STEAM])
+    steam = mt.fit_clip(STEAM, mask=TRUTH[1]).model
+    labels = mt.segment(clip, models=[steam, None]).labels
+    assert (labels[0] == 1).all()
+    assert np.mean(labels[-1] == TRUTH[2]) < 0.1
+
+
+def test_repeats_do_not_make_a_region_still():
+    moving = np.arange(100.0).reshape(1, 10, 10) >= 85
+    motion = np.concatenate([moving, 0 * moving]).astype(float)
+    found = mt.Segmentation(np.zeros(motion.shape, int), motion, 1)
+    assert found.to_table().columns["zeros"] == [0.85]
+    assert not found.still.any()
+
+
 def test_repeats_and_a_still_opening_are_carried():
     order = [0, 0, 0, 1, 1, 1, 1, 2, 3]
     labels = mt.segment(SCENE[order], 2).labels

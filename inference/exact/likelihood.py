@@ -61,7 +61,8 @@ def maximise(
     problem = estimator.problem(loss.evaluate)
     stages = Stages.of([], settings, _TOLERANCE)
     with np.errstate(all="ignore"):
-        optimum = problem.solve(stages, pseudo.optimum.point, pseudo.optimum.memory)
+        start = pseudo.optimum
+        optimum = problem.solve(stages, start.point, start.constraint_state)
     solution = estimator.solution(optimum, Scores(), -loss.value(optimum.point))
     return fit_of(model, template.free, solution, METHOD)
 

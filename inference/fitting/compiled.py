@@ -22,7 +22,7 @@ from mixedstate.inference.fitting.loss import (
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.solver import rounding_of
 from mixedstate.inference.fitting.stages import Optimum, Stages
-from mixedstate.inference.fitting.stencil import Segment, Stencil, stencil_covariates
+from mixedstate.inference.fitting.stencil import Stencil, Stretch, stencil_covariates
 from mixedstate.inference.fitting.stored import Sites, Stored
 from mixedstate.inference.fitting.tiles import AbstractTiles
 from mixedstate.model import AutoModel
@@ -31,7 +31,7 @@ from mixedstate.model import AutoModel
 @jax.jit(static_argnames=("settings", "dtype", "centred"))
 def solve(
     model: AutoModel,
-    data: Segment | Sites,
+    data: Stretch | Sites,
     given: Float[Array, " parameters"],
     stages: Stages,
     settings: Settings,
@@ -45,7 +45,7 @@ def solve(
 
     Args:
         model: The model, with its free terms unset.
-        data: One segment for a lattice without covariates, or else the sites.
+        data: One stretch for a lattice without covariates, or else the sites.
         given: The values to start from, or NaN.
         stages: The pilot fits and the tolerances.
         settings: The user's settings.
@@ -56,7 +56,7 @@ def solve(
     with jax.default_matmul_precision("highest"):
         columns = Columns.of(model, centred)
         tiles: AbstractTiles
-        if isinstance(data, Segment):
+        if isinstance(data, Stretch):
             tiles = Stencil(model.family, columns, fixed_parameters(model).beta, data)
             covariates = stencil_covariates(model, columns)
             free = FreeTerms.of(model, None)
@@ -85,7 +85,12 @@ def _optimum_jvp(
     primals: tuple[AutoModel, TiledLoss, Array, Stages],
     tangents: tuple[AutoModel, TiledLoss, Array, Stages],
 ) -> tuple[Optimum, Optimum]:
-    """A Newton step from the optimum goes nowhere, but has the optimum's derivative."""
+    """The derivative of the optimum, by the implicit function theorem.
+
+    The point is held constant, and one more Newton step is differentiated. The gradient
+    g is zero there, so that step goes nowhere, and its derivative is −H⁻¹ ∂g along the
+    constraints that are active. Where one is about to be released, this is one-sided.
+    """
     optimum = _optimum(settings, *primals)
 
     def after_a_step(model: AutoModel, loss: TiledLoss, *_: object) -> Optimum:
@@ -93,13 +98,13 @@ def _optimum_jvp(
         penalty = estimator.penalty
         region = estimator.region
         point = optimum.point
-        rows = region.retaken(optimum.memory)
+        rows = region.retaken(optimum.constraint_state)
         here = penalty.added_to(loss.evaluate(point), point, optimum.use_prior)
         curvature = curvature_of(here.hessian, rounding_of(loss.dtype))
         point = point + region.step_on_edge(curvature, here.gradient, point, rows)
         there = penalty.added_to(loss.evaluate(point), point, optimum.use_prior)
         return optimum._replace(
-            point=point, value=there.value, hessian=there.hessian, memory=rows
+            point=point, value=there.value, hessian=there.hessian, constraint_state=rows
         )
 
     with jax.default_matmul_precision("highest"):

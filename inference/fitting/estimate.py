@@ -168,7 +168,7 @@ class Estimator:
         return Solution(
             coordinates.rounded_values(optimum.point),
             uncertainty,
-            self.region.held_values(optimum.memory),
+            self.region.held_values(optimum.constraint_state),
             optimum.outcome,
             optimum.steps,
             summary,

@@ -64,7 +64,8 @@ def fit(
 
     With the default engine this is a JAX function: `jit`, `vmap` and `grad` go through
     it. Where the eager call would raise an error about the data, a traced one returns
-    NaN with the status `FAILED`.
+    NaN with the status `FAILED`. A traced call never imputes gaps: it leaves out their
+    neighbours.
 
     Args:
         model: The model. If all its values are set, they serve as the start. It may

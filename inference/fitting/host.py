@@ -24,8 +24,8 @@ from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.stages import SCHEDULE, Optimum, Stages
 from mixedstate.inference.fitting.stencil import (
     Stencil,
-    segments_of,
     stencil_covariates,
+    stretches_of,
     suits_stencil,
 )
 from mixedstate.inference.fitting.stored import Sites, Stored
@@ -123,8 +123,8 @@ def loss_of(
 
         def read() -> Iterator[Sequence[AbstractTiles]]:
             for fields in data.read():
-                segments = segments_of(model, fields, dtype)
-                yield [Stencil(model.family, columns, fixed, s) for s in segments]
+                stretches = stretches_of(model, fields, dtype)
+                yield [Stencil(model.family, columns, fixed, s) for s in stretches]
 
         parts = Parts(read, data.stream, data.devices)
     else:

@@ -79,7 +79,11 @@ class GroupLasso:
         return float(loss.value - gain)
 
     def step(
-        self, curvature: Curvature, gradient: AnyArray, point: AnyArray, memory: None
+        self,
+        curvature: Curvature,
+        gradient: AnyArray,
+        point: AnyArray,
+        constraint_state: None,
     ) -> Step:
         """The proximal Newton step, over the edges that are on or nearly so."""
         hessian = curvature.matrix

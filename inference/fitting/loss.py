@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import AnyArray, Count, namespace
+from mixedstate.arrays import AnyArray, Count, Numeric, namespace
 from mixedstate.families.base import AbstractFamily
 from mixedstate.inference.fitting import tiles
 from mixedstate.inference.fitting.columns import Columns
@@ -24,15 +24,17 @@ Source = tiles.AbstractTiles | Parts
 class Scores(NamedTuple):
     """How the gradient of a loss varies between data sets.
 
-    With neither attribute, its covariance is the Hessian, as for a true likelihood.
+    With neither matrix, its covariance is the Hessian, as for a true likelihood.
 
     Attributes:
         covariance: The gradient's covariance J. On a small field it may be indefinite.
         root: In place of that, a matrix R with J = R Rᵀ.
+        mean_weight: Σw² / Σw. J grows with the squares of the weights w, and H with w.
     """
 
     covariance: Float[AnyArray, "parameters parameters"] | None = None
     root: Float[AnyArray, "parameters clusters"] | None = None
+    mean_weight: Numeric = 1.0
 
 
 class Standardised(NamedTuple):
@@ -86,7 +88,13 @@ def summary_of(
         origin = origin_of(family, totals[0], totals[1:]).astype(dtype)
         origin = origin.astype(totals.dtype)
     totals = source.summed(tiles.summary_totals, None, origin)
-    return Summary(totals[0], totals[1], totals[2:], namespace(totals).asarray(origin))
+    return Summary(
+        sites=totals[0],
+        mean_weight=totals[1] / totals[0],
+        log_base=totals[2],
+        magnitudes=totals[3:],
+        origin=namespace(totals).asarray(origin),
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -115,7 +123,7 @@ class TiledLoss:
         directions = self.standardised.coordinates.directions
         size = len(directions)
         half = directions.T @ totals.reshape(size, size) @ directions
-        return Scores(half + half.T)
+        return Scores(half + half.T, mean_weight=self.standardised.summary.mean_weight)
 
     def _summed(
         self, kernel: tiles.Kernel, stride: Count | None, point: Point

@@ -135,7 +135,7 @@ class _Run:
             optimiser=self.settings.optimiser(APPROXIMATION.rate, noisy=True),
             count=n_sites,
         )
-        start = pseudo.optimum._replace(memory=estimator.region.first_rows())
+        start = pseudo.optimum._replace(constraint_state=estimator.region.first_rows())
         end = problem.follow(start, steps)
 
         path = np.array(loss.path)
@@ -146,7 +146,9 @@ class _Run:
         information += np.diag(estimator.penalty.precision(end.use_prior))
         gradient = loss.scores.sum(axis=0)
         gradient += estimator.penalty.gradient(point, end.use_prior)
-        remaining = problem.remaining(information, gradient, point, end.memory)
+        remaining = problem.remaining(
+            information, gradient, point, end.constraint_state
+        )
         settled = _has_settled(batch_means, np.asarray(remaining), information)
         optimum = end._replace(
             point=point,

@@ -300,9 +300,11 @@ class _Search:
         precision = self.penalty.precision(use_prior)
         hessian = self.hessian(point, with_penalty=False) + jnp.diag(precision)
         covariance = self.loss.score_covariance(self.parameters(point))
+        covariance = self.units[:, None] * covariance * self.units[None, :]
+        mean_weight = jnp.sum(self.loss.sites.weights**2, dtype=float) / self.loss.count
         return uncertainty_of(
             curvature_of(hessian, rounding),
-            Scores(self.units[:, None] * covariance * self.units[None, :]),
+            Scores(covariance, mean_weight=mean_weight),
             jnp.where(use_prior, self.penalty.prior, 0),
             rounding,
             lambda moves: self.units[:, None] * moves,

@@ -24,9 +24,9 @@ from mixedstate.inference.fitting.scaling import should_centre
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.fitting.stages import SCHEDULE, Optimum, Stages
 from mixedstate.inference.fitting.stencil import (
-    Segment,
-    fits_one_segment,
-    segments_of,
+    Stretch,
+    fits_one_stretch,
+    stretches_of,
     suits_stencil,
 )
 from mixedstate.inference.fitting.stored import Sites
@@ -47,9 +47,10 @@ class PseudoLikelihood:
         impute: What to do about the neighbours of missing sites. True draws the missing
             values during the fit, and False leaves those neighbours out. By default
             they are imputed when leaving them out would lose more than a tenth of the
-            observed sites. Under `jit` they are always left out.
-        dtype: The precision of the first attempt. Outside `jit`, data that float32
-            cannot resolve is fitted again in float64.
+            observed sites. A traced fit, and a fit to a stream, always leave them out.
+        dtype: The precision of the first attempt. Data that float32 cannot resolve is
+            fitted again in float64. A traced fit has one attempt, which is in float64
+            only if JAX's x64 mode is on too.
         mesh: Share the sites of a lattice model with shared terms among these devices,
             in stretches with halos. Every process must pass the same data.
     """
@@ -70,7 +71,14 @@ class PseudoLikelihood:
         settings: Settings,
         key: PRNGKeyArray | None,
     ) -> Fit:
-        """Fit checked data."""
+        """Fit checked data, by one of four routes that share a design and a solver.
+
+        1. A traced fit is `compiled.solve`, as part of the caller's computation.
+        2. Scattered gaps are imputed between the steps, by `incomplete.fit`.
+        3. `host.solve` takes the steps if a term has a value for each site or edge, or
+           if a lattice has over 2¹⁷ sites, which it shares among cores or devices.
+        4. Any other fit is `compiled.solve` again, followed by validation.
+        """
         template = Template.of(model, fields.shape)
         if is_traced((model, fields)) or is_being_staged():
             solution = self._solve_traced(template, fields, settings)
@@ -109,11 +117,11 @@ class PseudoLikelihood:
         return bool(self.impute) or incomplete.is_scattered(model, fields)
 
     def _needs_host(self, template: Template, fields: Fields) -> bool:
-        """Whether the fit is sparse, or is better shared among cores or devices."""
+        """Whether the Hessian is sparse, or the sites are better shared out."""
         if self.mesh is not None or not template.free.shared:
             return True
         model = template.model
-        return suits_stencil(model) and not fits_one_segment(model, fields)
+        return suits_stencil(model) and not fits_one_stretch(model, fields)
 
     def _devices(self, template: Template) -> list[jax.Device]:
         if self.mesh is None:
@@ -179,15 +187,16 @@ def _compiled(
     dtype: str,
     centred: bool,
 ) -> tuple[Standardised, Optimum, Scores]:
-    data: Segment | Sites
+    data: Stretch | Sites
     if suits_stencil(model):
-        (data,) = segments_of(model, fields, dtype)
+        (data,) = stretches_of(model, fields, dtype)
     else:
         data = Sites.of(model, fields, dtype)
-    # There is always a pilot stage, so that fields of any size share a compilation.
-    pilots = SCHEDULE.pilot_strides(int(data.n_tiles)) or [1]
-    if isinstance(data, Segment) and data.used_tiles is not None:
-        pilots = pilots[-1:]
+    pilots = SCHEDULE.pilot_strides(int(data.n_tiles))
+    if isinstance(data, Stretch) and not is_traced(data):
+        # Fields of all sizes share a compilation if each has exactly one pilot stage.
+        # A stride of 1 marks one that is skipped.
+        pilots = pilots[-1:] or [1]
     stages = Stages.of(pilots, settings, template.tolerance)
     found: tuple[Standardised, Optimum, Scores] = compiled.solve(
         model, data, template.given.copy(), stages, settings, dtype, centred

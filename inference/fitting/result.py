@@ -30,7 +30,7 @@ class Fit(Tabular, eqx.Module):
     Attributes:
         model: The model with its values set. It obeys its bounds and its integrability
             condition.
-        steps: How many steps the optimiser took.
+        steps: How many steps the optimiser took, after any pilot fits to a sample.
         method: The kind of likelihood.
         n_sites: How many sites, over all replicates, it adds up.
         log_likelihood: The maximised log (pseudo-)likelihood in the data's own units,

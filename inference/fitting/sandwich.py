@@ -106,7 +106,6 @@ def _root_of_scores(
     # On a small field the estimate of J can be indefinite. A coupling counts in the
     # conditionals at both of its ends, so 2H then stands in for it.
     usable = definite & (diagonal > 0).all()
-    root: AnyArray = xp.where(
-        usable, scores.covariance @ whitening.T, 2**0.5 * of_hessian
-    )
+    stand_in = (2 * scores.mean_weight) ** 0.5 * of_hessian
+    root: AnyArray = xp.where(usable, scores.covariance @ whitening.T, stand_in)
     return root

@@ -25,12 +25,14 @@ class Summary(NamedTuple):
         log_base: The sum of log k(x).
         magnitudes: The sum of |S| for each statistic, after any centring.
         origin: What each statistic was centred at.
+        mean_weight: Σw² / Σw, over the sites' weights w.
     """
 
     sites: Numeric
     log_base: Numeric
     magnitudes: PerStatistic
     origin: PerStatistic
+    mean_weight: Numeric = 1.0
 
     def continuous_sites(self, family: AbstractFamily) -> Numeric:
         """How many of the sites are not on atoms."""

@@ -64,13 +64,13 @@ class Step(NamedTuple):
 
     Attributes:
         move: The move.
-        memory: Whatever the constraints carry to their next step.
+        constraint_state: What carries over to the next step, such as a region's `Rows`.
         from_outside: Whether the starting point itself breaks them.
         infeasible: Whether no point could be found that obeys them.
     """
 
     move: Point
-    memory: Any = None
+    constraint_state: Any = None
     from_outside: Flag = np.False_
     infeasible: Flag = np.False_
 
@@ -80,7 +80,12 @@ class Constraints(Protocol):
     """The part of a problem that is not smooth: a region, or a lasso's penalty."""
 
     def step(
-        self, curvature: Curvature, gradient: Point, point: Point, memory: Any, /
+        self,
+        curvature: Curvature,
+        gradient: Point,
+        point: Point,
+        constraint_state: Any,
+        /,
     ) -> Step:
         """The move from `point` that minimises the quadratic model and this part."""
 
@@ -89,7 +94,11 @@ class Unconstrained:
     """No constraints at all."""
 
     def step(
-        self, curvature: Curvature, gradient: Point, point: Point, memory: None
+        self,
+        curvature: Curvature,
+        gradient: Point,
+        point: Point,
+        constraint_state: None,
     ) -> Step:
         """Newton's step."""
         return Step(-curvature.solve(gradient))
@@ -175,7 +184,7 @@ class State(NamedTuple):
 def minimise(
     problem: Problem,
     start: Point,
-    memory: Any = None,
+    constraint_state: Any = None,
     *,
     fallback: Point | None = None,
     diagonal: bool = False,
@@ -185,7 +194,7 @@ def minimise(
     Args:
         problem: What to minimise.
         start: The first point to try. It need not obey the constraints.
-        memory: What the constraints start with.
+        constraint_state: What the constraints start with.
         fallback: If the loss is not finite at the start, the loop goes on from the
             nearest point to this one that obeys the constraints.
         diagonal: Whether the objective's Hessians are diagonal.
@@ -195,7 +204,7 @@ def minimise(
     state = State(
         point=start if fallback is None else fallback,
         evaluation=bowl(start, diagonal),
-        step=Step(zero, memory),
+        step=Step(zero, constraint_state),
         gain=xp.asarray(np.inf, start.dtype),
         trial=start,
         optimiser_state=problem.optimiser.init(start),
@@ -273,7 +282,9 @@ def _propose(problem: Problem, state: State) -> State:
     point = state.point
     value, gradient, hessian = state.evaluation
     curvature = curvature_of(hessian, problem.rounding)
-    step = problem.constraints.step(curvature, gradient, point, state.step.memory)
+    step = problem.constraints.step(
+        curvature, gradient, point, state.step.constraint_state
+    )
     gain = -step.move @ (gradient + curvature.times(step.move) / 2)
 
     move, optimiser_state = problem.optimiser.update(
@@ -288,7 +299,9 @@ def _propose(problem: Problem, state: State) -> State:
     if not isinstance(problem.optimiser, Newton):
         # The nearest move to the optimiser's that obeys the constraints.
         pull = -curvature.times(move)
-        move = problem.constraints.step(curvature, pull, point, step.memory).move
+        move = problem.constraints.step(
+            curvature, pull, point, step.constraint_state
+        ).move
     # A nearly flat direction must not throw the search far beyond where the quadratic
     # model holds.
     longest = _SAFEGUARDS.reach * (2 + xp.abs(point))

@@ -146,7 +146,7 @@ class Optimum(NamedTuple):
         point: The estimate.
         value: The penalised loss there.
         hessian: Its Hessian, at the last point that was evaluated.
-        memory: What the constraints had found.
+        constraint_state: What the constraints had found.
         steps: How many steps the last stage took.
         outcome: Its `Outcome`.
         use_prior: Whether it needed the weak prior.
@@ -155,7 +155,7 @@ class Optimum(NamedTuple):
     point: Point
     value: Numeric
     hessian: Any
-    memory: Any
+    constraint_state: Any
     steps: Count
     outcome: Count
     use_prior: Flag
@@ -178,7 +178,9 @@ class StagedProblem:
     dtype: str
     diagonal: bool = False
 
-    def solve(self, stages: Stages, start: Point, memory: Any = None) -> Optimum:
+    def solve(
+        self, stages: Stages, start: Point, constraint_state: Any = None
+    ) -> Optimum:
         """Run each stage from the best point so far."""
         xp = namespace(start)
         if is_traced(start):
@@ -187,40 +189,48 @@ class StagedProblem:
 
         def run_stage(number: Count, before: Optimum) -> Optimum:
             stride, max_steps, tolerance, use_prior = (part[number] for part in stages)
-            no_optimum = before.outcome == Outcome.NO_OPTIMUM.value
-            max_steps = xp.where((number < n_stages - 1) | no_optimum, max_steps, 0)
+            is_pilot = stride > 1
+            is_rescue = number == n_stages - 1
+            has_estimate = before.outcome != Outcome.NO_OPTIMUM.value
+            skipped = (max_steps == 0) | (is_rescue & has_estimate)
+            # A skipped stage takes no step, so that `vmap` spends nothing on it.
+            max_steps = xp.where(skipped, 0, max_steps)
             after = self.run(
                 before, stride, max_steps, tolerance, use_prior, has_optimum=use_prior
             )
             # The next stage goes on from here only if this one found an optimum.
             lost = xp.where(
-                stride > 1,
+                is_pilot,
                 after.outcome != Outcome.CONVERGED.value,
                 after.outcome == Outcome.NO_OPTIMUM.value,
             )
             after = after._replace(point=xp.where(lost, before.point, after.point))
-            return control.cond(max_steps > 0, lambda: after, lambda: before)
+            return control.cond(skipped, lambda: before, lambda: after)
 
-        return control.for_loop(n_stages, run_stage, self.unsolved(start, memory))
+        return control.for_loop(
+            n_stages, run_stage, self.unsolved(start, constraint_state)
+        )
 
     def follow(self, before: Optimum, steps: int) -> Optimum:
         """Take that many steps without a test of convergence, on a noisy gradient."""
         return self.run(before, 1, steps, 0.0, before.use_prior)
 
     def remaining(
-        self, hessian: Any, gradient: Point, point: Point, memory: Any
+        self, hessian: Any, gradient: Point, point: Point, constraint_state: Any
     ) -> Point:
         """Newton's constrained step from a point with these derivatives."""
         curvature = curvature_of(hessian, rounding_of(self.dtype))
-        return self.constraints.step(curvature, gradient, point, memory).move
+        return self.constraints.step(curvature, gradient, point, constraint_state).move
 
-    def unsolved(self, start: Point, memory: Any = None) -> Optimum:
+    def unsolved(self, start: Point, constraint_state: Any = None) -> Optimum:
         """Where a fit stands before its first stage."""
         xp = namespace(start)
         value, _, hessian = bowl(start, self.diagonal)
         running = xp.int32(Outcome.RUNNING)
         zero = xp.int32(0)
-        return Optimum(start, value, hessian, memory, zero, running, xp.asarray(False))
+        return Optimum(
+            start, value, hessian, constraint_state, zero, running, xp.asarray(False)
+        )
 
     def run(
         self,
@@ -250,7 +260,7 @@ class StagedProblem:
         end = minimise(
             problem,
             before.point,
-            before.memory,
+            before.constraint_state,
             fallback=self.penalty.centre,
             diagonal=self.diagonal,
         )
@@ -261,7 +271,7 @@ class StagedProblem:
             end.point + xp.where(take_step, end.step.move, 0),
             end.evaluation.value - xp.where(take_step, end.gain, 0),
             end.evaluation.hessian,
-            end.step.memory,
+            end.step.constraint_state,
             xp.minimum(end.steps, max_steps),
             end.outcome,
             xp.asarray(use_prior),

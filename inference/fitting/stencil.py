@@ -1,7 +1,7 @@
 """Lattices with shared terms, whose features are formed from the field tile by tile.
 
 In a padded and flattened field, every neighbour lies at a constant distance. Those
-distances and the number of tiles are arguments, and segments have one length, so that
+distances and the number of tiles are arguments, and stretches have one length, so that
 one compilation serves fields of every size.
 """
 
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Integer, Shaped
+from jaxtyping import Array, Float, Shaped
 
 from mixedstate.arrays import (
     AnyArray,
@@ -39,8 +39,8 @@ from mixedstate.terms import Matrix, apply, transposed
 _CPU_TILE = 2048
 # A small traced field is often one of a batch, whose tiles must share the cache.
 _LEAST_TILES = 9
-_CPU_SEGMENT = 2**17
-_ACCELERATOR_TILE = 2**19  # and a segment is one tile
+_CPU_STRETCH = 2**17
+_ACCELERATOR_TILE = 2**19  # and a stretch is one tile
 _LEAST_REACH = 512  # so that fields up to about this wide share one compilation
 
 
@@ -51,8 +51,8 @@ def suits_stencil(model: AutoModel) -> bool:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Segment:
-    """A stretch of a flat field, with `reach` entries before it and twice that after.
+class Stretch:
+    """Part of a flattened field, with `reach` entries before it and twice that after.
 
     Attributes:
         values: The field, which holds the vacant value in its padding.
@@ -67,7 +67,7 @@ class Segment:
     values: Float[AnyArray, "entries *event"]
     weights: Shaped[AnyArray, " entries"]
     wrapped_weights: Shaped[AnyArray, " entries"] | None
-    distances: Integer[AnyArray, " offsets"]
+    distances: Shaped[AnyArray, " offsets"]
     used_tiles: Count | None
     tile_length: int = dataclasses.field(metadata={"static": True})
     reach: int = dataclasses.field(metadata={"static": True})
@@ -92,12 +92,12 @@ class _Flattened(NamedTuple):
     distances: np.ndarray
 
 
-def fits_one_segment(model: AutoModel, fields: Fields) -> bool:
-    """Whether the fields, with their padding, fill no more than a standard segment."""
+def fits_one_stretch(model: AutoModel, fields: Fields) -> bool:
+    """Whether the fields, with their padding, fill no more than a standard stretch."""
     lattice = model.graph
     assert isinstance(lattice, Lattice)
     sides = [n + sum(width) for n, width in zip(fields.shape, _padding(lattice))]
-    return len(fields.values) * math.prod(sides) <= _CPU_SEGMENT
+    return len(fields.values) * math.prod(sides) <= _CPU_STRETCH
 
 
 def _padding(lattice: Lattice) -> list[tuple[int, int]]:
@@ -111,8 +111,8 @@ def _padding(lattice: Lattice) -> list[tuple[int, int]]:
     return [(0, r) for r in lattice.reach]
 
 
-def segments_of(model: AutoModel, fields: Fields, dtype: str) -> list[Segment]:
-    """Cut fields into segments of a standard length, or into a single one if traced."""
+def stretches_of(model: AutoModel, fields: Fields, dtype: str) -> list[Stretch]:
+    """Cut fields into stretches of a standard length; traced ones stay whole."""
     lattice = model.graph
     assert isinstance(lattice, Lattice)
     flat = _flattened(lattice, model.family.vacant, fields, dtype)
@@ -127,17 +127,17 @@ def segments_of(model: AutoModel, fields: Fields, dtype: str) -> list[Segment]:
         capacity = _round_up(n_entries, _score_length(tile_length, reach))
     else:
         reach = max(2 ** math.ceil(math.log2(reach)), _LEAST_REACH)
-        capacity = max(_CPU_SEGMENT, _score_length(tile_length, reach))
+        capacity = max(_CPU_STRETCH, _score_length(tile_length, reach))
 
-    segments = []
+    stretches = []
     for start in range(0, n_entries, capacity):
         window = slice(start - reach, start + capacity + 2 * reach)
         wrapped_weights = None
         if flat.wrapped_weights is not None:
             wrapped_weights = _cut(flat.wrapped_weights, window, 0.0)
         used_tiles = math.ceil(min(capacity, n_entries - start) / tile_length)
-        segments.append(
-            Segment(
+        stretches.append(
+            Stretch(
                 _cut(flat.values, window, model.family.vacant),
                 _cut(flat.weights, window, 0.0),
                 wrapped_weights,
@@ -147,7 +147,7 @@ def segments_of(model: AutoModel, fields: Fields, dtype: str) -> list[Segment]:
                 reach,
             )
         )
-    return segments
+    return stretches
 
 
 def _round_up(number: int, multiple: int) -> int:
@@ -219,7 +219,7 @@ def stencil_covariates(model: AutoModel, columns: Columns) -> Covariates:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stencil(AbstractTiles):
-    """The tiles of one segment.
+    """The tiles of one stretch.
 
     Attributes:
         fixed: The couplings of the model's fixed terms, for each offset.
@@ -228,59 +228,59 @@ class Stencil(AbstractTiles):
     family: AbstractFamily
     columns: Columns = dataclasses.field(metadata={"static": True})
     fixed: tuple[Matrix, ...]
-    segment: Segment
+    stretch: Stretch
 
     @property
     def n_tiles(self) -> Count:
-        return self.segment.n_tiles
+        return self.stretch.n_tiles
 
     def tile(self, number: Array) -> Tile:
-        length = self.segment.tile_length
-        return self._run(number * length, length, self.segment.weights)
+        length = self.stretch.tile_length
+        return self._run(number * length, length, self.stretch.weights)
 
     def score_sums(
         self, scaling: SiteScaling, coefficients: Float[Array, " columns"]
     ) -> list[Array]:
         """K is Σᵢ uᵢ(uᵢ/2 + Σⱼ uⱼ)ᵀ, over the neighbours j that come after i."""
-        segment = self.segment
-        length = _score_length(segment.tile_length, segment.reach)
-        weights = segment.weights
-        if segment.wrapped_weights is not None:
-            weights = segment.wrapped_weights
+        stretch = self.stretch
+        length = _score_length(stretch.tile_length, stretch.reach)
+        weights = stretch.weights
+        if stretch.wrapped_weights is not None:
+            weights = stretch.wrapped_weights
 
         def part(number: Array) -> list[Array]:
             start = number * length
-            read = functools.partial(self._run, start, length + segment.reach, weights)
+            read = functools.partial(self._run, start, length + stretch.reach, weights)
             scores = self.design(read, scaling, number).scores(coefficients)
 
             def with_later_neighbours() -> Array:
                 total = scores[:, :length] / 2
-                for distance in segment.distances:
+                for distance in stretch.distances:
                     total += _slice(scores, abs(distance), length, axis=1)
                 return total
 
             around = materialised(with_later_neighbours, number)
             own = scores[:, :length]
-            if segment.wrapped_weights is not None:
-                is_site = _slice(segment.weights, segment.reach + start, length)
+            if stretch.wrapped_weights is not None:
+                is_site = _slice(stretch.weights, stretch.reach + start, length)
                 own = jnp.where(is_site[None].astype(bool), own, 0)
             return [lane_products(own, around)]
 
-        count = (self.n_tiles * segment.tile_length + length - 1) // length
+        count = (self.n_tiles * stretch.tile_length + length - 1) // length
         return add_up(count, part)
 
     def _run(self, start: Array, length: int, weights: AnyArray) -> Tile:
         """The entries from `start` on."""
-        segment = self.segment
-        dtype = segment.values.dtype
-        start = start + segment.reach
+        stretch = self.stretch
+        dtype = stretch.values.dtype
+        start = start + stretch.reach
 
         def statistics_at(distance: Array) -> Components:
-            values = _slice(segment.values, start + distance, length)
+            values = _slice(stretch.values, start + distance, length)
             return self.family.site_statistics(values)
 
-        ahead = [statistics_at(distance) for distance in segment.distances]
-        behind = [statistics_at(-distance) for distance in segment.distances]
+        ahead = [statistics_at(distance) for distance in stretch.distances]
+        behind = [statistics_at(-distance) for distance in stretch.distances]
 
         def feature_values(feature: Feature) -> Numeric:
             total: Numeric = feature.constant
@@ -297,7 +297,7 @@ class Stencil(AbstractTiles):
         return Tile(
             [feature_values(feature) for feature in self.columns.features],
             offsets,
-            _slice(segment.values, start, length),
+            _slice(stretch.values, start, length),
             _slice(weights, start, length).astype(dtype),
         )
 

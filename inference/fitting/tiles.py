@@ -137,38 +137,36 @@ def add_up(count: Count, part: Callable[[Array], list[Array]]) -> list[Array]:
 def statistic_totals(tiles: AbstractTiles, thinning: Thinning | None) -> Array:
     """The number of sites, and the sum of each statistic."""
 
-    def of_values(values: Array) -> list[Numeric]:
-        return [1.0, *tiles.family.site_statistics(values)]
+    def of_sites(tile: Tile) -> list[Numeric]:
+        return [1.0, *tiles.family.site_statistics(tile.values)]
 
-    return _weighted_totals(tiles, thinning, of_values)
+    return _weighted_totals(tiles, thinning, of_sites)
 
 
 @jax.jit
 def summary_totals(
     tiles: AbstractTiles, thinning: Thinning | None, origin: Array
 ) -> Array:
-    """The number of sites, and the sums of log k(x) and of each statistic's size."""
+    """The weighted sums of 1, the weight, log k(x), and each statistic's size."""
 
-    def of_values(values: Array) -> list[Numeric]:
-        log_base = tiles.family.log_base_measure(values)
-        magnitudes = map(jnp.abs, tiles.statistics(values, origin))
-        return [1.0, log_base, *magnitudes]
+    def of_sites(tile: Tile) -> list[Numeric]:
+        log_base = tiles.family.log_base_measure(tile.values)
+        magnitudes = map(jnp.abs, tiles.statistics(tile.values, origin))
+        return [1.0, tile.weights, log_base, *magnitudes]
 
-    return _weighted_totals(tiles, thinning, of_values)
+    return _weighted_totals(tiles, thinning, of_sites)
 
 
 def _weighted_totals(
     tiles: AbstractTiles,
     thinning: Thinning | None,
-    of_values: Callable[[Array], list[Numeric]],
+    of_sites: Callable[[Tile], list[Numeric]],
 ) -> Array:
-    """The weighted sum of each of some functions of a site's value."""
+    """The weighted sum of each of some functions of a site."""
 
     def of_tile(number: Array) -> list[Array]:
         tile = tiles.tile(number)
-        rows = materialised(
-            lambda: stacked(of_values(tile.values), tile.weights), number
-        )
+        rows = materialised(lambda: stacked(of_sites(tile), tile.weights), number)
         weights = tile.weights[None]
         return [lane_sums(jnp.where(weights != 0, rows, 0) * weights)]
 

@@ -37,7 +37,6 @@ def fit_field(
 ) -> "Fit":
     """Fit a named or saved model to the field from a file."""
     import jax
-import numpy as np
     import numpy as np
 
     from mixedstate import inference, io, models
@@ -95,7 +94,6 @@ def simulate(
     --plot field.png
     """
     import jax
-import numpy as np
     import numpy as np
 
     import mixedstate as ms
@@ -162,7 +160,7 @@ def compare(
     Example: mixedstate compare river.json sea.json
     """
     import jax
-import numpy as np
+    import numpy as np
 
     import mixedstate as ms
     from mixedstate.models.motion_texture.fitting import require_same_settings
@@ -223,7 +221,6 @@ def fill(
     Example: mixedstate fill radar.nc --variable rain --model rainfall -o filled.nc
     """
     import jax
-import numpy as np
     import numpy as np
 
     from mixedstate import inference, io

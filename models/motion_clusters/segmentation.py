@@ -11,7 +11,7 @@ from mixedstate.arrays import Host
 from mixedstate.errors import DataError
 from mixedstate.inference.assignment import LabelEngine, best_labels
 from mixedstate.io.frames import FrameSource, read_frames
-from mixedstate.models.labelling import check_count, check_preset, matching_order
+from mixedstate.models.labelling import check_count, is_published, matching_order
 from mixedstate.models.motion_clusters import affine, layers
 from mixedstate.models.motion_clusters.affine import MotionEstimate
 from mixedstate.models.motion_clusters.published import Published
@@ -154,8 +154,8 @@ def stream(
 def _method(preset: str | AffineLayers | Published) -> AffineLayers | Published:
     if isinstance(preset, AffineLayers | Published):
         return preset
-    is_published = check_preset(preset)
-    if is_published:
+    published = is_published(preset)
+    if published:
         return Published()
     return AffineLayers()
 

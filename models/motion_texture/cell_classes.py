@@ -79,7 +79,7 @@ class CellClasses:
         return CellClasses(self.n_classes, self.settings, moments, by_pixel, identities)
 
     def log_scores(self, evidence: Evidence) -> Float[Host, "classes rows cols"]:
-        """The log pseudo-likelihood of each cell under each class, in all channels."""
+        """Each cell's score under each class: minus the channels' summed `_Cost`."""
         settings = self.settings
         grid = evidence.grid
         sites_per_pixel = settings.cell_sites / grid.side**2
@@ -190,6 +190,8 @@ class _Cost(NamedTuple):
 class FadingClasses:
     """Classes that follow a clip: a refit takes in one more pair, and the past fades.
 
+    They serve one round of `alternate` for each pair, which refits and then labels.
+
     Attributes:
         current: The classes, fitted to the pairs so far.
         recent: The evidence of the last few pairs, which is what the classes score.
@@ -229,7 +231,8 @@ class FadingClasses:
         # where it gains far less than that, the fresh models need not be solved for.
         surprising = settings.surprise * sizes * evidence.weight
         changed = np.zeros(self.n_classes, bool)
-        if (gains(updated) >= _SCREEN * rates * surprising).any():
+        may_have_changed = gains(updated) >= _SCREEN * rates * surprising
+        if may_have_changed[rates > 0].any():
             changed = gains(fresh) > surprising
         if changed.any():
             updated = self._moved_toward(fresh, np.where(changed, 1, rates))
@@ -248,6 +251,6 @@ class FadingClasses:
         }
         return dataclasses.replace(fresh, moments=moments)
 
-    def log_scores(self, evidence: Evidence) -> Float[Host, "classes rows cols"]:
-        """The scores of the recent evidence, of which the newest pair's is a part."""
+    def log_scores(self, _newest: Evidence, /) -> Float[Host, "classes rows cols"]:
+        """The scores of the recent evidence, into which the refit has put this pair."""
         return self.current.log_scores(self.recent)

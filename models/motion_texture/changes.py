@@ -13,7 +13,7 @@ from mixedstate import inference
 from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.io.frames import FrameSource, read_frames
-from mixedstate.models.labelling import check_preset
+from mixedstate.models.labelling import is_published
 from mixedstate.models.motion_texture import descriptors
 from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
@@ -64,7 +64,7 @@ class Detector:
             self._published = False
             self._settings = preset
         else:
-            self._published = check_preset(preset)
+            self._published = is_published(preset)
             self._settings = ChangeSettings()
         self._sensitivity = sensitivity
         self._seed = seed

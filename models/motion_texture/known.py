@@ -41,6 +41,11 @@ class KnownModels:
         self._still = np.array([model is None for model in models])
         self._settings = settings
 
+    @property
+    def still_label(self) -> int:
+        """The label of the still class, or 0 if there is none."""
+        return int(np.argmax(self._still))
+
     def scores(self, flow: Image, grid: Grid) -> Float[Host, "models cells"]:
         """The mean conditional log likelihood in each cell, less each pixel's best."""
         scores = self._classes.log_scores(flow)

@@ -12,7 +12,7 @@ from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.io.files import PathLike, read_document, write_document
 from mixedstate.io.frames import FrameSource
-from mixedstate.models.labelling import check_preset
+from mixedstate.models.labelling import is_published
 from mixedstate.models.motion_texture import descriptors
 from mixedstate.models.motion_texture.fitting import require_same_settings
 from mixedstate.models.motion_texture.metric import Metric
@@ -99,7 +99,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.classes_, numbers = np.unique(np.asarray(y), return_inverse=True)
         self.examples_ = [vectors[numbers == k] for k in range(len(self.classes_))]
         self.metric_: Metric | None = None
-        if not check_preset(self.preset):
+        if not is_published(self.preset):
             mean_scatter = scatter / len(vectors)
             self.metric_ = Metric.learn(vectors, numbers, mean_scatter, self.shrinkage)
         self.threshold_ = self._calibrated_threshold()
@@ -224,7 +224,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             self.settings_ = dict(document["measurement"])
             self.threshold_ = float(document["threshold"])
             metric = document["metric"]
-            if check_preset(self.preset):
+            if is_published(self.preset):
                 self.metric_ = None
                 length = descriptors.PUBLISHED_LENGTH
             else:

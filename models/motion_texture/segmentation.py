@@ -15,7 +15,7 @@ from mixedstate.fields import as_numbers
 from mixedstate.inference.assignment import LabelEngine
 from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.model import AutoModel
-from mixedstate.models.labelling import check_count, check_preset
+from mixedstate.models.labelling import check_count, is_published
 from mixedstate.models.motion_texture import cells, regions, tracking
 from mixedstate.models.motion_texture.known import KnownModels
 from mixedstate.models.motion_texture.measurement import MeasuredPair, Measurement
@@ -65,9 +65,14 @@ class RegionTotals:
 
     @classmethod
     def of(cls, labels: Host, motion: Host, count: int) -> "RegionTotals":
-        """The totals of labels, and of motion maps on the same axes."""
-        sizes = np.bincount(labels.ravel(), minlength=count)
-        return cls(sizes, np.bincount(labels[motion == 0], minlength=count))
+        """The totals of labels, and of motion maps on the same axes.
+
+        A map that is all zeros comes from a repeated frame, and does not count.
+        """
+        counted = np.broadcast_to(motion.any((-2, -1), keepdims=True), motion.shape)
+        sizes = np.bincount(labels[counted], minlength=count)
+        zeros = np.bincount(labels[counted & (motion == 0)], minlength=count)
+        return cls(sizes, zeros)
 
     def __add__(self, other: "RegionTotals") -> "RegionTotals":
         return RegionTotals(self.sizes + other.sizes, self.zeros + other.zeros)
@@ -102,7 +107,8 @@ class Segmentation(Tabular):
     """The regions of each pair.
 
     Attributes:
-        labels: Axes (pair, row, col). A label means the same texture throughout.
+        labels: Axes (pair, row, col). A label follows its region through the clip, also
+            when the texture there changes.
         motion: The motion maps, on the same axes.
         n_textures: How many classes there are, counting any that are empty.
     """
@@ -160,9 +166,14 @@ def segment(
 ) -> Segmentation:
     """Label every pixel of every pair with a dynamic texture, from motion alone.
 
+    By default, a class is a small auto-model for each of `channels.SEGMENTATION`, which
+    `inference.LeastSquares` fits within `inference.alternate`. The result's `models`
+    are motion-texture models that are fitted to the regions afterwards.
+
     Args:
         frames: An array (time, rows, cols), a path, or an iterable of frames.
-        n_textures: How many, counting still background, or "auto".
+        n_textures: How many, counting still background. "auto" decides on the first
+            few pairs, so a texture that appears later gets no label of its own.
         preset: "default", or any `SegmentationSettings`, labels small cells from
             several views of the motion and from earlier pairs. "published", or any
             `Energy`, labels pixels from the normal flow of each pair alone.
@@ -171,7 +182,8 @@ def segment(
             means `models[k]`, and a known class may be absent from the clip.
         template: The unfitted model of a class's normal flow, on any 2-D lattice.
         measurement: How normal flow is measured. Without it, `models` and the result's
-            maps use `Measurement()`, and the default preset learns from a finer one.
+            maps use `Measurement()`, while the default preset's own channel keeps the
+            faint motion which that drops. So passing `Measurement()` can change labels.
         engine: Any engine of `inference.mode` or `inference.marginals`; `GraphCut()` by
             default.
         seed: The same seed gives the same result.
@@ -245,11 +257,13 @@ def segment_pairs(
 def _pixel_by_pixel(
     sources: Iterable[MeasuredPair], segmenter: regions.PixelSegmenter
 ) -> Iterator[tracking.Labelled]:
+    labels = None
     for source in sources:
-        if source.pair.repeated:
-            labels = segmenter(np.zeros(source.pair.first.shape, np.float32))
-        else:
+        # A repeated frame keeps the labels, unless there are none yet.
+        if not source.pair.repeated:
             labels = segmenter(source.flow)
+        elif labels is None:
+            labels = segmenter(np.zeros(source.pair.first.shape, np.float32))
         yield tracking.Labelled(source, labels, segmenter.n_classes)
 
 
@@ -306,7 +320,7 @@ def _method_of(
     """The settings that a preset stands for."""
     if isinstance(preset, SegmentationSettings | Energy):
         return preset
-    if check_preset(preset):
+    if is_published(preset):
         return regions.PUBLISHED
     return default
 

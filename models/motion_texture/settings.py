@@ -57,7 +57,8 @@ class SegmentationSettings:
         finished_starts: How many of the best starts the label engine finishes.
         finishing_rounds: The most rounds that it takes over each.
         most_textures: The most classes that "auto" chooses.
-        second_class_gain: What a second class must gain for "auto" to keep it.
+        second_class_gain: What a second class must gain for "auto" to keep it. This is
+            divided by the root of the number of opening pairs.
         further_class_gain: The same for each further class.
         opening_pairs: The classes are found on this many pairs together.
         memory: The share of a cell's evidence that comes from earlier pairs.

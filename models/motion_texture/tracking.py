@@ -48,7 +48,8 @@ def follow(
                 continue
         if observation.evidence is None:
             # A still opening has no textures yet.
-            blank = np.zeros(observation.source.pair.first.shape, np.int32)
+            label = 0 if known is None else known.still_label
+            blank = np.full(observation.source.pair.first.shape, label, np.int32)
             yield Labelled(observation.source, blank, count or 1)
             continue
 

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.io.frames import Frames, FrameSource, read_frames
-from mixedstate.models.labelling import check_preset
+from mixedstate.models.labelling import is_published
 from mixedstate.models.motion_texture import descriptors
 from mixedstate.models.motion_texture.fitting import fit_clip, settings_of
 from mixedstate.models.motion_texture.measurement import Measurement
@@ -74,7 +74,7 @@ class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if isinstance(clip, Described):
             return clip
         frames = read_frames(clip, downscale=self.downscale)
-        if check_preset(self.preset):
+        if is_published(self.preset):
             model = fit_clip(frames, mask=mask).model
             vector = descriptors.describe_model(model, self.seed)
             no_spread = np.zeros((1, 1))
