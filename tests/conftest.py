@@ -3,10 +3,14 @@ import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["MPLBACKEND"] = "Agg"
 
+from pathlib import Path
+
 import hypothesis
 import jax
+import jaxtyping
 import pytest
 
+ROOT = Path(__file__).parents[1]
 DEEP = os.environ.get("MIXEDSTATE_VERIFY") == "deep"
 hypothesis.settings.register_profile(
     "project",
@@ -17,7 +21,28 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("project")
+
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_debug_key_reuse", True)
+# Many test modules need the same compiled code, which the workers share on disk.
+jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache" / "jax"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def enforce_annotations():
+    """Check types and array shapes at every call within the library.
+
+    The command line is left out, because Typer gives its annotations another meaning.
+    """
+    parts = {path.stem for path in (ROOT / "mixedstate").glob("[a-z]*")}
+    parts = (parts - {"cli"}) | {"inference", "models"}
+    modules = [f"mixedstate.{part}" for part in parts]
+    jaxtyping.install_import_hook(modules, "beartype.beartype")
+
+
+enforce_annotations()
 
 
 @pytest.fixture
