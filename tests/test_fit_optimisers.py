@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 from pseudo_likelihood import by_scipy
-from reference import PHI_A, texture, vector
+from reference import PHI_A, texture, unchecked_annotations, vector
 
 import mixedstate as ms
 from mixedstate import inference, models
@@ -81,5 +81,5 @@ def test_a_simulated_likelihood_takes_other_optimisers(key):
 
 
 def test_a_function_that_makes_an_optimiser_is_refused(x):
-    with pytest.raises(ms.ModelError, match="optax optimiser"):
+    with unchecked_annotations(), pytest.raises(ms.ModelError, match="optax optimiser"):
         inference.fit(TEMPLATE, x, optimizer=optax.adam)

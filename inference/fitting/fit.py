@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, runtime_checkable
 
 import numpy as np
-import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from mixedstate.arrays import Data, is_traced
 from mixedstate.errors import ModelError
 from mixedstate.fields import Fields, check_fields
+from mixedstate.inference.fitting.optimisers import Optimiser
 from mixedstate.inference.fitting.pseudo import PseudoLikelihood
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
@@ -55,7 +55,7 @@ def fit(
     weights: Data | None = None,
     init: PyTree | None = None,
     engine: Fitter | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimiser | None = None,
     max_steps: int | None = None,
     ridge: float = 0.0,
     key: PRNGKeyArray | None = None,

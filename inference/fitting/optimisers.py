@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from jaxtyping import Array, Float
 from mixedstate.arrays import AnyArray, Numeric, is_traced
 from mixedstate.errors import ModelError
 from mixedstate.inference.fitting.curvature import Curvature
+
+Optimiser: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+"""Any optax optimiser."""
 
 _PATIENCE = 20  # moves without progress, after which moves are halved
 
@@ -83,7 +86,7 @@ class _Preconditioned(NamedTuple):
 
 
 def preconditioned(
-    optimiser: optax.GradientTransformation, noisy: bool = False
+    optimiser: Optimiser, noisy: bool = False
 ) -> optax.GradientTransformationExtraArgs:
     """Run any optimiser on the natural gradient, in units of a site's information.
 
@@ -128,7 +131,7 @@ def preconditioned(
 
 @jax.jit(static_argnums=(0, 1))
 def _update(
-    optimiser: optax.GradientTransformation,
+    optimiser: Optimiser,
     noisy: bool,
     gradient: Float[Array, " parameters"],
     state: _Preconditioned,
@@ -202,7 +205,7 @@ class Parametrised(Protocol):
 
 
 def on_parameters(
-    optimiser: optax.GradientTransformation, problem: Parametrised
+    optimiser: Optimiser, problem: Parametrised
 ) -> optax.GradientTransformationExtraArgs:
     """Run any optimiser on a function's own parameters, and the mean loss of a site."""
 
@@ -238,9 +241,7 @@ def on_parameters(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def require_gradients_only(
-    optimiser: optax.GradientTransformation, engine: str
-) -> None:
+def require_gradients_only(optimiser: Optimiser, engine: str) -> None:
     """Raise if an optimiser needs the loss, which the named engine cannot supply."""
 
     def trial(params: Array) -> object:
@@ -253,7 +254,7 @@ def require_gradients_only(
 
 
 def _checked_update(
-    optimiser: optax.GradientTransformation,
+    optimiser: Optimiser,
     gradient: Any,
     state: Any,
     params: Any,
@@ -263,7 +264,9 @@ def _checked_update(
     """The optimiser's update, or an error that names it if it needs more arguments."""
     update = optax.with_extra_args_support(optimiser).update
     try:
-        updates, state = update(gradient, state, params, **extras)
+        # Optax mixes integer counts with floats, which JAX's strict mode forbids.
+        with jax.numpy_dtype_promotion("standard"):
+            updates, state = update(gradient, state, params, **extras)
     except TypeError as error:
         # An optax optimiser has no name, but Python's message gives its function's.
         missing = re.search(r"(\w+)\.<locals>.* missing .*: (.*)", str(error))

@@ -116,13 +116,16 @@ def fit(
         solution = jax.device_get(solve(dtype))
     doubtful = solution.use_prior or solution.outcome != Outcome.CONVERGED
     if doubtful and dtype != "float64" and _uses_newton(start, settings):
-        with jax.enable_x64(True):
+        # The function may mix its float64 parameters with float32 constants.
+        with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
             solution = jax.device_get(solve("float64"))
     return _fit_of(build, start, rest, solution)
 
 
 def _is_parameter(leaf: object) -> bool:
     """Arrays of floats are fitted, and so are plain numbers, whole ones too."""
+    if isinstance(leaf, jax.Array) and leaf.weak_type:  # a plain number, under jit
+        return True
     return eqx.is_inexact_array(leaf) or type(leaf) in (int, float)
 
 

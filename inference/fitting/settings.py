@@ -8,6 +8,7 @@ import optax
 from mixedstate.errors import DataError, ModelError
 from mixedstate.inference.fitting.optimisers import (
     Newton,
+    Optimiser,
     newton,
     preconditioned,
     require_gradients_only,
@@ -28,7 +29,7 @@ class Settings:
             sites.
     """
 
-    optimizer: optax.GradientTransformation | None = None
+    optimizer: Optimiser | None = None
     max_steps: int | None = None
     ridge: float = 0.0
 

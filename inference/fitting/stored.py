@@ -60,7 +60,7 @@ class Stored(AbstractTiles):
     family: AbstractFamily
     columns: Columns = dataclasses.field(metadata={"static": True})
     graph: AbstractGraph
-    sites: tuple[list[Array], dict[int, Array], Array, Array]
+    sites: Tile
     shape: Shape = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -95,7 +95,7 @@ class Stored(AbstractTiles):
             whole = jnp.broadcast_to(jnp.asarray(array, dtype), weights.shape + event)
             return _tiled(whole, event, fill)
 
-        sites = (
+        sites = Tile(
             [tiled(feature) for feature in features],
             {u: tiled(offset) for u, offset in offsets.items()},
             tiled(values, family.event_shape, family.vacant),
@@ -108,10 +108,11 @@ class Stored(AbstractTiles):
 
     @property
     def n_tiles(self) -> int:
-        return len(self.sites[-1])
+        return len(self.sites.weights)
 
     def tile(self, number: Array) -> Tile:
-        return Tile(*jax.tree.map(lambda array: array[number], self.sites))
+        tile: Tile = jax.tree.map(lambda array: array[number], self.sites)
+        return tile
 
     def score_sums(
         self, scaling: SiteScaling, coefficients: Float[Array, " columns"]
