@@ -29,6 +29,12 @@ jax.config.update("jax_debug_key_reuse", True)
 # Many test modules need the same compiled code, which the workers share on disk.
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+if not DEEP:
+    # Most of the suite's time would go on optimising code that runs once.
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 def enforce_annotations():

@@ -95,9 +95,7 @@ def test_the_constrained_optimum_is_found():
 def test_an_eager_fit_takes_an_optimiser(x):
     """Its loop has float64 parameters and float32 sites, unlike one under jit."""
     mirrored = x * np.where(np.arange(70) % 2, 1, -1)  # which puts some h on its bound
-    # With float64 enabled, optax's L-BFGS adds an int32 to an int64.
-    with jax.numpy_dtype_promotion("standard"):
-        fitted = inference.fit(TEMPLATE, mirrored, optimizer=optax.lbfgs())
+    fitted = inference.fit(TEMPLATE, mirrored, optimizer=optax.lbfgs())
     assert fitted.converged
     np.testing.assert_allclose(vector(fitted.params), by_scipy(mirrored), atol=1e-3)
 

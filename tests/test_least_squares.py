@@ -286,7 +286,7 @@ def test_other_bad_requests():
     x = field()
     with pytest.raises(ms.ModelError, match="no optimizer"):
         inference.fit(PLAIN, x, engine=ENGINE, optimizer=optax.sgd(0.1))
-    with pytest.raises(ms.ModelError, match="cannot fit under jit"):
+    with pytest.raises(ms.ModelError, match="LeastSquares runs on the host"):
         jax.jit(lambda data: inference.fit(PLAIN, data, engine=ENGINE).params)(x)
     with pytest.raises(ms.ModelError, match="no regressor named 'k'"):
         Moments.of(PLAIN, x, covariates={"k": x})

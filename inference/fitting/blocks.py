@@ -84,7 +84,7 @@ def _crops(blocks: Blocks, side: int) -> tuple[Blocks, Bool[Host, "*sites"]]:
 
     site_axes = tuple(range(1, 1 + ndim))
 
-    def crops_of(array: Host, fill: float) -> Host:
+    def crops_of(array: Host, fill: float | bool) -> Host:
         event = array.shape[1 + ndim :]
         widths = [(0, 0), *rim_widths, *[(0, 0)] * len(event)]
         if lattice.periodic:

@@ -1,4 +1,4 @@
-"""Fits that the host drives: large fields, streams, several devices, and sparse models.
+"""Fits that the host drives: graphs, covariates, large fields, streams and meshes.
 
 They evaluate the same designs and take the same steps as a fit that is compiled whole.
 """

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from mixedstate import inference
-from mixedstate.arrays import Host, add_batch_axes, is_traced, namespace
+from mixedstate.arrays import Host, add_batch_axes, namespace
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
 from mixedstate.inference.fitting import regression_errors
@@ -157,11 +157,6 @@ class LeastSquares:
             raise ModelError(
                 "LeastSquares takes no optimizer or ridge, since it has a closed form; "
                 "for a penalty use LeastSquares(shrinkage=...)"
-            )
-        if is_traced((model, fields)):
-            raise ModelError(
-                "LeastSquares checks its result, so it cannot fit under jit, vmap or "
-                "grad; there, use LeastSquares().solve(model, Moments.of(model, x))"
             )
         result = self._closed_form(model, fields)
         if result is None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from mixedstate.arrays import AnyArray, Numeric, is_traced
 from mixedstate.errors import ModelError
@@ -169,15 +169,14 @@ def _update(
     )
 
 
-def _fast_weights(params: Any) -> Array:
+def _fast_weights(params: PyTree) -> PyTree:
     """The parameters themselves, which `optax.lookahead` pairs with slow ones."""
-    weights: Array = (
-        params.fast if isinstance(params, optax.LookaheadParams) else params
-    )
-    return weights
+    if isinstance(params, optax.LookaheadParams):
+        return params.fast
+    return params
 
 
-def _with_slow_weights(params: Any, state: Any) -> Any:
+def _with_slow_weights(params: PyTree, state: optax.OptState) -> PyTree:
     """The parameters in the form that an optimiser with this state takes."""
     if isinstance(state, optax.LookaheadState):
         return optax.LookaheadParams.init_synced(params)

@@ -75,9 +75,10 @@ class PseudoLikelihood:
 
         1. A traced fit is `compiled.solve`, as part of the caller's computation.
         2. Scattered gaps are imputed between the steps, by `incomplete.fit`.
-        3. `host.solve` takes the steps if a term has a value for each site or edge, or
-           if a lattice has over 2¹⁷ sites, which it shares among cores or devices.
-        4. Any other fit is `compiled.solve` again, followed by validation.
+        3. A lattice model with shared terms, on up to 2¹⁷ sites, is `compiled.solve`
+           again, followed by validation. One compilation serves all those sizes.
+        4. Otherwise `host.solve` takes the steps, and only the sums over sites are
+           compiled. It shares a large lattice among cores or devices.
         """
         template = Template.of(model, fields.shape)
         if is_traced((model, fields)) or is_being_staged():
@@ -86,11 +87,11 @@ class PseudoLikelihood:
             from mixedstate.inference.fitting import incomplete
 
             return incomplete.fit(model, fields, settings, key, self.dtype)
-        elif self._needs_host(template, fields):
+        elif self._shares_a_compilation(template.model, fields):
+            solution = _solve_eagerly(template, fields, settings, self.dtype)
+        else:
             data = FieldReader.of(fields, self._devices(template))
             solution = host.solve(template, data, settings, self.dtype).solution
-        else:
-            solution = _solve_eagerly(template, fields, settings, self.dtype)
         return fit_of(model, template.free, solution, METHOD)
 
     def fit_stream(
@@ -116,12 +117,11 @@ class PseudoLikelihood:
 
         return bool(self.impute) or incomplete.is_scattered(model, fields)
 
-    def _needs_host(self, template: Template, fields: Fields) -> bool:
-        """Whether the Hessian is sparse, or the sites are better shared out."""
-        if self.mesh is not None or not template.free.shared:
-            return True
-        model = template.model
-        return suits_stencil(model) and not fits_one_stretch(model, fields)
+    def _shares_a_compilation(self, model: AutoModel, fields: Fields) -> bool:
+        """A loop that is compiled for one graph, or one size, would seldom repay it."""
+        if self.mesh is not None or not suits_stencil(model):
+            return False
+        return fits_one_stretch(model, fields)
 
     def _devices(self, template: Template) -> list[jax.Device]:
         if self.mesh is None:
@@ -193,7 +193,7 @@ def _compiled(
     else:
         data = Sites.of(model, fields, dtype)
     pilots = SCHEDULE.pilot_strides(int(data.n_tiles))
-    if isinstance(data, Stretch) and not is_traced(data):
+    if not is_traced(data):
         # Fields of all sizes share a compilation if each has exactly one pilot stage.
         # A stride of 1 marks one that is skipped.
         pilots = pilots[-1:] or [1]

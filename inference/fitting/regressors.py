@@ -325,7 +325,8 @@ def _gaussian_value(
         elif xp is np:
             # A transform is a JAX function, which must keep the data's precision.
             with jax.enable_x64(x.dtype == np.float64):
-                value = np.asarray(law.statistics(detached(x))[law.index(layout.value)])
+                statistics = law.statistics(jnp.asarray(detached(x)))
+                value = np.asarray(statistics[law.index(layout.value)])
         else:
             value = law.statistics(x)[law.index(layout.value)]
     if counted is None:
