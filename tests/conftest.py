@@ -64,6 +64,8 @@ def depth():
 
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_code():
-    """Thousands of live executables would exhaust the process's memory maps."""
+    """Thousands of live executables would exhaust Linux's 65,530 memory maps."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if DEEP or not maps.exists() or maps.read_bytes().count(b"\n") > 15_000:
+        jax.clear_caches()
