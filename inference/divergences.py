@@ -203,7 +203,7 @@ def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
     aligned = []
     for values in values_by_model:
         params = {term.name: np.asarray(values[term.name]) for term in template.terms}
-        aligned.append(template.with_unchecked(params))
+        aligned.append(template.holding(params))
     return aligned
 
 

@@ -22,7 +22,7 @@ from mixedstate.terms import (
     EdgeTerm,
     NaturalParameters,
     Term,
-    with_unchecked_values,
+    terms_holding,
     with_values,
 )
 from mixedstate.validation import check_term_shapes, check_terms, term_shape
@@ -146,12 +146,12 @@ class AutoModel(Tabular, eqx.Module):
                 terms[position] = term.replace(value=values[term.name], fixed=True)
         return AutoModel(self.family, self.graph, terms, name=self.name)
 
-    def with_unchecked(self, params: Mapping[str, Numeric | None]) -> "AutoModel":
+    def holding(self, params: Mapping[str, Numeric | None]) -> "AutoModel":
         """`with_params` without its checks, for engines that keep values valid."""
 
         def updated(field: object) -> object:
             if field is self.terms:
-                return with_unchecked_values(self.terms, params)
+                return terms_holding(self.terms, params)
             return field
 
         # Mapping over the model's own fields rebuilds it without its constructor.

@@ -48,9 +48,9 @@ class AbstractTerm(eqx.Module):
         """A copy with some of the constructor's arguments changed."""
         return dataclasses.replace(self, **changes)
 
-    def with_unchecked(self: AnyTerm, value: Numeric | None) -> AnyTerm:
+    def holding(self: AnyTerm, value: Numeric | None) -> AnyTerm:
         """A copy with another value, rebuilt as a pytree so that no check runs."""
-        (copy,) = with_unchecked_values((self,), {self.name: value})
+        (copy,) = terms_holding((self,), {self.name: value})
         return copy
 
     @property
@@ -171,7 +171,7 @@ class EdgeTerm(AbstractTerm):
 Term: TypeAlias = SiteTerm | EdgeTerm
 
 
-def with_unchecked_values(
+def terms_holding(
     terms: tuple[AnyTerm, ...], values: Mapping[str, Numeric | None]
 ) -> tuple[AnyTerm, ...]:
     """The terms with new values for those named, rebuilt as a pytree with no checks."""
@@ -189,7 +189,7 @@ def with_values(
 ) -> tuple[Term, ...]:
     """The same with the constructor's checks, at a fraction of its cost."""
     parameters = {name: as_parameter(value) for name, value in values.items()}
-    copies = with_unchecked_values(terms, parameters)
+    copies = terms_holding(terms, parameters)
     for term in copies:
         if term.name in values:
             _check_term(term)

@@ -13,7 +13,7 @@ from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.integrability import Condition, Contribution, Couplings, spectrum
-from mixedstate.terms import EdgeTerm, Term, with_unchecked_values
+from mixedstate.terms import EdgeTerm, Term, terms_holding
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -102,7 +102,7 @@ def check_integrability(
     if isinstance(family, AbstractFinite):
         return Integrability(known=True)
     values = {term.name: np.asarray(term.value, float) for term in terms}
-    concrete = with_unchecked_values(tuple(terms), values)
+    concrete = terms_holding(tuple(terms), values)
     acting = [term for term in concrete if np.count_nonzero(term.strength)]
     joint = couplings_of(family, graph.without_reflection(), acting, shape)
     verdict = _judge(family, joint)

@@ -273,3 +273,14 @@ def test_degenerate_data_gives_a_usable_model(x, damage, flagged, key):
 def test_bad_data_names_the_cause(model, data, message):
     with pytest.raises(ms.MixedStateError, match=message):
         inference.fit(model, data)
+
+
+@pytest.mark.parametrize("side", [5, 7, 30])
+def test_the_scale_of_the_weights_changes_no_standard_error(x, side):
+    """On the smaller crops, a multiple of the Hessian stands in for J."""
+    crop = x[:side, :side]
+    errors = []
+    for weight in (1.0, 4.0):
+        fitted = inference.fit(TEMPLATE, crop, weights=np.full(crop.shape, weight))
+        errors.append(fitted.stderr["b"])
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)

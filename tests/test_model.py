@@ -67,7 +67,7 @@ def test_new_values_reach_only_the_named_terms():
     terms = [ms.SiteTerm("w", "x", 1.0, weight=weight), *LOPSIDED]
     model = ms.AutoModel(GAUSSIAN, RING, terms, name="ring")
     expected = {"w": 1.0, "a": None, "b": 2.0, "e": None, "h": 3.0}
-    for copy in (model.with_params(b=2, h=3), model.with_unchecked({"b": 2, "h": 3})):
+    for copy in (model.with_params(b=2, h=3), model.holding({"b": 2, "h": 3})):
         assert copy.params == expected
         assert copy.name == "ring"
         np.testing.assert_array_equal(copy.terms[0].weight, weight)

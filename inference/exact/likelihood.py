@@ -103,7 +103,7 @@ class _ExactLoss:
     ) -> "_ExactLoss":
         free = coordinates.free
         values = np.array(fields.values, float)
-        at_zero = detached(model).with_unchecked(free.unflatten(np.zeros(free.size)))
+        at_zero = detached(model).holding(free.unflatten(np.zeros(free.size)))
         with jax.enable_x64(True):
             statistics = jax.device_get(at_zero.statistics(values))
             constant = float(at_zero.log_density(values).sum())
@@ -138,4 +138,4 @@ class _ExactLoss:
 
     def _model_at(self, point: Point) -> AutoModel:
         values = self.coordinates.free.unflatten(self.coordinates.values(point))
-        return self.model.with_unchecked(values)
+        return self.model.holding(values)

@@ -69,7 +69,7 @@ class Template:
         if len(known) == len(values):
             given = free.flatten(known)
         if known:
-            model = model.with_unchecked(dict.fromkeys(known))
+            model = model.holding(dict.fromkeys(known))
         return cls(model, free, given)
 
     @property

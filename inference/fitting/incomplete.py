@@ -175,7 +175,7 @@ class _Chain:
         return np.asarray(self.optimum.point)
 
     def _redrawn(self, values: AnyArray, fields: AnyArray) -> Array:
-        model = self._model.with_unchecked(self._template.free.unflatten(values))
+        model = self._model.holding(self._template.free.unflatten(values))
         seed = fold(self._seed, self.steps)
         gaps = self._fields.missing
         drawn: Array = redraw(detached(model), fields, gaps, seed, IMPUTATION.sweeps)

@@ -183,7 +183,7 @@ class Region:
         if isinstance(model.family, AbstractFinite):
             return []
         free = self.coordinates.free
-        terms = model.with_unchecked(free.unflatten(values)).terms
+        terms = model.holding(free.unflatten(values)).terms
         joint = couplings_of(
             model.family,
             model.graph.without_reflection(),

@@ -30,7 +30,7 @@ def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -
     errors = free.unflatten(uncertainty.stderr)
     sites = solution.summary.sites
     return Fit(
-        model=model.with_unchecked(free.unflatten(values)),
+        model=model.holding(free.unflatten(values)),
         stderr={name: plain(error) for name, error in errors.items()},
         status=plain(status),
         steps=plain(solution.steps),
@@ -72,7 +72,7 @@ def require_success(model: AutoModel, free: FreeTerms, solution: Solution) -> No
     if not np.isfinite(solution.summary.magnitudes).all():
         raise DataError("the data's statistics overflow; divide it by a constant")
     if outcome == Outcome.INFEASIBLE:
-        nearest = model.with_unchecked(free.unflatten(solution.values))
+        nearest = model.holding(free.unflatten(solution.values))
         reasons = "; ".join(nearest.integrability().failures)
         raise NotIntegrableError(
             f"no values of the free terms make the model integrable: {reasons}"

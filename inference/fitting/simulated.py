@@ -115,7 +115,7 @@ class SimulatedLoss:
         """The gradient at a point, and a curvature that keeps the next step safe."""
         coordinates = self._coordinates
         values = coordinates.free.unflatten(coordinates.rounded_values(point))
-        model = self._blocks.model.with_unchecked(values)
+        model = self._blocks.model.holding(values)
         seed = fold(self._seed, self._calls)
         lost_in_gaps: Numeric = 0.0
         if self._blocks.missing.any():

@@ -141,7 +141,7 @@ class Regression(NamedTuple):
 
 
 def with_values(model: AutoModel, values: dict[str, Any]) -> AutoModel:
-    """`model.with_unchecked(values)`, at a tenth of its cost after the first call."""
+    """`model.holding(values)`, at a tenth of its cost after the first call."""
     structure, own_leaves, slots = _flattened(model)
     leaves = list(own_leaves)
     for name, value in values.items():
@@ -154,6 +154,6 @@ def with_values(model: AutoModel, values: dict[str, Any]) -> AutoModel:
 def _flattened(model: AutoModel) -> tuple[Any, list[Any], dict[str, int]]:
     """A model's structure and leaves, and the place of each free term's value."""
     markers = {term.name: np.zeros(()) for term in model.terms if not term.fixed}
-    leaves, structure = jax.tree.flatten(model.with_unchecked(markers))
+    leaves, structure = jax.tree.flatten(model.holding(markers))
     places = {id(leaf): place for place, leaf in enumerate(leaves)}
     return structure, leaves, {name: places[id(m)] for name, m in markers.items()}

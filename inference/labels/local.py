@@ -275,7 +275,7 @@ def _anneal(
         progress = i / max(engine.sweeps - 1, 1)
         temperature = engine.hottest * (engine.coldest / engine.hottest) ** progress
         values = {name: value / temperature for name, value in model.params.items()}
-        chains = Gibbs().start(model.with_unchecked(values), fields, None)
+        chains = Gibbs().start(model.holding(values), fields, None)
         return chains.sweep(fold(seed, i)).fields()
 
     greedy = _descend(ICM(), shape, model, init)

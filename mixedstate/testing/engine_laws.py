@@ -231,7 +231,7 @@ def _fit(engine: Fitter, case: ModelCase) -> None:
     data[:, existing(model, case.shape)] = truth.draw(rng, _N_REPLICATES)
 
     free = [term.name for term in model.terms if not term.fixed]
-    unset = model.with_unchecked(dict.fromkeys(free))
+    unset = model.holding(dict.fromkeys(free))
     result = inference.fit(unset, data, engine=engine, key=jax.random.key(case.seed))
     determined = [name for name in result.stderr if name not in result.undetermined]
     if not determined:

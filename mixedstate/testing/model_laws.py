@@ -81,7 +81,7 @@ def _derivatives(
         params = model.params
         for name, step in direction.items():
             params[name] = params[name] + distance * step
-        log_prob = model.with_unchecked(params).conditional_log_prob(x)
+        log_prob = model.holding(params).conditional_log_prob(x)
         return -jnp.where(counted, log_prob.reshape(len(x), -1), 0).sum(1)
 
     def slope(distance: Array) -> Array:

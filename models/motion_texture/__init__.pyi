@@ -1,6 +1,7 @@
 from .changes import Detector as Detector
 from .changes import detect_changes as detect_changes
 from .changes import watch as watch
+from .channels import Channel as Channel
 from .fitting import PairFit as PairFit
 from .fitting import fit_clip as fit_clip
 from .fitting import fit_pairs as fit_pairs
