@@ -62,6 +62,15 @@ def depth():
     return 10 if DEEP else 1
 
 
+@pytest.fixture(scope="module")
+def optimised():
+    """For a module that spends longer running compiled code than compiling it."""
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", not DEEP)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_code():
     """Thousands of live executables would exhaust Linux's 65,530 memory maps."""

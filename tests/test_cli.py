@@ -17,6 +17,8 @@ from mixedstate import cli, io
 from mixedstate.models import motion_clusters
 from mixedstate.models import motion_texture as mt
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 COMMANDS = [
     "demo",
     "fit",

@@ -21,6 +21,8 @@ from mixedstate import inference, models
 from mixedstate.inference.exact import supports, table
 from mixedstate.inference.restriction import Restriction
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 ENGINE = inference.Exact()
 CASES = pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
 

@@ -17,6 +17,8 @@ from scipy import ndimage, signal
 import mixedstate as ms
 from mixedstate import inference, models, testing
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 GAUSSIAN = ms.MixedState(ms.Gaussian())
 STEAM = published(ROWS["Steam"].phi)
 LEAVES = published(ROWS["Leaves"].phi)

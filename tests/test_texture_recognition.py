@@ -13,6 +13,8 @@ from sklearn.pipeline import make_pipeline
 import mixedstate as ms
 from mixedstate.models import motion_texture as mt
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 KINDS = ["waves", "leaves", "steam"]
 
 

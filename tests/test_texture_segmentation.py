@@ -13,6 +13,8 @@ import mixedstate as ms
 from mixedstate import cli, inference, io, models
 from mixedstate.models import motion_texture as mt
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 SCENE, TRUTH = mt.render_scene(frames=8)
 STEAM, _ = mt.render_scene(("still", "steam"), 4)
 DISC = np.hypot(*(np.indices((128, 128)) - 64)) < 40
