@@ -13,6 +13,9 @@ import mixedstate as ms
 from mixedstate import io
 from mixedstate.models import motion_texture as mt
 
+# Workers compile with optimisations, and must give the same digits.
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 @dataclasses.dataclass(frozen=True)
 class Length:
