@@ -30,7 +30,8 @@ from .labels.local import ICM as ICM
 from .labels.local import Annealing as Annealing
 from .labels.local import MeanField as MeanField
 from .labels.propagation import BeliefPropagation as BeliefPropagation
-from .labels.verbs import RaoBlackwell as RaoBlackwell
+from .labels.rao_blackwell import RaoBlackwell as RaoBlackwell
+from .labels.reweighted import TreeReweighted as TreeReweighted
 from .labels.verbs import marginals as marginals
 from .labels.verbs import mode as mode
 from .mixtures import Classes as Classes
@@ -38,10 +39,12 @@ from .mixtures import Mixture as Mixture
 from .mixtures import ModelClasses as ModelClasses
 from .mixtures import alternate as alternate
 from .partition import log_partition as log_partition
+from .phases.thermodynamic import ThermodynamicIntegration as ThermodynamicIntegration
 from .results import Estimate as Estimate
 from .results import Marginals as Marginals
 from .results import Mode as Mode
 from .sampling.burn_in import BurnIn as BurnIn
+from .sampling.clusters import SwendsenWang as SwendsenWang
 from .sampling.gaps import GapBurnIn as GapBurnIn
 from .sampling.gibbs import Gibbs as Gibbs
 from .sampling.held import Steering as Steering
@@ -52,4 +55,3 @@ from .sampling.sample import trace as trace
 from .sampling.sharded import Sharded as Sharded
 from .sampling.tempering import ParallelTempering as ParallelTempering
 from .status import Status as Status
-from .thermodynamic import ThermodynamicIntegration as ThermodynamicIntegration

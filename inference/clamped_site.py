@@ -21,7 +21,6 @@ from mixedstate.arrays import Host, Numeric, Shape, default_key
 from mixedstate.errors import DataError, ModelError
 from mixedstate.families.mixed import MixedState
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.inference.divergences import Simulation
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import existing
 from mixedstate.inference.results import Estimate
@@ -101,9 +100,10 @@ class ClampedSite:
     """log Z = −Σᵢ log P(xᵢ is the reference atom | all earlier sites are), by Gibbs.
 
     On a large 1-D or 2-D lattice with shared terms, every site is matched to one in a
-    small window, so the cost does not grow with the size. The error of ignoring longer
-    ranges is not in the standard error. On the published motion textures it is below
-    0.002 a site.
+    small window, so the cost does not grow with the size. It ignores longer ranges, and
+    measures whichever phase the clamped sites hold. Neither is in the standard error, so
+    its status is "approximate". On the published motion textures it is within 0.002 a
+    site, but on a model with several phases it can be far off.
 
     Args:
         sweeps: How many sweeps are averaged.
@@ -112,7 +112,6 @@ class ClampedSite:
         thin: The number of sweeps between the draws that are averaged.
         window: The lattice that stands in for a large one.
         burn_in: The test of convergence.
-        gradient: Simulates the mean statistics for a derivative, on the whole field.
     """
 
     sweeps: int = 1000
@@ -120,7 +119,6 @@ class ClampedSite:
     thin: int = 2
     window: ClampingWindow = ClampingWindow()
     burn_in: BurnIn = dataclasses.field(default_factory=BurnIn)
-    gradient: Simulation = dataclasses.field(default_factory=Simulation)
     guarantee: ClassVar[Guarantee] = Guarantee.CONSISTENT
 
     @staticmethod
@@ -154,13 +152,8 @@ class ClampedSite:
         # half of it.
         log_variances = variances / means**2
         value = -weights @ (np.log(means) + log_variances / 2)
-        return Estimate(float(value), math.sqrt(weights**2 @ log_variances))
-
-    def mean_statistics(
-        self, model: AutoModel, shape: Shape, key: PRNGKeyArray
-    ) -> dict[str, Float[Host, "chains ..."]]:
-        """Independent estimates of the gradient of log Z."""
-        return self.gradient.mean_statistics(model, shape, key)
+        stderr = math.sqrt(weights**2 @ log_variances)
+        return Estimate(float(value), stderr, approximate=True)
 
     def _simulate(
         self,
@@ -176,9 +169,11 @@ class ClampedSite:
         fields = initial_fields(fold(seed, 0), model, free.shape, "half", "float32")
         fields = jnp.where(family.per_event(free), fields, family.vacant)
         chains = Gibbs().start(model, fields, jnp.asarray(free))
-        chains, _ = self.burn_in.run(chains, fold(seed, 1))
+        settled = self.burn_in.run(chains, fold(seed, 1), math.prod(shape)).chains
         draws = self.sweeps // self.thin
-        means = _mean_atom_probability(chains, fold(seed, 2), draws, self.thin, targets)
+        means = _mean_atom_probability(
+            settled, fold(seed, 2), draws, self.thin, targets
+        )
         return np.asarray(means, float)
 
 

@@ -15,12 +15,15 @@ from mixedstate.arrays import Components, Host, Numeric, Shape
 from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.inference.budget import Budget
+from mixedstate.inference.exact.engine import Exact
 from mixedstate.inference.guarantee import Guarantee
+from mixedstate.inference.replicates import standard_error
 from mixedstate.inference.restriction import existing
 from mixedstate.inference.results import Estimate
+from mixedstate.inference.sampling.averages import averages
 from mixedstate.inference.sampling.burn_in import BurnIn
-from mixedstate.inference.sampling.chains import Sampler
-from mixedstate.inference.sampling.sample import trace
+from mixedstate.inference.sampling.chains import Sampler, sufficient_statistics
+from mixedstate.inference.structure import forbids_pairs
 from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
 from mixedstate.terms import EdgeTerm, Term
@@ -50,7 +53,7 @@ class Simulation:
         chains: How many. By default `default_chains` decides.
         draws: How many fields of each chain are averaged.
         sweeps: The length of the burn-in. By default, run until converged.
-        sampler: `Gibbs()` by default.
+        sampler: By default it is that of `sample`.
         thin: The number of sweeps between draws.
         default_chains: It gives 8 chains, and more on a small field.
         burn_in: The test of convergence when there is no `sweeps`.
@@ -70,19 +73,24 @@ class Simulation:
     ) -> dict[str, Float[Host, "chains ..."]]:
         """The average of each chain."""
         with on_host(self, (model, key)):
-            averages = trace(
+            recorded = averages(
                 key,
                 model,
                 shape,
+                sufficient_statistics,
+                chains=self.chains or self.default_chains.count(shape),
                 draws=self.draws,
                 thin=self.thin,
-                average=True,
                 sweeps=self.sweeps,
-                chains=self.chains or self.default_chains.count(shape),
                 engine=self.sampler,
                 burn_in=self.burn_in,
-            ).values
-        return {name: np.asarray(value, float) for name, value in averages.items()}
+            )
+        return dict(recorded.values)
+
+
+def default_averager(model: AutoModel, shape: Shape) -> Averager:
+    """`Exact()` where that is cheap, and otherwise `Simulation()`."""
+    return Exact() if Exact.is_cheap(model, shape) else Simulation()
 
 
 def divergence(
@@ -96,14 +104,14 @@ def divergence(
     """The symmetrised Kullback–Leibler divergence per site.
 
     It is ½ (φ₁ − φ₂)·(E₁T − E₂T) / sites, for parameters φ with statistics T, so it
-    needs no partition function. A model with two phases is taken in its stable one.
+    needs no partition function. A model with several phases is taken over them all.
 
     Args:
         key: A JAX random key.
         first: A model.
         second: Another of the same family on the same graph. Their terms may differ.
         shape: The shape of the sites. By default it is the model's own, or about 128².
-        engine: `Simulation()` by default, or `Exact()`.
+        engine: By default `Exact()` where that is cheap, and otherwise `Simulation()`.
     """
     matrix = divergence_matrix(key, [first, second], shape, engine=engine)
     value = np.asarray(matrix.value)[0, 1]
@@ -119,15 +127,13 @@ def divergence_matrix(
     engine: Averager | None = None,
 ) -> Estimate:
     """The `divergence` between every two of n models, from n simulations."""
-    if engine is None:
-        engine = Simulation()
-    with on_host(engine, (key, list(models))):
+    with on_host(engine or Simulation(), (key, list(models))):
         models = _with_common_terms(models)
         sites = _shape_to_compare(models[0], shape)
         parameters = np.array([_flat_parameters(model, sites) for model in models])
-        if not np.isfinite(parameters).all():
+        if not np.isfinite(parameters).all() or any(map(forbids_pairs, models)):
             raise ModelError(
-                "the divergence of models that forbid labels is not computed"
+                "the divergence of models that forbid labels or pairs is not computed"
             )
         n_sites = existing(models[0], sites).sum()
 
@@ -135,11 +141,12 @@ def divergence_matrix(
         parts = np.zeros((len(models), len(models)))
         variances = np.zeros_like(parts)
         for i, model in enumerate(models):
-            means = engine.mean_statistics(model, sites, jax.random.fold_in(key, i))
+            averager = engine or default_averager(model, sites)
+            means = averager.mean_statistics(model, sites, jax.random.fold_in(key, i))
             differences = parameters[i] - parameters
             replicates = _flat_statistics(model, means) @ differences.T / (2 * n_sites)
             parts[i] = replicates.mean(0)
-            variances[i] = replicates.var(0) / max(len(replicates) - 1, 1)
+            variances[i] = standard_error(replicates) ** 2
     return Estimate(np.maximum(parts + parts.T, 0), np.sqrt(variances + variances.T))
 
 
@@ -209,6 +216,10 @@ def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
 
 def _signature(term: Term) -> Hashable:
     """What two terms must share for their values to be comparable."""
-    offsets = term.offsets if isinstance(term, EdgeTerm) else None
-    weight = None if term.weight is None else np.asarray(term.weight).tobytes()
-    return term.statistics, offsets, term.shared, term.bounds, weight
+    arrays = [term.weight]
+    offsets = None
+    if isinstance(term, EdgeTerm):
+        arrays.append(term.table)
+        offsets = term.offsets
+    contents = tuple(None if a is None else np.asarray(a).tobytes() for a in arrays)
+    return term.statistics, offsets, term.shared, term.bounds, contents

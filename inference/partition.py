@@ -1,5 +1,6 @@
 """The partition function, and its derivative."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
@@ -12,12 +13,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mixedstate.arrays import Shape, default_key, is_traced
 from mixedstate.errors import ModelError
 from mixedstate.inference.clamped_site import ClampedSite
-from mixedstate.inference.divergences import Averager
+from mixedstate.inference.divergences import Averager, default_averager
+from mixedstate.inference.exact.engine import Exact
 from mixedstate.inference.guarantee import Engine
+from mixedstate.inference.phases.thermodynamic import ThermodynamicIntegration
 from mixedstate.inference.results import Estimate
-from mixedstate.inference.thermodynamic import ThermodynamicIntegration
+from mixedstate.inference.runaway import require_no_runaway
 from mixedstate.inference.tracing import split_traced
 from mixedstate.model import AutoModel
+from mixedstate.terms import EdgeTerm
 
 
 @runtime_checkable
@@ -34,11 +38,6 @@ class Normaliser(Engine, Protocol):
         """log Z of a checked model."""
 
 
-@runtime_checkable
-class _HostNormaliser(Normaliser, Averager, Protocol):
-    """An engine that gives both log Z and the mean statistics, its gradient."""
-
-
 def log_partition(
     model: AutoModel,
     shape: Sequence[int] | None = None,
@@ -49,8 +48,8 @@ def log_partition(
     """log Z of the whole field, with its standard error.
 
     The gradient of its `value` in the parameters φ is E[T], the mean of each term's
-    statistic, and covariates have a gradient too. `Exact` computes it exactly, and the
-    Monte Carlo engines simulate it. `BeliefPropagation` and `MeanField` give the
+    statistic, and covariates have a gradient too. It is exact where that is cheap, and
+    otherwise simulated. `BeliefPropagation` and `MeanField` give the
     gradient of their own approximation, once it has converged, and they alone run under
     `jit` and `vmap`. The standard error counts as a constant. A second derivative
     raises a `ModelError`, except through the fixed sweeps of
@@ -59,7 +58,7 @@ def log_partition(
     Args:
         model: A model with all its values set.
         shape: The shape of the sites, unless the model fixes it.
-        engine: By default `ClampedSite()` where it applies, and otherwise
+        engine: By default `Exact()` where that is cheap, and otherwise
             `ThermodynamicIntegration()`.
         key: A random key, for engines that draw.
 
@@ -71,23 +70,33 @@ def log_partition(
         >>> coins = ms.AutoModel(ms.Bernoulli(), ms.Lattice([1]), terms)
         >>> def log_z(a):
         ...     model = coins.with_params(a=a)
-        ...     return inference.log_partition(model, (6,), engine=inference.Exact())
+        ...     return inference.log_partition(model, (6,))
         >>> float(jax.grad(lambda a: log_z(a).value)(0.0))  # the mean number of ones
         3.0
     """
     sites = model.resolve_shape(shape)
     model.require_integrable(sites)
-    if engine is None:
-        engine = ClampedSite()
-        if not ClampedSite.suits(model, sites):
-            engine = ThermodynamicIntegration()
-    if is_traced(model) and isinstance(engine, _HostNormaliser):
+    runs_on_host = isinstance(engine, Averager | ClampedSite | ThermodynamicIntegration)
+    if engine is not None and not runs_on_host:
+        return engine.log_partition(model, sites, key)
+    if is_traced(model):
         return _with_mean_statistics_as_gradient(engine, model, sites, key)
-    return engine.log_partition(model, sites, key)
+    return _on_host(engine, model, sites, key)
+
+
+def _on_host(
+    engine: Normaliser | None, model: AutoModel, shape: Shape, key: PRNGKeyArray | None
+) -> Estimate:
+    """log Z of a concrete model, once it has shown no sign of being infinite."""
+    with jax.core.eval_context():
+        require_no_runaway(model, shape)
+    if engine is None:
+        engine = Exact() if Exact.is_cheap(model, shape) else ThermodynamicIntegration()
+    return engine.log_partition(model, shape, key)
 
 
 def _with_mean_statistics_as_gradient(
-    engine: _HostNormaliser, model: AutoModel, shape: Shape, key: PRNGKeyArray | None
+    engine: Normaliser | None, model: AutoModel, shape: Shape, key: PRNGKeyArray | None
 ) -> Estimate:
     """log Z from an engine on the host, with the rule d log Z = Σ E[T]·dφ.
 
@@ -95,11 +104,12 @@ def _with_mean_statistics_as_gradient(
     can read. Under `jit`, `vmap` or a second derivative they are still traced.
     """
     traced, constants = split_traced(model)
+    name = "the default engine" if engine is None else type(engine).__name__
 
     def concrete_model(values: AutoModel) -> AutoModel:
         if is_traced((values, key)):
             raise ModelError(
-                f"{type(engine).__name__} runs on the host, so its log_partition "
+                f"{name} runs on the host, so its log_partition "
                 "has one derivative, and runs under neither jit nor vmap; "
                 "BeliefPropagation and MeanField do"
             )
@@ -110,8 +120,8 @@ def _with_mean_statistics_as_gradient(
         return concrete
 
     def estimate_at(concrete: AutoModel) -> Estimate:
-        result = engine.log_partition(concrete, shape, key)
-        return Estimate(_as_jax(result.value), _as_jax(result.stderr))
+        result: Estimate = jax.tree.map(_as_jax, _on_host(engine, concrete, shape, key))
+        return result
 
     @jax.custom_jvp
     def estimate(values: AutoModel) -> Estimate:
@@ -122,20 +132,23 @@ def _with_mean_statistics_as_gradient(
         primals: tuple[AutoModel], tangents: tuple[AutoModel]
     ) -> tuple[Estimate, Estimate]:
         concrete = concrete_model(*primals)
-        if is_traced(model.family):
+        tables = [term.table for term in model.terms if isinstance(term, EdgeTerm)]
+        if is_traced((model.family, tables)):
             raise ModelError(
-                "log_partition has a derivative in the values and covariates of terms, "
-                "but not in the arrays of a family"
+                f"the log_partition of {name} has a derivative in the values and "
+                "covariates of terms, but not in a table or the arrays of a family"
             )
         result = estimate_at(concrete)
-        slope = _directional_derivative(engine, concrete, *tangents, shape, key)
-        return result, Estimate(slope, jnp.zeros_like(result.stderr))
+        averager = engine if isinstance(engine, Averager) else None
+        slope = _directional_derivative(averager, concrete, *tangents, shape, key)
+        constant = jax.tree.map(jnp.zeros_like, result)
+        return result, dataclasses.replace(constant, value=slope)
 
     return estimate(traced)
 
 
 def _directional_derivative(
-    averager: Averager,
+    averager: Averager | None,
     model: AutoModel,
     direction: AutoModel,
     shape: Shape,
@@ -164,6 +177,7 @@ def _directional_derivative(
 
     local_model = AutoModel(model.family, model.graph, terms)
     with jax.core.eval_context():
+        averager = averager or default_averager(local_model, shape)
         replicates = averager.mean_statistics(local_model, shape, default_key(key))
     slope = jnp.zeros(())
     for name, difference in changes.items():

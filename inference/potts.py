@@ -1,12 +1,21 @@
 """Label fields in which neighbours gain by agreeing."""
 
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from mixedstate import limits
-from mixedstate.arrays import Data, Host, Shape, is_traced, namespace
+from mixedstate.arrays import (
+    AnyArray,
+    Data,
+    Host,
+    Shape,
+    as_parameter,
+    is_traced,
+    namespace,
+)
 from mixedstate.errors import ModelError
 from mixedstate.families.categorical import Categorical
 from mixedstate.graphs.base import AbstractGraph
@@ -32,9 +41,9 @@ def Potts(
         coupling: A number, or None to fit it; an array over the edges, shaped like an
             `EdgeTerm`'s weight; or that with a last axis of labels.
         graph: By default a lattice of nearest neighbours: four in two dimensions.
-        compatibility: A weight for each label, or a table (head's label, tail's label),
-            that takes the place of [xᵢ = xⱼ]. It is part of the model's structure, so
-            it cannot be traced.
+        compatibility: What takes the place of [xᵢ = xⱼ]: a weight for each label; a
+            table with axes (head's label, tail's label); or one such table for each
+            edge, after the axes of the edges. −∞ in a table forbids that pair of labels.
         bounds: The range of the coupling. Under `jit`, narrow bounds let belief
             propagation use its faster arithmetic.
     """
@@ -85,7 +94,6 @@ def _coupling_terms(
 ) -> list[Term]:
     """One term for all labels, or one for each if the coupling differs by label."""
     names = family.names
-    table = _compatibility_table(compatibility, len(names))
     shape = () if coupling is None else np.shape(coupling)
     shape_by_label = (*edges, len(names))
 
@@ -104,28 +112,44 @@ def _coupling_terms(
     if shape not in ((), edges):
         raise ModelError(
             f"coupling has shape {shape}, but must be a number, "
-            f"{edges} or {shape_by_label}"
+            f"{edges} or {shape_by_label}; pass tables as compatibility"
         )
-    pairs = {
-        (names[head], names[tail]): table[head, tail]
-        for head, tail in np.argwhere(table)
-    }
+    options: dict[str, Any] = {"value": coupling, "shared": not shape, "bounds": bounds}
+    if compatibility is None:
+        compatibility = np.ones(len(names))
+    table = as_parameter(compatibility)
+    assert table is not None
+    _check_compatibility(table.shape, len(names), edges)
+
+    weights = _diagonal_weights(table)
+    if weights is None:
+        if table.ndim == 1:
+            table = namespace(table).diag(table)
+        return [EdgeTerm("coupling", table=table, **options)]
+    pairs = {(name, name): weight for name, weight in zip(names, weights) if weight}
     if not pairs:
         return []
-    return [EdgeTerm("coupling", pairs, coupling, shared=shape == (), bounds=bounds)]
+    return [EdgeTerm("coupling", pairs, **options)]
 
 
-def _compatibility_table(
-    compatibility: Data | None, count: int
-) -> Float[Host, "labels labels"]:
-    """What each pair of labels gains, in units of the coupling."""
-    if compatibility is None:
-        return np.eye(count)
-    table = np.asarray(compatibility, float)
-    if table.shape not in ((count,), (count, count)) or not np.isfinite(table).all():
+def _check_compatibility(shape: Shape, count: int, edges: Shape) -> None:
+    allowed = [(count,), (count, count), (*edges, count, count)]
+    if shape not in allowed:
         raise ModelError(
-            f"compatibility must be finite, of shape ({count},) or ({count}, {count})"
+            f"compatibility has shape {shape}, but must have one of {allowed}"
         )
+
+
+def _diagonal_weights(table: AnyArray) -> Float[Host, " labels"] | None:
+    """The weights of equal labels, if they are known to be all that the table holds.
+
+    Engines have faster arithmetic for that form.
+    """
+    if not isinstance(table, np.ndarray) or table.ndim > 2:
+        return None
+    if not np.isfinite(table).all():
+        return None
     if table.ndim == 1:
-        return np.diag(table)
-    return table
+        return table
+    weights = table.diagonal()
+    return weights if np.array_equal(table, np.diag(weights)) else None

@@ -16,6 +16,8 @@ class Status(enum.StrEnum):
     STOPPED = "stopped before converging"
     FAILED = "failed"
     """There is no answer. Outside `jit`, an error says why."""
+    APPROXIMATE = "approximate"
+    """The iteration converged, to an approximation whose error is not known."""
 
     @property
     def code(self) -> int:

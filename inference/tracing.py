@@ -85,8 +85,8 @@ def stationary_value(
     objective: Callable[[Tree, Solution], Float[Array, ""]],
     solve: Callable[[Tree], Solution],
     parameters: Tree,
-) -> Float[Array, ""]:
-    """f(p, s(p)), where `solve` finds an s(p) at which the objective f is stationary.
+) -> tuple[Float[Array, ""], Solution]:
+    """f(p, s(p)) and s(p), where `solve` finds an s(p) at which the objective f is stationary.
 
     By the envelope theorem the first derivative is ∂f/∂p with s held fixed, so the
     solver's loop is never differentiated. A second derivative would need ds/dp, and
@@ -94,25 +94,25 @@ def stationary_value(
     """
     traced, concrete = split_traced(parameters)
 
-    def solution_at(traced: Tree) -> Solution:
-        constant = refuse_derivative(
-            traced, "this engine's log_partition has only a first derivative"
-        )
-        return solve(eqx.combine(constant, concrete))
-
-    def objective_at(traced: Tree, solution: Solution) -> Array:
-        return objective(eqx.combine(traced, concrete), solution)
+    solution = solve(eqx.combine(jax.lax.stop_gradient(traced), concrete))
 
     @jax.custom_jvp
-    def value(traced: Tree) -> Array:
-        return objective_at(traced, solution_at(traced))
+    def value(traced: Tree, solution: Solution) -> Array:
+        return objective(eqx.combine(traced, concrete), solution)
 
     @value.defjvp
     def value_and_tangent(
-        primals: tuple[Tree], tangents: tuple[Tree]
+        primals: tuple[Tree, Solution], tangents: tuple[Tree, Solution]
     ) -> tuple[Array, Array]:
-        at_solution = functools.partial(objective_at, solution=solution_at(*primals))
-        result, tangent = jax.jvp(at_solution, primals, tangents)
+        point, solution = primals
+        point = refuse_derivative(
+            point, "this engine's log_partition has only a first derivative"
+        )
+        result, tangent = jax.jvp(
+            lambda moved: objective(eqx.combine(moved, concrete), solution),
+            (point,),
+            tangents[:1],
+        )
         return result, tangent
 
-    return value(traced)
+    return value(traced, solution), solution

@@ -17,7 +17,8 @@ from mixedstate.arrays import add_batch_axes, cast
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
-from mixedstate.terms import EdgeTerm, NaturalParameters, SiteTerm, Term, apply
+from mixedstate.natural import NaturalParameters, tables_by_class
+from mixedstate.terms import EdgeTerm, SiteTerm, Term
 
 
 class FilledField(NamedTuple):
@@ -74,7 +75,10 @@ def _coupled_to_missing(
     for k, matrix in enumerate(natural.beta):
         at_heads, at_tails = graph.ends(k, missing.astype(jnp.int32))
         beside_missing = jnp.asarray(graph.collect(k, at_tails, at_heads)) > 0
-        for u in set().union(*matrix):
+        touched = set().union(*matrix)
+        if k in natural.tables:
+            touched = set(range(natural.tables[k].entries.shape[-1]))
+        for u in touched:
             coupled[u] = coupled.get(u, False) | beside_missing
     return coupled
 
@@ -132,11 +136,10 @@ def edge_potentials(
     statistics = family.site_statistics(field.values)
     ends = graph.ends
     by_class = []
-    for k, matrix in enumerate(cast(natural.beta, field.values.dtype)):
+    on_edges = cast(natural, field.values.dtype).on_edges
+    for k in range(len(natural.beta)):
         heads, tails = zip(*(ends(k, s) for s in statistics))
-        interaction = jnp.zeros_like(heads[0])
-        for u, from_tail in apply(matrix, tails).items():
-            interaction += heads[u] * from_tail
+        interaction = on_edges(k, heads, tails)
         unknown = jnp.logical_or(*ends(k, field.missing))
         by_class.append(jnp.where(unknown, jnp.nan, -interaction))
     return jnp.asarray(graph.join(by_class))
@@ -150,6 +153,8 @@ def term_statistic(
     batch = any_statistic.shape[: any_statistic.ndim - graph.ndim]
     if isinstance(term, SiteTerm):
         local = jnp.asarray(sum(c * statistics[u] for u, c in term.statistics))
+    elif term.table is not None:
+        local = _table_entries(term, list(statistics.values()), graph)
     else:
         classes = graph.select(term.offsets)
         products = [_edge_products(term, k, statistics, graph) for k in classes]
@@ -160,6 +165,21 @@ def term_statistic(
     if term.shared:
         return local.reshape(*batch, -1).sum(-1)
     return local
+
+
+def _table_entries(
+    term: EdgeTerm, indicators: Sequence[Array], graph: AbstractGraph
+) -> Float[Array, "*edges"]:
+    """table[xᵢ, xⱼ] on each edge. A forbidden pair counts as zero.
+
+    No value acts on such a pair, so it is no part of the term's statistic.
+    """
+    by_class = []
+    for k, table in tables_by_class(term, 1.0, graph).items():
+        heads, tails = zip(*(graph.ends(k, s) for s in indicators))
+        entries = table.on_edges(heads, tails)
+        by_class.append(jnp.where(jnp.isneginf(entries), 0, entries))
+    return jnp.asarray(graph.join(by_class))
 
 
 def _edge_products(

@@ -17,14 +17,9 @@ from mixedstate.errors import DataError, ModelError, NotIntegrableError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
+from mixedstate.natural import NaturalParameters
 from mixedstate.table import Column, Table, Tabular, describe
-from mixedstate.terms import (
-    EdgeTerm,
-    NaturalParameters,
-    Term,
-    terms_holding,
-    with_values,
-)
+from mixedstate.terms import EdgeTerm, Term, terms_holding, with_values
 from mixedstate.validation import check_term_shapes, check_terms, term_shape
 from mixedstate.verdict import Integrability, check_integrability
 
@@ -167,6 +162,9 @@ class AutoModel(Tabular, eqx.Module):
     @property
     def homogeneous(self) -> bool:
         """Whether every site has the same α, and every edge of a class the same β."""
+        for term in self.terms:
+            if isinstance(term, EdgeTerm) and term.edges_of_table:
+                return False
         return all(term.shared and term.weight is None for term in self.terms)
 
     @property
@@ -180,6 +178,8 @@ class AutoModel(Tabular, eqx.Module):
                 own: Shape = getattr(array, "shape", ())
                 if own:
                     return own[-self.graph.ndim :]
+            if isinstance(term, EdgeTerm) and term.edges_of_table:
+                return term.edges_of_table[-self.graph.ndim :]
         return None
 
     def resolve_shape(self, shape: Data | None) -> Shape:
@@ -338,6 +338,8 @@ def _formula(term: Term) -> str:
         summands.append(summand)
     if len(summands) > _SHOWN_SUMMANDS:
         summands[_SHOWN_SUMMANDS - 1 :] = ["…"]
+    if isinstance(term, EdgeTerm) and term.table is not None:
+        summands = [f"a table of shape {term.table.shape}"]
     text = " + ".join(summands)
     if isinstance(term, EdgeTerm) and term.offsets is not None:
         text += " along " + " ".join(map(str, term.offsets))

@@ -68,6 +68,11 @@ def fold(words: Words, number: Numeric) -> Words:
     return folded
 
 
+def generator(words: Words) -> np.random.Generator:
+    """A NumPy generator with this seed, for draws on the host."""
+    return np.random.default_rng([int(word) for word in words])
+
+
 class Noise:
     """The random numbers of one draw at many sites.
 

@@ -1,8 +1,8 @@
-"""The named terms of a log density, and their linear map to natural parameters."""
+"""The named terms of a log density."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
@@ -14,20 +14,15 @@ from mixedstate.arrays import (
     Data,
     Host,
     Numeric,
-    add_batch_axes,
+    Shape,
     as_parameter,
     first_index,
-    namespace,
 )
 from mixedstate.errors import ModelError
-from mixedstate.families.base import REAL_LINE, AbstractFamily, StatisticPair
-from mixedstate.graphs.base import AbstractGraph, Offset
+from mixedstate.families.base import REAL_LINE, StatisticPair
+from mixedstate.graphs.base import Offset
 from mixedstate.graphs.lattice import as_offset
 
-Matrix: TypeAlias = dict[tuple[int, int], Numeric]
-"""The entries of a β that are not structurally zero."""
-
-Key = TypeVar("Key")
 AnyTerm = TypeVar("AnyTerm", bound="AbstractTerm")
 
 
@@ -112,12 +107,17 @@ class SiteTerm(AbstractTerm):
 class EdgeTerm(AbstractTerm):
     """Adds value · weightᵢⱼ · Sᵤ(xᵢ) · Sᵥ(xⱼ) to the log density for every edge i → j.
 
+    For a `Categorical` family, `table[xᵢ, xⱼ]` may take the place of the product.
+
     Args:
         name: The parameter's name.
         statistics: A pair of names (u, v), or a mapping from pairs to coefficients for
             a linear combination. A pair of different names depends on the direction of
             the edge; list both orders to make the term symmetric.
         value: None until the model is fitted.
+        table: Instead of `statistics`, an array with axes (head's label, tail's label).
+            To give each edge its own, put the axes of a weight before those. −∞ forbids
+            a pair of labels on every edge where value · weight is not zero.
         offsets: The lattice offsets that share this term. By default every edge does.
         weight: A covariate of each edge. On a lattice its shape is (offsets, *field),
             and entry [k, i] is the edge from i to i + offsets[k]. On a graph it
@@ -133,6 +133,7 @@ class EdgeTerm(AbstractTerm):
     value: Numeric | None
     offsets: tuple[Offset, ...] | None = eqx.field(static=True)
     weight: AnyArray | None
+    table: AnyArray | None
     bounds: tuple[float, float] = eqx.field(static=True)
     shared: bool = eqx.field(static=True)
     fixed: bool = eqx.field(static=True)
@@ -140,9 +141,10 @@ class EdgeTerm(AbstractTerm):
     def __init__(
         self,
         name: str,
-        statistics: Mapping[StatisticPair, float | int] | Iterable[Sequence[Any]],
+        statistics: Mapping[StatisticPair, float | int] | Iterable[Sequence[Any]] = (),
         value: Data | None = None,
         *,
+        table: Data | None = None,
         offsets: Iterable[Data] | None = None,
         weight: Data | None = None,
         bounds: Sequence[float | int] = REAL_LINE,
@@ -150,7 +152,15 @@ class EdgeTerm(AbstractTerm):
         fixed: bool = False,
     ) -> None:
         self.name = name
-        self.statistics = _edge_combination(name, statistics)
+        if table is None:
+            self.statistics = _edge_combination(name, statistics)
+        elif statistics:
+            raise ModelError(
+                f"edge term {name!r} takes statistics or a table, not both"
+            )
+        else:
+            self.statistics = ()
+        self.table = as_parameter(table)
         self.value = as_parameter(value)
         if offsets is None:
             self.offsets = None
@@ -161,9 +171,21 @@ class EdgeTerm(AbstractTerm):
         self.shared = shared
         self.fixed = fixed
 
+    def __check_init__(self) -> None:
+        if isinstance(self.table, np.ndarray):
+            rule = "be finite or -inf"
+            _require(self.table < math.inf, self.name, "table", self.table, rule)
+
+    @property
+    def edges_of_table(self) -> Shape:
+        """The shape of the edges if each has its own table, and otherwise ()."""
+        if self.table is None:
+            return ()
+        return self.table.shape[:-2]
+
     @property
     def symmetric(self) -> bool:
-        """Whether the term is the same in either direction along an edge."""
+        """Whether its products are the same in either direction along an edge."""
         reverse = {(v, u): coefficient for (u, v), coefficient in self.statistics}
         return dict(self.statistics) == reverse
 
@@ -176,10 +198,12 @@ def terms_holding(
 ) -> tuple[AnyTerm, ...]:
     """The terms with new values for those named, rebuilt as a pytree with no checks."""
     leaves, structure = jax.tree.flatten(terms, is_leaf=lambda leaf: leaf is None)
-    for position, term in enumerate(terms):
+    position = 0
+    for term in terms:
         if term.name in values:
-            # Every term has two leaves: its value, and then its weight.
-            leaves[2 * position] = values[term.name]
+            leaves[position] = values[term.name]
+        # A term's leaves are its value, its weight and, on edges, its table.
+        position += 3 if isinstance(term, EdgeTerm) else 2
     copies: tuple[AnyTerm, ...] = jax.tree.unflatten(structure, leaves)
     return copies
 
@@ -194,117 +218,6 @@ def with_values(
         if term.name in values:
             _check_term(term)
     return copies
-
-
-class NaturalParameters(eqx.Module):
-    """α and β, with only the entries that some term touches.
-
-    Attributes:
-        alpha: For each statistic's index, a scalar or one value per site.
-        beta: For each edge class, a mapping from (u, v) to a scalar or one value per
-            edge. It multiplies statistic u at the edge's head and v at its tail.
-    """
-
-    alpha: dict[int, Numeric]
-    beta: tuple[Matrix, ...]
-
-    @classmethod
-    def of(
-        cls, terms: Iterable[Term], family: AbstractFamily, graph: AbstractGraph
-    ) -> "NaturalParameters":
-        """Add up the terms."""
-        alpha: dict[int, Numeric] = {}
-        beta: tuple[Matrix, ...] = tuple({} for _ in graph.classes)
-        # Looking up a method of an Equinox module is slow, so it is done once.
-        index = family.index
-        select = graph.select
-        # Concrete values are float64 and traced ones may be float32. A sum of both
-        # takes the wider type, and its user casts it to the precision of the field.
-        with jax.numpy_dtype_promotion("standard"):
-            for term in terms:
-                if isinstance(term, SiteTerm):
-                    _add_site_term(alpha, term, index)
-                else:
-                    matrices = [beta[k] for k in select(term.offsets)]
-                    _add_edge_term(matrices, term, index, graph)
-        return cls(alpha, beta)
-
-    def conditional(
-        self, graph: AbstractGraph, statistics: Sequence[AnyArray]
-    ) -> dict[int, Numeric]:
-        """θᵢ = αᵢ + Σⱼ βᵢⱼ S(xⱼ) at every site, without its structural zeros."""
-        theta = dict(self.alpha)
-        ends = graph.ends
-        collect = graph.collect
-        for k, matrix in enumerate(self.beta):
-            heads, tails = zip(*(ends(k, s) for s in statistics))
-            to_heads: dict[int, Any] = apply(matrix, tails)
-            to_tails: dict[int, Any] = apply(transposed(matrix), heads)
-            if to_heads.keys() != to_tails.keys():
-                # An asymmetric β sends some components in one direction only.
-                zeros = namespace(heads).zeros_like(heads[0])
-                to_heads = dict.fromkeys(to_tails, zeros) | to_heads
-                to_tails = dict.fromkeys(to_heads, zeros) | to_tails
-            for u in sorted(to_heads):
-                accumulate(theta, u, collect(k, to_heads[u], to_tails[u]))
-        return theta
-
-
-def transposed(matrix: Matrix) -> Matrix:
-    """β as the tail of an edge sees it."""
-    return {(v, u): value for (u, v), value in matrix.items()}
-
-
-def apply(
-    matrix: Matrix,
-    statistics: Sequence[Numeric],
-    onto: Mapping[int, Numeric] | None = None,
-) -> dict[int, Numeric]:
-    """The product β·S, added to `onto`. The statistics may have leading batch axes."""
-    total = dict(onto or {})
-    for (u, v), value in matrix.items():
-        accumulate(total, u, add_batch_axes(value, statistics[v]) * statistics[v])
-    return total
-
-
-def accumulate(totals: dict[Key, Numeric], key: Key, value: Numeric) -> None:
-    """Add to an entry that is zero until it is first set. Either may be a batch."""
-    if key in totals:
-        total = totals[key]
-        totals[key] = add_batch_axes(total, value) + add_batch_axes(value, total)
-    else:
-        totals[key] = value
-
-
-def _add_site_term(
-    alpha: dict[int, Numeric], term: SiteTerm, index: Callable[[str], int]
-) -> None:
-    strength = term.strength
-    for u, coefficient in term.statistics:
-        accumulate(alpha, index(u), _scaled(strength, coefficient))
-
-
-def _add_edge_term(
-    matrices: Sequence[Matrix],
-    term: EdgeTerm,
-    index: Callable[[str], int],
-    graph: AbstractGraph,
-) -> None:
-    """Add a term to the β of each edge class that it covers."""
-    strength = term.strength
-    parts: Sequence[Numeric] = [strength] * len(matrices)
-    if isinstance(strength, AnyArray) and strength.ndim > 0:
-        parts = graph.split(strength)
-    for matrix, part in zip(matrices, parts):
-        for (u, v), coefficient in term.statistics:
-            accumulate(matrix, (index(u), index(v)), _scaled(part, coefficient))
-
-
-def _scaled(value: Numeric, coefficient: float) -> Numeric:
-    """The product, without copying an array whose coefficient is one."""
-    if coefficient == 1:
-        return value
-    return coefficient * value
 
 
 def _site_combination(statistics: Any) -> tuple[tuple[str, float], ...]:

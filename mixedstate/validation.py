@@ -7,7 +7,7 @@ import numpy as np
 from mixedstate.arrays import AnyArray, Shape, first_index
 from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractFamily
-from mixedstate.families.categorical import AbstractFinite
+from mixedstate.families.categorical import AbstractFinite, Categorical
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.terms import EdgeTerm, SiteTerm, Term
 
@@ -32,6 +32,7 @@ def check_terms(
             select(term.offsets)
             _check_finite(term)
             _check_per_edge(term, graph)
+            _check_table(term, family)
         elif not isinstance(family, AbstractFinite):
             # Only a label can be forbidden, by α = −∞.
             _check_finite(term)
@@ -46,6 +47,9 @@ def check_term_shapes(
             _check_shape(term, "weight", term.weight, graph, sites)
         if isinstance(term.value, AnyArray) and term.value.ndim > 0:
             _check_shape(term, "value", term.value, graph, sites)
+        if isinstance(term, EdgeTerm) and term.edges_of_table:
+            assert term.table is not None
+            _check_shape(term, "array of tables", term.table[..., 0, 0], graph, sites)
 
 
 def term_shape(term: Term, graph: AbstractGraph, sites: Shape) -> Shape:
@@ -77,9 +81,24 @@ def _check_finite(term: Term) -> None:
     raise ModelError(message)
 
 
+def _check_table(term: EdgeTerm, family: AbstractFamily) -> None:
+    if term.table is None:
+        return
+    if not isinstance(family, Categorical):
+        raise ModelError(
+            f"the table of term {term.name!r} needs a Categorical family, "
+            f"not {type(family).__name__}"
+        )
+    if term.table.shape[-2:] != (family.n_labels, family.n_labels):
+        raise ModelError(
+            f"the table of term {term.name!r} has shape {term.table.shape}, but its "
+            f"last two axes must each hold the {family.n_labels} labels"
+        )
+
+
 def _check_per_edge(term: EdgeTerm, graph: AbstractGraph) -> None:
     """A mirror image is not an edge, so it has no weight or value of its own."""
-    if term.weight is not None or not term.shared:
+    if term.weight is not None or not term.shared or term.edges_of_table:
         graph.require_joint(f"a weight or value per edge, as in term {term.name!r},")
 
 

@@ -10,7 +10,7 @@ from reference import PHI_A, ROWS, published, texture
 
 import mixedstate as ms
 from mixedstate import inference, models, testing
-from mixedstate.inference.sampling import planes
+from mixedstate.inference.sampling import links
 from mixedstate.testing import claims
 
 GAUSSIAN = ms.MixedState(ms.Gaussian())
@@ -150,7 +150,7 @@ def fresh_code():
 
 @pytest.mark.parametrize(
     ("module", "law"),
-    [("mixedstate.terms", "transpose"), (planes.__name__, "invariant")],
+    [("mixedstate.natural", "transpose"), (links.__name__, "invariant")],
 )
 def test_a_missing_transpose(module, law, monkeypatch, fresh_code):
     """Section 7.2 of Crivelli et al. says that stationarity forces β_ij = β_ji."""

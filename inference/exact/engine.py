@@ -13,31 +13,57 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Real
 
 from mixedstate import limits
-from mixedstate.arrays import AnyArray, Host, Numeric, Shape, detached
-from mixedstate.errors import ModelError
+from mixedstate.arrays import AnyArray, Host, Numeric, Shape, is_traced
+from mixedstate.errors import LimitError, ModelError
 from mixedstate.families.base import AbstractFamily
+from mixedstate.families.categorical import AbstractFinite
 from mixedstate.fields import Fields
-from mixedstate.inference.exact import likelihood, supports, table
+from mixedstate.inference.exact import (
+    likelihood,
+    ordering,
+    quadrature,
+    states,
+    supports,
+)
 from mixedstate.inference.exact.solution import Solved
+from mixedstate.inference.factors import Factors
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.guarantee import Guarantee
-from mixedstate.inference.restriction import Restriction, existing
+from mixedstate.inference.restriction import (
+    EdgeTables,
+    Restriction,
+    existing,
+    on_all_sites,
+)
 from mixedstate.inference.results import Estimate, Marginals, Mode
 from mixedstate.inference.sampling.chains import AbstractChains, Observer
 from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
-from mixedstate.noise import Words
+from mixedstate.natural import tables_by_class
+from mixedstate.noise import Words, generator
 from mixedstate.terms import EdgeTerm, SiteTerm
+
+CHEAP = 2**30
+"""The operations of a few seconds. Within them, `Exact` is a verb's default engine."""
+INSTANT = 2**24
+"""The operations of a moment. Draws are exact within them, since chains are fast too."""
+
+# Python's share of the time for one site is worth this many operations.
+_WORK_PER_SITE = 2**16
+_MOST_WORK = 2**38
 
 
 @dataclasses.dataclass(frozen=True)
 class Exact:
-    """Exact answers on a few sites, in float64 whatever JAX's setting.
+    """Exact answers, in float64 whatever JAX's setting.
 
-    It takes 16 sites of a mixed Gaussian, 2,048 of a plain Gaussian, 2²² configurations
-    of a finite family, and 3 sites of any other (2 if values are 2-vectors). It refuses
-    more at once. It runs on the host, outside `jit` and `vmap`.
+    It serves labels by variable elimination, at a cost that follows the graph's width:
+    a binary strip may be 23 sites wide, and of any length. So it does a mixed state
+    whose couplings are all between indicators, and a discrete family of few values.
+    Otherwise it takes 16 sites of a mixed Gaussian, 2,048 of a plain Gaussian, and 3 of
+    any other family (2 if values are 2-vectors). It refuses more at once. It runs on
+    the host, outside `jit` and `vmap`.
 
     Example:
         Four independent sites have log Z = 4 log(1 + √π).
@@ -54,17 +80,47 @@ class Exact:
 
     @staticmethod
     def site_limit(family: AbstractFamily) -> int:
-        """The most free sites that the engine takes."""
-        limit = supports.site_limit(family)
-        if limit is None:
-            return table.site_limit(family)
-        return limit
+        """The most free sites that the engine takes, however they are coupled."""
+        if isinstance(family, AbstractFinite):
+            return ordering.widest_table(family.n_labels)
+        return supports.site_limit(family) or quadrature.site_limit(family)
+
+    @staticmethod
+    def is_cheap(model: AutoModel, shape: Shape, work: int = CHEAP) -> bool:
+        """Whether the engine solves a model with about this many operations at most."""
+        if is_traced(model):
+            return False
+        n_sites = _count_sites(model, shape)
+        most_sites = work // _WORK_PER_SITE
+        if not states.might_suit(model):
+            most_sites = supports.site_limit(model.family) or 0
+        if not 0 < n_sites <= most_sites:
+            return False
+        with jax.core.eval_context():
+            law = Restriction.whole(model, shape)
+            plan = states.plan_for(law)
+        if plan is not None:
+            return plan.work <= work
+        # Quadrature is left out: a Monte Carlo answer states its error, and it cannot.
+        return supports.suits(law) and supports.work(law) <= work
 
     def solve(self, law: Restriction) -> Solved:
         """The exact law of some sites."""
+        plan = states.plan_for(law)
+        if plan is not None:
+            what = "entries in all the tables of an exact elimination"
+            limits.require(plan.work, _MOST_WORK, what)
+            return states.ByElimination(law, plan)
+        if states.count(law) is not None and len(law.alpha) > self.site_limit(
+            law.family
+        ):
+            raise LimitError(
+                "the graph is too wide for the exact engine: eliminating its sites "
+                f"needs a table past the limit of {ordering.LARGEST_TABLE:,} entries"
+            )
         if supports.suits(law):
-            return supports.solve(law)
-        return table.solve(law)
+            return supports.BySupports(law)
+        return quadrature.solve(law)
 
     def log_partition(
         self, model: AutoModel, shape: Shape, key: PRNGKeyArray | None = None
@@ -105,8 +161,8 @@ class Exact:
     ) -> Marginals:
         """The law of each site."""
         solved = self._solve_whole(model, shape)
-        probabilities = _on_all_sites(model, shape, solved.probabilities, 0.0)
-        means = _on_all_sites(model, shape, solved.means, 0.0)
+        probabilities = on_all_sites(model, shape, solved.probabilities, 0.0)
+        means = on_all_sites(model, shape, solved.means, 0.0)
         return Marginals(probabilities, means, solved.log_partition)
 
     def mode(
@@ -117,13 +173,13 @@ class Exact:
         init: object = None,
     ) -> Mode:
         """The most probable labelling."""
-        best = self._solve_whole(model, shape).best
+        law = self._whole(model, shape)
+        best = self.solve(law).best
         if best is None:
             raise ModelError("only a finite family has a mode")
-        labels = _on_all_sites(model, shape, best, -1.0)
-        with on_host(self, model), jax.enable_x64(True):
-            energy = float(detached(model).energy(labels))
-        return Mode(labels.astype(np.int32), energy)
+        energy = -Factors.of_labels(law).log_density(best.astype(int))
+        labels = on_all_sites(model, shape, best, -1.0)
+        return Mode(labels.astype(np.int32), energy, lower_bound=energy)
 
     def start(
         self,
@@ -148,16 +204,20 @@ class Exact:
         key: PRNGKeyArray | None = None,
     ) -> Fit:
         """Maximum likelihood, by Newton's method on the exact moments."""
+        unset = {term.name: None for term in model.terms if not term.fixed}
+        _require_few_sites(model.holding(unset), _count_sites(model, fields.shape))
         return likelihood.maximise(self, model, fields, settings)
 
-    def _solve_whole(self, model: AutoModel, shape: Shape) -> Solved:
+    def _whole(self, model: AutoModel, shape: Shape) -> Restriction:
         with on_host(self, model):
             # The size is checked first, so that nothing large is ever allocated.
-            n_sites = math.prod(shape)
-            if model.graph.mask is not None:
-                n_sites = int(model.graph.mask.sum())
-            _require_few_sites(model.family, n_sites)
-            return self.solve(Restriction.whole(model, shape))
+            _require_few_sites(model, _count_sites(model, shape))
+            return Restriction.whole(model, shape)
+
+    def _solve_whole(self, model: AutoModel, shape: Shape) -> Solved:
+        law = self._whole(model, shape)
+        with on_host(self, model):
+            return self.solve(law)
 
 
 class IndependentDraws(AbstractChains):
@@ -204,8 +264,8 @@ class IndependentDraws(AbstractChains):
         model = self.model
         family = model.family
         free = self.free
-        rng = np.random.default_rng([int(word) for word in seed])
-        _require_few_sites(family, int(free.reshape(len(free), -1).sum(1).max()))
+        rng = generator(seed)
+        _require_few_sites(model, int(free.reshape(len(free), -1).sum(1).max()))
         clamped = existing(model, free.shape[1:]) & ~free
         given = np.where(family.per_event(clamped), self.values, family.vacant)
 
@@ -227,16 +287,17 @@ class IndependentDraws(AbstractChains):
         return drawn
 
 
-def _require_few_sites(family: AbstractFamily, n_sites: int) -> None:
-    what = "sites for the exact engine on this family"
-    limits.require(n_sites, Exact.site_limit(family), what)
+def _count_sites(model: AutoModel, shape: Shape) -> int:
+    if model.graph.mask is None:
+        return math.prod(shape)
+    return int(model.graph.mask.sum())
 
 
-def _on_all_sites(model: AutoModel, shape: Shape, values: Host, fill: float) -> Host:
-    """Spread rows for the existing sites over the field, with `fill` elsewhere."""
-    field = np.full((*shape, *values.shape[1:]), fill, float)
-    field[existing(model, shape)] = values
-    return field
+def _require_few_sites(model: AutoModel, n_sites: int) -> None:
+    limit = ordering.SITES
+    if not states.might_suit(model):
+        limit = Exact.site_limit(model.family)
+    limits.require(n_sites, limit, "sites for the exact engine on this model")
 
 
 def _site_means(
@@ -246,7 +307,7 @@ def _site_means(
     means = np.zeros(len(solved.means))
     for name, coefficient in term.statistics:
         means += coefficient * solved.means[:, model.family.index(name)]
-    return _on_all_sites(model, shape, means, 0.0)
+    return on_all_sites(model, shape, means, 0.0)
 
 
 def _edge_means(
@@ -255,15 +316,17 @@ def _edge_means(
     """The mean of a term's statistic on each edge, shaped like its weight."""
     graph = model.graph
     index = model.family.index
-    means = np.zeros(len(solved.products))
-    for (u, v), coefficient in term.statistics:
-        means += coefficient * solved.products[:, index(u), index(v)]
-
     # The oracle lists the existing edges class after class.
     slots = [graph.edges(k, shape).slots for k in range(len(graph.classes))]
-    by_class = np.split(means, np.cumsum(list(map(len, slots)))[:-1])
+    by_class = np.split(solved.products, np.cumsum(list(map(len, slots)))[:-1])
     classes = graph.select(term.offsets)
     per_edge = np.zeros(model.term_shape(term, shape))
     for row, k in zip(per_edge.reshape(len(classes), -1), classes):
-        row[slots[k]] = by_class[k]
+        for (u, v), coefficient in term.statistics:
+            row[slots[k]] += coefficient * by_class[k][:, index(u), index(v)]
+        if term.table is not None:
+            table = tables_by_class(term, 1.0, graph)[k]
+            entries = EdgeTables.of(table, slots[k]).dense()
+            finite = np.where(np.isneginf(entries), 0, entries)
+            row[slots[k]] = (finite * by_class[k]).sum((1, 2))
     return per_edge

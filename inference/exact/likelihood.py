@@ -9,7 +9,6 @@ import numpy as np
 from mixedstate import limits
 from mixedstate.arrays import Host, Numeric, Shape, detached
 from mixedstate.errors import DataError, ModelError, NotIntegrableError
-from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
 from mixedstate.inference.fitting import host
 from mixedstate.inference.fitting.coordinates import Coordinates
@@ -35,9 +34,6 @@ _DIFFERENCE = 1e-6  # the step by which the gradient is differenced for the Hess
 class Oracle(Protocol):
     """What the fit needs of the exact engine."""
 
-    def site_limit(self, family: AbstractFamily) -> int:
-        """The most free sites that it takes."""
-
     def log_partition(self, model: AutoModel, shape: Shape) -> Estimate:
         """log Z."""
 
@@ -49,7 +45,7 @@ def maximise(
     oracle: Oracle, model: AutoModel, fields: Fields, settings: Settings
 ) -> Fit:
     """Newton's method on the exact moments, from the pseudo-likelihood fit."""
-    _require_suitable(oracle, model, fields)
+    _require_suitable(model, fields)
     template = Template.of(model, fields.shape)
     limits.require(template.free.size, _MOST_PARAMETERS, "parameters for the exact fit")
     data = FieldReader.of(fields)
@@ -67,7 +63,7 @@ def maximise(
     return fit_of(model, template.free, solution, METHOD)
 
 
-def _require_suitable(oracle: Oracle, model: AutoModel, fields: Fields) -> None:
+def _require_suitable(model: AutoModel, fields: Fields) -> None:
     exists = existing(model, fields.shape)
     masked = fields.present is not None and (fields.present != exists).any()
     if masked or fields.missing is not None:
@@ -76,8 +72,6 @@ def _require_suitable(oracle: Oracle, model: AutoModel, fields: Fields) -> None:
         )
     if fields.weights is not None:
         raise ModelError("Exact cannot weight single sites")
-    what = "sites for the exact engine on this family"
-    limits.require(int(exists.sum()), oracle.site_limit(model.family), what)
 
 
 @dataclasses.dataclass(frozen=True)

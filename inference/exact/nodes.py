@@ -2,24 +2,25 @@
 
 They are double-exponential rules. Evenly spaced steps t give the points
 centre + width · sinh(t) on the real line, which `to_support` maps onto the support. The
-error falls exponentially with the number of points.
+error falls exponentially with the number of points. The nodes of a discrete family are the whole
+numbers in its support.
 """
 
 import itertools
 import math
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 from scipy import special
 
+from mixedstate import limits
 from mixedstate.arrays import Host
 from mixedstate.families.base import AbstractContinuous, AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.families.mixed import MixedState
-from mixedstate.inference.restriction import host_statistics
+from mixedstate.inference.restriction import host_log_base_measure, host_statistics
+from mixedstate.inference.support import continuous_part, is_discrete, whole_numbers
 
 # The steps span this much each way, and so the points span sinh(4.2) ≈ 33 widths.
 _REACH = 4.2
@@ -87,20 +88,32 @@ class Window(NamedTuple):
         return bool((shift < _SETTLED).all() and (stretch < _SETTLED).all())
 
 
-def continuous_part(family: AbstractFamily) -> AbstractContinuous:
-    """The family itself, or the law of a mixed state off its atoms."""
-    law = family.continuous if isinstance(family, MixedState) else family
-    assert isinstance(law, AbstractContinuous)
-    return law
+def all_values(family: AbstractFamily) -> Nodes | None:
+    """The whole support of a discrete family, if it has no more values than labels."""
+    values = whole_numbers(family)
+    if len(values) > limits.LABELS:
+        return None
+    return _discrete_nodes(family, values)
+
+
+def _discrete_nodes(family: AbstractFamily, values: Float[Host, " values"]) -> Nodes:
+    log_weights = host_log_base_measure(family, values)
+    statistics = host_statistics(family, values)
+    return Nodes(values, log_weights, statistics, 0, values[:, None])
 
 
 def nodes_of(family: AbstractFamily, window: Window, count: int) -> Nodes:
-    """A finite family's labels, or any atoms and `count` points for each coordinate."""
+    """All the labels, or else any atoms and `count` points for each coordinate."""
     if isinstance(family, AbstractFinite):
         labels = np.arange(family.n_labels, dtype=float)
         statistics = host_statistics(family, labels)
         no_points = np.zeros((0, 1))
         return Nodes(labels, np.zeros_like(labels), statistics, len(labels), no_points)
+
+    if is_discrete(family):
+        values = whole_numbers(family)
+        nearest = np.argsort(np.abs(values - window.centre), kind="stable")[:count]
+        return _discrete_nodes(family, values[np.sort(nearest)])
 
     law = continuous_part(family)
     line, points, log_weights = _continuous_rule(law, window, count)
@@ -130,8 +143,7 @@ def _continuous_rule(
     log_spacing = np.log(window.width * np.cosh(grid) * (steps[1] - steps[0]))
     coordinates, log_slope = to_support(law, line)
     points = coordinates.reshape(-1, *law.event_shape)
-    with jax.enable_x64(True):
-        log_base_measure = np.asarray(_log_base_measure(law, points))
+    log_base_measure = host_log_base_measure(law, points)
     return line, points, (log_slope + log_spacing).sum(1) + log_base_measure
 
 
@@ -154,12 +166,3 @@ def to_support(
     if math.isfinite(lower):
         return lower + distance, line
     return upper - distance, line
-
-
-@jax.jit
-def _log_base_measure(
-    law: AbstractFamily, values: Float[Array, "points *event"]
-) -> Float[Array, " points"]:
-    return jnp.broadcast_to(
-        jnp.asarray(law.log_base_measure(values), float), len(values)
-    )

@@ -1,7 +1,6 @@
 """What an oracle knows about a small model."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import abc
 
 import numpy as np
 from jaxtyping import Float
@@ -9,24 +8,37 @@ from jaxtyping import Float
 from mixedstate.arrays import Host
 
 
-class Solved(NamedTuple):
-    """The exact law of a `Restriction`.
+class Solved(abc.ABC):
+    """The exact law of a `Restriction`."""
 
-    Attributes:
-        log_partition: log Z.
-        means: E[Sᵢ] at each site.
-        products: E[Sᵢ Sⱼᵀ] on each edge.
-        probabilities: The probability of each state of each site.
-        draw: Gives so many independent configurations, with axes (draw, site, *event).
-        best: The most probable configuration, for a finite family.
-    """
+    @property
+    @abc.abstractmethod
+    def log_partition(self) -> float:
+        """log Z."""
 
-    log_partition: float
-    means: Float[Host, "sites statistics"]
-    products: Float[Host, "edges statistics statistics"]
-    probabilities: Float[Host, "sites states"]
-    draw: Callable[[np.random.Generator, int], Host]
-    best: Float[Host, " sites"] | None = None
+    @property
+    @abc.abstractmethod
+    def means(self) -> Float[Host, "sites statistics"]:
+        """E[Sᵢ] at each site."""
+
+    @property
+    @abc.abstractmethod
+    def products(self) -> Float[Host, "edges statistics statistics"]:
+        """E[Sᵢ Sⱼᵀ] on each edge."""
+
+    @property
+    @abc.abstractmethod
+    def probabilities(self) -> Float[Host, "sites states"]:
+        """The probability of each state of each site."""
+
+    @abc.abstractmethod
+    def draw(self, rng: np.random.Generator, count: int) -> Host:
+        """So many independent configurations, with axes (draw, site, *event)."""
+
+    @property
+    def best(self) -> Float[Host, " sites"] | None:
+        """The most probable configuration, for a finite family."""
+        return None
 
 
 def normalised(log_weights: Float[Host, "*axes"]) -> tuple[float, Float[Host, "*axes"]]:

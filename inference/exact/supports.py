@@ -5,6 +5,7 @@ exp(k + c·x − ½ xᵀQx) on its sites, whose integral and moments have closed
 plain Gaussian is the case of a single support that holds every site.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -47,6 +48,15 @@ def suits(law: Restriction) -> bool:
     return not any(min(uv) == square and value.any() for uv, value in law.beta.items())
 
 
+def work(law: Restriction) -> int:
+    """About how many operations the oracle needs, counted as elimination's are."""
+    n_sites = len(law.alpha)
+    if not isinstance(law.family, MixedState):
+        # One large matrix is factorised far faster than many small ones.
+        return n_sites**3 // 16
+    return int(2**n_sites * n_sites**3)
+
+
 class _Gaussians(NamedTuple):
     """The Gaussian law on each support. Sites outside a support hold zeros.
 
@@ -63,40 +73,76 @@ class _Gaussians(NamedTuple):
     inverse_root: Float[Host, "supports sites sites"]
 
 
-def solve(law: Restriction) -> Solved:
-    """Sum the Gaussian integral on each support over all the supports."""
-    n_sites = len(law.alpha)
-    mixed = isinstance(law.family, MixedState)
-    limit = MIXED_SITES if mixed else PLAIN_SITES
-    limits.require(n_sites, limit, "sites for exact Gaussian inference")
+class BySupports(Solved):
+    """The Gaussian integral on each support, summed over all the supports."""
 
-    # Row k of `supports` holds s at every site: the binary digits of k.
-    supports = np.ones((1, n_sites))
-    if mixed:
-        digits = np.arange(2**n_sites)[:, None] >> np.arange(n_sites)
-        supports = (digits & 1).astype(float)
-    gaussians = _gaussians(law, supports)
-    log_partition, weights = normalised(gaussians.log_mass)
-    means, products = _moments(law, supports, gaussians, weights)
-    continuous = weights @ supports
-    probabilities = np.column_stack([1 - continuous, continuous])
+    def __init__(self, law: Restriction) -> None:
+        n_sites = len(law.alpha)
+        self._law = law
+        self._is_mixed = isinstance(law.family, MixedState)
+        limit = MIXED_SITES if self._is_mixed else PLAIN_SITES
+        limits.require(n_sites, limit, "sites for exact Gaussian inference")
+        # A plain Gaussian has neither the statistic s nor the state of the atom.
+        self._own = slice(0 if self._is_mixed else 1, None)
 
-    def draw(rng: np.random.Generator, count: int) -> Host:
-        chosen = rng.choice(len(weights), count, p=weights)
-        noise = rng.standard_normal((count, n_sites))
-        if mixed:
-            deviations = np.einsum("di,dij->dj", noise, gaussians.inverse_root[chosen])
+        # Row k of the supports holds s at every site: the binary digits of k.
+        self._supports = np.ones((1, n_sites))
+        if self._is_mixed:
+            digits = np.arange(2**n_sites)[:, None] >> np.arange(n_sites)
+            self._supports = (digits & 1).astype(float)
+        self._gaussians = _gaussians(law, self._supports)
+        self._log_partition, self._weights = normalised(self._gaussians.log_mass)
+
+    @property
+    def log_partition(self) -> float:
+        return self._log_partition
+
+    @functools.cached_property
+    def _given_support(self) -> Float[Host, "supports sites 3"]:
+        """E[Sᵢ] on each support, for the statistics (s, −x², x)."""
+        mean = self._gaussians.mean
+        mean_square = self._gaussians.covariance.diagonal(0, 1, 2) + mean**2
+        return np.stack([self._supports, -mean_square, mean], axis=-1)
+
+    @property
+    def means(self) -> Float[Host, "sites statistics"]:
+        return np.tensordot(self._weights, self._given_support, 1)[:, self._own]
+
+    @functools.cached_property
+    def products(self) -> Float[Host, "edges statistics statistics"]:
+        heads, tails = self._law.pairs.T
+        weights = self._weights
+        means = self._given_support
+        products: Host = np.einsum(
+            "u,uea,ueb->eab", weights, means[:, heads], means[:, tails], optimize=True
+        )
+
+        # Those are products of means. Isserlis's theorem gives the covariances to add.
+        covariance = self._gaussians.covariance[:, heads, tails]
+        at_heads = self._gaussians.mean[:, heads]
+        at_tails = self._gaussians.mean[:, tails]
+        of_squares = 2 * covariance**2 + 4 * at_heads * at_tails * covariance
+        products[:, _X, _X] += weights @ covariance
+        products[:, _SQUARE, _X] -= weights @ (2 * at_heads * covariance)
+        products[:, _X, _SQUARE] -= weights @ (2 * at_tails * covariance)
+        products[:, _SQUARE, _SQUARE] += weights @ of_squares
+        return products[:, self._own, self._own]
+
+    @property
+    def probabilities(self) -> Float[Host, "sites states"]:
+        continuous = self._weights @ self._supports
+        return np.column_stack([1 - continuous, continuous])[:, self._own]
+
+    def draw(self, rng: np.random.Generator, count: int) -> Host:
+        inverse_root = self._gaussians.inverse_root
+        chosen = rng.choice(len(self._weights), count, p=self._weights)
+        noise = rng.standard_normal((count, len(self._law.alpha)))
+        if self._is_mixed:
+            deviations = np.einsum("di,dij->dj", noise, inverse_root[chosen])
         else:
-            deviations = noise @ gaussians.inverse_root[0]
-        values = gaussians.mean[chosen] + deviations
-        return np.where(supports[chosen], values, law.family.vacant)
-
-    if mixed:
-        return Solved(log_partition, means, products, probabilities, draw)
-    # A plain Gaussian has neither the statistic s nor the state of the atom.
-    return Solved(
-        log_partition, means[:, 1:], products[:, 1:, 1:], probabilities[:, 1:], draw
-    )
+            deviations = noise @ inverse_root[0]
+        values = self._gaussians.mean[chosen] + deviations
+        return np.where(self._supports[chosen], values, self._law.family.vacant)
 
 
 def _gaussians(law: Restriction, supports: Float[Host, "supports sites"]) -> _Gaussians:
@@ -142,30 +188,3 @@ def _gaussians(law: Restriction, supports: Float[Host, "supports sites"]) -> _Ga
     quadratic = 0.5 * np.sum(c * mean, axis=1)
     log_mass = site_part + pair_part - half_log_determinant + quadratic
     return _Gaussians(log_mass, mean, covariance, inverse_root)
-
-
-def _moments(
-    law: Restriction,
-    supports: Float[Host, "supports sites"],
-    gaussians: _Gaussians,
-    weights: Float[Host, " supports"],
-) -> tuple[Float[Host, "sites 3"], Float[Host, "edges 3 3"]]:
-    """E[Sᵢ] and E[Sᵢ Sⱼᵀ] for the statistics (s, −x², x), over all the supports."""
-    heads, tails = law.pairs.T
-    mean = gaussians.mean
-    mean_square = gaussians.covariance.diagonal(0, 1, 2) + mean**2
-    means = np.stack([supports, -mean_square, mean], axis=-1)
-    products = np.einsum(
-        "u,uea,ueb->eab", weights, means[:, heads], means[:, tails], optimize=True
-    )
-
-    # Those are products of means. Isserlis's theorem gives the covariances to add.
-    covariance = gaussians.covariance[:, heads, tails]
-    at_heads = mean[:, heads]
-    at_tails = mean[:, tails]
-    of_squares = 2 * covariance**2 + 4 * at_heads * at_tails * covariance
-    products[:, _X, _X] += weights @ covariance
-    products[:, _SQUARE, _X] -= weights @ (2 * at_heads * covariance)
-    products[:, _X, _SQUARE] -= weights @ (2 * at_tails * covariance)
-    products[:, _SQUARE, _SQUARE] += weights @ of_squares
-    return np.tensordot(weights, means, 1), products

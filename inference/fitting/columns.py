@@ -14,9 +14,11 @@ import numpy as np
 from jaxtyping import Float
 
 from mixedstate.arrays import Host
+from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.model import AutoModel
-from mixedstate.terms import NaturalParameters, SiteTerm, Term
+from mixedstate.natural import NaturalParameters
+from mixedstate.terms import SiteTerm, Term
 
 
 class Pull(NamedTuple):
@@ -122,6 +124,11 @@ def features_of(model: AutoModel, term: Term, position: int) -> list[Feature]:
     index = model.family.names.index
     if isinstance(term, SiteTerm):
         return [Feature(position, index(u), factor) for u, factor in term.statistics]
+    if term.table is not None:
+        raise ModelError(
+            f"the table of term {term.name!r} forbids pairs or varies by edge, "
+            "so only `fit` can estimate this model"
+        )
     pulls: dict[int, list[Pull]] = {}
     for k in model.graph.select(term.offsets):
         for (u, v), factor in term.statistics:

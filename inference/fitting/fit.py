@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, runtime_checkable
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from mixedstate.arrays import Data, is_traced
 from mixedstate.errors import ModelError
 from mixedstate.fields import Fields, check_fields
+from mixedstate.inference.fitting import tables
 from mixedstate.inference.fitting.optimisers import Optimiser
 from mixedstate.inference.fitting.pseudo import PseudoLikelihood
 from mixedstate.inference.fitting.result import Fit
@@ -108,6 +110,28 @@ def fit(
             "values with model.with_params(...)"
         )
 
+    if not tables.has_table(model):
+        return _fit_model(model, x, mask, weights, engine, settings, key)
+    products = tables.as_products(model)
+    if tables.has_table(products):
+        start = tables.starting_values(model)
+        build = eqx.Partial(AutoModel.holding, model)
+        fitted = _fit_function(build, start, x, mask, weights, engine, settings)
+    else:
+        fitted = _fit_model(products, x, mask, weights, engine, settings, key)
+    values = {term.name: term.value for term in fitted.model.terms}
+    return _with_model(fitted, model.holding(values))
+
+
+def _fit_model(
+    model: AutoModel,
+    x: Data | Stream | Iterator[Data],
+    mask: Data | None,
+    weights: Data | None,
+    engine: Fitter,
+    settings: Settings,
+    key: PRNGKeyArray | None,
+) -> Fit:
     data = _pooled(model, x)
     if isinstance(data, Stream):
         if not isinstance(engine, PseudoLikelihood):
@@ -135,6 +159,23 @@ def fit(
             "jit, vmap or grad; PseudoLikelihood can"
         )
     return engine.fit(model, fields, settings, key)
+
+
+def _with_model(fitted: Fit, model: AutoModel) -> Fit:
+    """The same fit, as one of another model that has the same terms' names."""
+    return Fit(
+        model,
+        stderr=fitted.stderr,
+        status=fitted.status,
+        steps=fitted.steps,
+        method=fitted.method,
+        n_sites=fitted.n_sites,
+        undetermined=fitted.is_undetermined,
+        constrained=fitted.is_constrained,
+        log_likelihood=fitted.log_likelihood,
+        effective_parameters=fitted.effective_parameters,
+        covariance=fitted.covariance,
+    )
 
 
 def _pooled(model: AutoModel, x: Data | Stream | Iterator[Data]) -> Data | Stream:
@@ -165,8 +206,8 @@ def _fit_function(
         )
     if not isinstance(engine, PseudoLikelihood) or engine.impute or engine.mesh:
         raise ModelError(
-            f"{engine!r} cannot fit a function; PseudoLikelihood can, on one device "
-            "and without imputing"
+            f"{engine!r} cannot fit a function, nor a table that forbids pairs or "
+            "varies by edge; PseudoLikelihood can, on one device and without imputing"
         )
     if isinstance(x, Stream | Iterator):
         raise ModelError("a function is fitted to one array, not to a stream")

@@ -161,7 +161,8 @@ class ParametricLoss:
 
 def _past_bounds(term: Term, sizes: dict[str, Array]) -> list[Array]:
     """How far a value is past each finite bound's margin, in standardised units."""
-    used, factor = term.statistics[0]
+    # A table of labels has no statistics to name, and is of about unit size.
+    used, factor = term.statistics[0] if term.statistics else ((), 1.0)
     names = [used] if isinstance(used, str) else used
     size = jnp.asarray(abs(factor))
     for name in names:

@@ -11,7 +11,7 @@ from mixedstate.arrays import Data, Host, Numeric
 from mixedstate.errors import ModelError
 from mixedstate.fields import check_fields
 from mixedstate.graphs.graph import Graph
-from mixedstate.inference.fitting import host
+from mixedstate.inference.fitting import host, tables
 from mixedstate.inference.fitting.curvature import DENSE_PARAMETERS
 from mixedstate.inference.fitting.estimate import penalty_of
 from mixedstate.inference.fitting.fit import fit
@@ -97,6 +97,8 @@ def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
         x: Replicates, with the sites along the last axis.
         steps: The number of penalties.
     """
+    if tables.has_table(model):
+        model = tables.as_products(model)
     fields = check_fields(model, x)
     graph = model.graph
     per_edge = [

@@ -34,7 +34,7 @@ from mixedstate.inference.fitting.design import LANE_GROUPS, lane_products
 from mixedstate.inference.fitting.scaling import SiteScaling
 from mixedstate.inference.fitting.tiles import AbstractTiles, Tile, add_up
 from mixedstate.model import AutoModel
-from mixedstate.terms import Matrix, apply, transposed
+from mixedstate.natural import Matrix, apply, transposed
 
 _CPU_TILE = 2048
 # A small traced field is often one of a batch, whose tiles must share the cache.

@@ -21,7 +21,8 @@ from mixedstate.inference.fitting.design import LANE_GROUPS
 from mixedstate.inference.fitting.scaling import SiteScaling
 from mixedstate.inference.fitting.tiles import AbstractTiles, Tile
 from mixedstate.model import AutoModel
-from mixedstate.terms import EdgeTerm, NaturalParameters, Term
+from mixedstate.natural import NaturalParameters
+from mixedstate.terms import EdgeTerm, Term
 
 STORED_FEATURES = 2**31
 """The most numbers that a fit stores."""

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Real, Shaped
 
@@ -10,8 +9,9 @@ from mixedstate.arrays import AnyArray, Shape, add_batch_axes, cast
 from mixedstate.errors import ModelError
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
+from mixedstate.label_table import LabelTable, scaled
 from mixedstate.model import AutoModel
-from mixedstate.terms import Matrix
+from mixedstate.natural import Matrix
 
 UNROLLED_LABELS = 16
 """Up to this many labels, a loop over them is unrolled, which XLA vectorises best."""
@@ -26,14 +26,35 @@ class Coupling(NamedTuple):
         diagonal: For a Potts form, the log potential of equal labels, with axes
             (labels or 1, *edges). That of unequal labels is zero.
         table: Otherwise every entry, with axes (head's label, tail's label, *edges).
+        scale: The factor on that table, with axes (*edges).
     """
 
     diagonal: Array | None = None
     table: Array | None = None
+    scale: Array | None = None
 
     @classmethod
-    def of(cls, family: AbstractFinite, beta: Matrix, ndim: int) -> "Coupling":
-        """The form that suits β, on a graph whose edges have `ndim` axes."""
+    def of(
+        cls, family: AbstractFinite, beta: Matrix, table: LabelTable | None, ndim: int
+    ) -> "Coupling":
+        """The form that suits β and a table, on a graph whose edges have `ndim` axes."""
+        if table is None:
+            return cls._of_products(family, beta, ndim)
+        entries = jnp.moveaxis(table.entries, (-2, -1), (0, 1))
+        if table.is_shared:
+            entries = entries.reshape(*entries.shape, *[1] * ndim)
+        scale = jnp.array(table.scale, jnp.float32, ndmin=ndim)
+        coupling = cls(table=entries, scale=scale)
+        if not beta:
+            return coupling
+        products = cls._of_products(family, beta, ndim)
+        total = coupling.dense(family.n_labels) + products.dense(family.n_labels)
+        return cls(table=total, scale=jnp.ones((1,) * ndim, jnp.float32))
+
+    @classmethod
+    def _of_products(
+        cls, family: AbstractFinite, beta: Matrix, ndim: int
+    ) -> "Coupling":
         entries = {
             (family.label_of(u), family.label_of(v)): value
             for (u, v), value in beta.items()
@@ -48,7 +69,8 @@ class Coupling(NamedTuple):
             return jnp.stack([entry(head, tail) for tail in labels])
 
         if any(head != tail for head, tail in entries):
-            return cls(table=jnp.stack([row(head) for head in labels]))
+            table = jnp.stack([row(head) for head in labels])
+            return cls(table=table, scale=jnp.ones((1,) * ndim, jnp.float32))
         # One term that serves every label leaves the same object in every entry, which
         # can be seen even when its value is traced.
         if all(entries.get((k, k)) is entries.get((0, 0)) for k in labels):
@@ -59,7 +81,16 @@ class Coupling(NamedTuple):
         """The same with head and tail exchanged."""
         if self.table is None:
             return self
-        return Coupling(table=self.table.swapaxes(0, 1))
+        return self._replace(table=self.table.swapaxes(0, 1))
+
+    def dense(self, n_labels: int) -> Float[Array, "labels labels ..."]:
+        """Every entry, times its scale."""
+        if self.diagonal is not None:
+            equal = jnp.eye(n_labels, dtype=bool)
+            equal = equal.reshape(*equal.shape, *[1] * (self.diagonal.ndim - 1))
+            return jnp.where(equal, self.diagonal[None], 0)
+        assert self.table is not None and self.scale is not None
+        return jnp.asarray(scaled(self.table, self.scale[None, None]))
 
     def masked(self, kept: Bool[AnyArray, "*edges"]) -> "Coupling":
         """The same on the edges that are kept, and zero on the others."""
@@ -67,8 +98,10 @@ class Coupling(NamedTuple):
         def zeroed(part: Array) -> Array:
             return part * add_batch_axes(kept, part).astype(part.dtype)
 
-        coupling: Coupling = jax.tree.map(zeroed, self)
-        return coupling
+        if self.diagonal is not None:
+            return Coupling(diagonal=zeroed(self.diagonal))
+        assert self.scale is not None
+        return self._replace(scale=zeroed(self.scale))
 
     def at(
         self, heads: Int[AnyArray, "*edges"], tails: Int[AnyArray, "*edges"]
@@ -76,10 +109,10 @@ class Coupling(NamedTuple):
         """The log potential of each edge, given the labels at its ends."""
         if self.diagonal is not None:
             return jnp.where(heads == tails, pick(self.diagonal, heads), 0)
-        assert self.table is not None
+        assert self.table is not None and self.scale is not None
         n_labels = len(self.table)
         by_pair = self.table.reshape(-1, *self.table.shape[2:])
-        return pick(by_pair, heads * n_labels + tails)
+        return jnp.asarray(scaled(pick(by_pair, heads * n_labels + tails), self.scale))
 
 
 class LabelField(NamedTuple):
@@ -105,7 +138,10 @@ class LabelField(NamedTuple):
         alpha = tuple(natural.alpha.get(u, zero) for u in range(len(family.names)))
         logits = [jnp.asarray(logit, jnp.float32) for logit in family.logits(alpha)]
         unary = jnp.stack([jnp.broadcast_to(logit, shape) for logit in logits])
-        couplings = [Coupling.of(family, beta, len(shape)) for beta in natural.beta]
+        couplings = [
+            Coupling.of(family, beta, natural.tables.get(k), len(shape))
+            for k, beta in enumerate(natural.beta)
+        ]
 
         if graph.mask is not None:
             unary = jnp.where(graph.mask[None], unary, 0)
@@ -130,7 +166,7 @@ class LabelField(NamedTuple):
         for k, coupling in enumerate(self.couplings):
             heads, tails = self.graph.ends(k, labels)
             on_edges = coupling.at(heads, tails)
-            potentials.append(on_edges * self.is_edge(k).astype(on_edges.dtype))
+            potentials.append(jnp.where(self.is_edge(k), on_edges, 0))
         return potentials
 
     def energy(self, labels: Int[Array, "*sites"]) -> Float[Array, ""]:

@@ -1,12 +1,12 @@
-"""Alpha-expansion. This is the one module that calls PyMaxflow, which is under the GPL.
+"""Alpha-expansion.
 
-A move offers one label to every site. With yᵢ = 1 where site i takes it, the energy
-changes by Σᵢ costᵢ·yᵢ + Σᵢⱼ capacityᵢⱼ·[yᵢ ≠ yⱼ], which a minimum cut minimises. JAX
-builds each move and settles most of its sites, and the host cuts the rest.
+A move offers one label to every site. JAX builds each move and settles most of its
+sites, and the host cuts the rest.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
@@ -20,7 +20,9 @@ from mixedstate.arrays import AnyArray, Host, Shape
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.labels.field import LabelField, pick
+from mixedstate.inference.labels.moves import edge_changes, minimum_cut
 from mixedstate.inference.results import Mode
+from mixedstate.inference.structure import forbids_pairs, softened
 from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
 
@@ -64,7 +66,10 @@ class GraphCut:
             return self._expand(model, shape, init)
 
     def _expand(self, model: AutoModel, shape: Shape, init: AnyArray | None) -> Mode:
-        field, labels = _prepare(shape, model, init)
+        true_field, labels = _prepare(shape, model, init)
+        field = true_field
+        if forbids_pairs(model):
+            field, _ = _prepare(shape, softened(model, shape), init)
         edges = jax.device_get(_numbered_edges(field))
         n_labels = len(field.unary)
         moves = 0
@@ -74,7 +79,7 @@ class GraphCut:
         while n_exhausted < n_labels and moves < self.cycles * n_labels:
             label = moves % n_labels
             move = jax.device_get(_reduced_move(self.min_decided, field, labels, label))
-            switch = _minimum_cut(move, edges)
+            switch = _best_switches(move, edges)
             moves += 1
             n_exhausted += 1
             if switch.any():
@@ -83,9 +88,10 @@ class GraphCut:
                 )
                 if improved:
                     n_exhausted = 1
-        state, energy = _finish(field, labels)
+        state, energy, is_submodular = jax.device_get(_finish(true_field, labels))
         converged = n_exhausted >= n_labels
-        return Mode(np.asarray(state), float(energy), converged=converged, steps=moves)
+        bound = float(energy) if converged and is_submodular else -math.inf
+        return Mode(state, float(energy), bound, converged=converged, steps=moves)
 
 
 class _Move(NamedTuple):
@@ -119,8 +125,16 @@ def _prepare(
 
 
 @jax.jit
-def _finish(field: LabelField, labels: Array) -> tuple[Array, Array]:
-    return field.output(labels), field.energy(labels)
+def _finish(field: LabelField, labels: Array) -> tuple[Array, Array, Array]:
+    """The result, its energy, and whether cuts are sure to find the optimum."""
+    is_submodular = jnp.asarray(len(field.unary) <= 2)
+    if len(field.unary) == 2:
+        for coupling in field.couplings:
+            table = coupling.dense(2)
+            is_submodular &= jnp.all(
+                table[0, 0] + table[1, 1] >= table[0, 1] + table[1, 0]
+            )
+    return field.output(labels), field.energy(labels), is_submodular
 
 
 @jax.jit
@@ -143,18 +157,18 @@ def _expansion(
     for k, coupling in enumerate(field.couplings):
         heads, tails = field.graph.ends(k, labels)
         offered = jnp.full_like(heads, label)
-        # The log potential of each edge, according to which of its ends switch.
-        neither = coupling.at(heads, tails)
-        tail_only = coupling.at(heads, offered)
-        head_only = coupling.at(offered, tails)
-        both = coupling.at(offered, offered)
-
-        half = field.is_edge(k).astype(costs.dtype) / 2
+        changes = edge_changes(
+            neither=coupling.at(heads, tails),
+            head_only=coupling.at(offered, tails),
+            tail_only=coupling.at(heads, offered),
+            both=coupling.at(offered, offered),
+        )
+        exists = field.is_edge(k).astype(costs.dtype)
         # A cut cannot represent a negative capacity. Raising it to zero gives an upper
         # bound on the energy that is tight when nothing switches.
-        capacities.append(jnp.maximum(neither + both - tail_only - head_only, 0) * half)
-        head_costs = (neither - both + tail_only - head_only) * half
-        tail_costs = (neither - both - tail_only + head_only) * half
+        capacities.append(jnp.maximum(changes.capacities, 0) * exists)
+        head_costs = changes.head_costs * exists
+        tail_costs = changes.tail_costs * exists
         costs += field.graph.collect(k, head_costs, tail_costs)
     return costs, capacities
 
@@ -213,32 +227,23 @@ def _weighted_sum(
     return jnp.asarray(sum(by_class))
 
 
-def _minimum_cut(move: _Move, edges: list[tuple[Host, Host]]) -> Bool[Host, " sites"]:
+def _best_switches(move: _Move, edges: list[tuple[Host, Host]]) -> Bool[Host, " sites"]:
     """Which sites switch in the best move."""
-    import maxflow
-
     decisions = np.ravel(move.decisions)
     switch = np.asarray(decisions == _SWITCH)
     undecided = np.flatnonzero(decisions == _UNDECIDED)
     if not len(undecided):
         return switch
 
-    capacities = [np.ravel(capacity) for capacity in move.capacities]
-    used_edges = [np.flatnonzero(capacity > 0) for capacity in capacities]
-    network = maxflow.Graph[float](len(undecided), sum(map(len, used_edges)))
-    nodes = network.add_nodes(len(undecided))
     node_of_site = np.empty(len(decisions), np.uint32)
-    node_of_site[undecided] = nodes
-    for used, capacity, (heads, tails) in zip(used_edges, capacities, edges):
-        if len(used):
-            weights = capacity[used].astype(float)
-            head_nodes = node_of_site[heads[used]]
-            tail_nodes = node_of_site[tails[used]]
-            network.add_edges(head_nodes, tail_nodes, weights, weights)
-    # A site on the sink's side switches, and pays for its edge from the source.
-    network.add_grid_tedges(nodes, np.ravel(move.costs)[undecided].astype(float), 0.0)
-    network.maxflow()
-    switch[undecided] = network.get_grid_segments(nodes)
+    node_of_site[undecided] = np.arange(len(undecided))
+    by_class = []
+    for capacity, (heads, tails) in zip(map(np.ravel, move.capacities), edges):
+        used = np.flatnonzero(capacity > 0)
+        ends = (node_of_site[heads[used]], node_of_site[tails[used]])
+        by_class.append((*ends, capacity[used]))
+    costs = np.ravel(move.costs)[undecided]
+    switch[undecided] = minimum_cut(costs, *map(np.concatenate, zip(*by_class)))
     return switch
 
 

@@ -18,7 +18,7 @@ from mixedstate.arrays import (
     default_key,
     is_traced,
 )
-from mixedstate.errors import DataError
+from mixedstate.errors import DataError, ModelError
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference.guarantee import Guarantee
@@ -26,10 +26,11 @@ from mixedstate.inference.labels.field import LabelField, finite_family, pick
 from mixedstate.inference.labels.iteration import iterate
 from mixedstate.inference.results import Estimate, Marginals, Mode
 from mixedstate.inference.sampling.gibbs import Gibbs
+from mixedstate.inference.structure import forbids_pairs
 from mixedstate.inference.tracing import stationary_value
 from mixedstate.model import AutoModel
+from mixedstate.natural import NaturalParameters
 from mixedstate.noise import fold, key_words
-from mixedstate.terms import NaturalParameters
 
 # Keeps a relative change finite where a parameter is zero at every site.
 _TINY = 1e-30
@@ -59,6 +60,11 @@ class MeanField:
         init: Components | None = None,
     ) -> Marginals:
         """The approximation. `init` is the `state` of an earlier result."""
+        if forbids_pairs(model):
+            raise ModelError(
+                "independent sites cannot keep a table's forbidden pairs apart; "
+                "use BeliefPropagation"
+            )
         result: Marginals = _mean_field(self, shape, model, init)
         return result
 
@@ -67,15 +73,18 @@ class MeanField:
     ) -> Estimate:
         """The bound. Its gradient is the mean statistics under the approximation."""
 
-        def mean_fields(model: AutoModel) -> Components:
-            fields: Components = self.marginals(model, shape).state
-            return fields
+        def solve(model: AutoModel) -> Marginals:
+            return self.marginals(model, shape)
+
+        def bound(model: AutoModel, solution: Marginals) -> Array:
+            value: Array = _lower_bound(model, solution.state)
+            return value
 
         if is_traced(model):
-            return Estimate(stationary_value(_lower_bound, mean_fields, model))
-        bound = self.marginals(model, shape).log_partition
-        assert bound is not None
-        return Estimate.without_error(bound)
+            return Estimate.from_iteration(*stationary_value(bound, solve, model))
+        solution = solve(model)
+        assert solution.log_partition is not None
+        return Estimate.from_iteration(solution.log_partition, solution)
 
 
 class _IndependentSites:
@@ -85,7 +94,7 @@ class _IndependentSites:
         natural = cast(model, "float32").natural_parameters()
         self.model = model
         self.alpha = natural.alpha
-        self.couplings = NaturalParameters({}, natural.beta)
+        self.couplings = NaturalParameters({}, natural.beta, natural.tables)
 
     def theta(self, fields: Components) -> Components:
         """θᵢ = αᵢ + hᵢ."""
@@ -144,7 +153,13 @@ def _mean_field(
     probabilities, means = site_laws(model, sites.theta(fields), shape)
     bound = _lower_bound(model, fields)
     return Marginals(
-        probabilities, means, bound, state=fields, converged=converged, steps=steps
+        probabilities,
+        means,
+        bound,
+        state=fields,
+        converged=converged,
+        steps=steps,
+        approximate=True,
     )
 
 

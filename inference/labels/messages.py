@@ -16,6 +16,7 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float
 
 from mixedstate.inference.labels.field import UNROLLED_LABELS, Coupling
+from mixedstate.label_table import scaled
 
 LOG_ZERO = -1e30
 """Stands for the −∞ of a forbidden label where a gradient would meet ∞ − ∞."""
@@ -79,7 +80,7 @@ class Probabilities:
         if coupling.diagonal is not None:
             return Coupling(diagonal=jnp.expm1(coupling.diagonal))
         assert coupling.table is not None
-        return Coupling(table=jnp.exp(coupling.table))
+        return Coupling(table=jnp.exp(coupling.dense(len(coupling.table))))
 
     def combine(self, first: ByLabel, second: ByLabel) -> ByLabel:
         return first * second
@@ -91,6 +92,10 @@ class Probabilities:
             # With ψ = 1 + (eᵝ − 1)·[xᵢ = xⱼ], the sum over xᵢ has a closed form.
             return 1 + coupling.diagonal * shares
         assert coupling.table is not None
+        n_labels = len(shares)
+        if n_labels > UNROLLED_LABELS and coupling.table.size == n_labels**2:
+            matrix = coupling.table.reshape(n_labels, n_labels)
+            return jnp.tensordot(matrix, shares, (0, 0), precision="highest")
         return _over_labels(jnp.add, shares[:, None] * coupling.table)[0]
 
     def change(self, old: ByLabel, new: ByLabel) -> ByLabel:
@@ -135,10 +140,7 @@ class Logarithms:
         """The message before it is normalised."""
         cavity = jnp.maximum(cavity, LOG_ZERO)
         if coupling.table is not None:
-            joint = cavity[:, None] + coupling.table
-            if self.max_product:
-                return joint.max(0)
-            return jnp.asarray(logsumexp(joint, 0))
+            return self._through_table(cavity, coupling)
 
         # In the Potts form the sender either agrees with the receiver's label, or has
         # any other label and a potential of one.
@@ -147,6 +149,37 @@ class Logarithms:
         if self.max_product:
             return jnp.maximum(agreeing, self._over_other_labels(cavity))
         return jnp.logaddexp(agreeing, self._over_other_labels(cavity))
+
+    def _through_table(self, cavity: ByLabel, coupling: Coupling) -> ByLabel:
+        """The message for any table."""
+        table = coupling.table
+        scale = coupling.scale
+        assert table is not None and scale is not None
+
+        def joint(label: Array) -> Array:
+            # With both parts above −∞, no message is −∞ and no cavity is ∞ − ∞.
+            row = jnp.maximum(scaled(table[label], scale[None]), LOG_ZERO)
+            return cavity[label][None] + row
+
+        labels = jnp.arange(len(table))
+        if len(table) <= UNROLLED_LABELS:
+            joints = jax.vmap(joint)(labels)
+            return joints.max(0) if self.max_product else logsumexp(joints, 0)
+
+        # A loop over the sender's labels needs no array of labels² at each site.
+        def raise_top(top: Array, label: Array) -> tuple[Array, None]:
+            return jnp.maximum(top, joint(label)), None
+
+        top, _ = lax.scan(raise_top, jnp.full_like(cavity, -jnp.inf), labels)
+        if self.max_product:
+            return top
+        top = lax.stop_gradient(top)
+
+        def add_weight(total: Array, label: Array) -> tuple[Array, None]:
+            return total + jnp.exp(joint(label) - top), None
+
+        total, _ = lax.scan(add_weight, jnp.zeros_like(cavity), labels)
+        return top + jnp.log(total)
 
     def _over_other_labels(self, cavity: ByLabel) -> ByLabel:
         """For each label, the maximum or the log-sum-exp over all the other labels."""

@@ -27,6 +27,7 @@ from mixedstate.inference.labels.messages import (
 )
 from mixedstate.inference.labels.schedules import Messages, Network
 from mixedstate.inference.results import Estimate, Marginals, Mode
+from mixedstate.inference.structure import acting_edge_terms, is_forest
 from mixedstate.inference.tracing import stationary_value
 from mixedstate.model import AutoModel
 from mixedstate.noise import Noise
@@ -82,23 +83,30 @@ class BeliefPropagation:
     ) -> Marginals:
         """The beliefs. `init` is the `state` of an earlier result on the same graph."""
         result: Marginals = _marginals(self, _algebra_for(model), shape, model, init)
-        return result
+        if is_forest(model.graph, shape):
+            return result
+        return dataclasses.replace(result, approximate=True)
 
     def log_partition(
         self, model: AutoModel, shape: Shape, key: PRNGKeyArray | None = None
     ) -> Estimate:
         """The Bethe estimate. Its gradient is the mean statistics under the beliefs."""
 
-        def log_messages(model: AutoModel) -> Messages:
-            messages: Messages = self.marginals(model, shape).state
-            return messages
+        def beliefs(model: AutoModel) -> Marginals:
+            return self.marginals(model, shape)
 
-        bethe = functools.partial(_bethe, shape)
+        def bethe(model: AutoModel, solution: Marginals) -> Array:
+            value: Array = _bethe(shape, model, solution.state)
+            return value
+
         if is_traced(model) and self.tolerance > 0:
-            return Estimate(stationary_value(bethe, log_messages, model))
-        # A fixed number of sweeps need not reach a stationary point, so a derivative
-        # has to go through them.
-        return Estimate.without_error(bethe(model, log_messages(model)))
+            value, solution = stationary_value(bethe, beliefs, model)
+        else:
+            # A fixed number of sweeps need not reach a stationary point, so a derivative
+            # has to go through them.
+            solution = beliefs(model)
+            value = bethe(model, solution)
+        return Estimate.from_iteration(value, solution)
 
     def mode(
         self,
@@ -162,8 +170,18 @@ def _coupling_range(model: AutoModel) -> tuple[float, float]:
         else:
             return -np.inf, np.inf
         extremes = [float(strengths.min(initial=0)), float(strengths.max(initial=0))]
+        coefficients: list[tuple[object, float]] = list(term.statistics)
+        if term.table is not None:
+            if (
+                not isinstance(term.table, np.ndarray)
+                or len(acting_edge_terms(model)) > 1
+            ):
+                return -np.inf, np.inf
+            coefficients = [("least", term.table.min()), ("most", term.table.max())]
+        if any(coefficient == -np.inf for _, coefficient in coefficients):
+            return -np.inf, np.inf
         for k in model.graph.select(term.offsets):
-            for pair, coefficient in term.statistics:
+            for pair, coefficient in coefficients:
                 if coefficient:
                     low, high = sorted(coefficient * end for end in extremes)
                     lowest[k, pair] += low

@@ -1,38 +1,30 @@
 """The verbs that summarise a model site by site."""
 
-import dataclasses
-import math
 import typing
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, Real
+from jaxtyping import Array, PRNGKeyArray, Real
 
 from mixedstate.arrays import (
     AnyArray,
     Data,
     Shape,
-    default_key,
     first_index,
     is_traced,
 )
 from mixedstate.errors import DataError, ModelError
 from mixedstate.families.categorical import AbstractFinite
-from mixedstate.inference.budget import Budget
-from mixedstate.inference.guarantee import Engine, Guarantee
-from mixedstate.inference.labels.graph_cut import GraphCut
-from mixedstate.inference.labels.local import site_laws
-from mixedstate.inference.labels.propagation import BeliefPropagation
+from mixedstate.inference.guarantee import Engine
+from mixedstate.inference.labels.defaults import default_marginals, default_mode
+from mixedstate.inference.labels.rao_blackwell import RaoBlackwell
 from mixedstate.inference.restriction import existing
 from mixedstate.inference.results import Marginals, Mode
 from mixedstate.inference.sampling.chains import Sampler
-from mixedstate.inference.sampling.gibbs import Gibbs
-from mixedstate.inference.sampling.sample import trace
 from mixedstate.model import AutoModel
-from mixedstate.terms import NaturalParameters, SiteTerm
-
-_CHAINS = Budget(sites=2**14, least=8, most=256)
+from mixedstate.natural import NaturalParameters
+from mixedstate.terms import SiteTerm
 
 
 @runtime_checkable
@@ -59,63 +51,6 @@ class Maximiser(Engine, Protocol):
         """A labelling of low energy for a checked model."""
 
 
-@dataclasses.dataclass(frozen=True)
-class RaoBlackwell:
-    """Marginals as the mean of each site's conditional law over a sampler's draws.
-
-    Args:
-        sampler: The engine that draws.
-        draws: How many successive fields of each chain are averaged.
-        chains: How many independent chains run: 8 to 256 by default. Their scatter
-            gives the error.
-    """
-
-    sampler: Sampler = dataclasses.field(default_factory=Gibbs)
-    draws: int = 400
-    chains: Budget = _CHAINS
-
-    @property
-    def guarantee(self) -> Guarantee:
-        """What the engine promises."""
-        return Guarantee.CONSISTENT
-
-    def marginals(
-        self,
-        model: AutoModel,
-        shape: Shape,
-        key: PRNGKeyArray | None = None,
-        init: Data | None = None,
-    ) -> Marginals:
-        """The averages. `init` is the `state` of an earlier result."""
-        n_chains = self.chains.count(shape)
-        recorded = trace(
-            default_key(key),
-            model,
-            shape,
-            draws=self.draws,
-            observe=_conditional_laws,
-            average=True,
-            chains=n_chains,
-            init="half" if init is None else init,
-            engine=self.sampler,
-        )
-        probabilities, means = recorded.values
-        return Marginals(
-            probabilities.mean(0),
-            means.mean(0),
-            stderr=probabilities.std(0, ddof=1) / math.sqrt(n_chains),
-            state=recorded.state,
-            steps=recorded.sweeps,
-        )
-
-
-def _conditional_laws(
-    model: AutoModel, fields: Float[Array, "chains *field"]
-) -> tuple[Array, Array]:
-    theta = model.conditionals(fields)
-    return site_laws(model, theta, np.shape(theta[0]))
-
-
 def marginals(
     model: AutoModel,
     shape: Sequence[int] | None = None,
@@ -130,8 +65,9 @@ def marginals(
         model: A model with all its values set.
         shape: The shape of the sites, unless the model fixes it.
         engine: A `Marginaliser`, or a sampler, which stands for `RaoBlackwell(engine)`.
-            By default it is `BeliefPropagation()` for a finite family, and otherwise
-            `Gibbs()`.
+            By default it is `Exact()` where that is cheap, and otherwise simulation.
+            Labels get `BeliefPropagation()`, whose status is "approximate", under `jit`
+            or where simulation would take long or cannot settle.
         init: The `state` of an earlier result from the same engine, to go on from.
         key: A random key, for engines that draw.
 
@@ -144,8 +80,7 @@ def marginals(
     """
     sites = _check_model(model, shape)
     if engine is None:
-        finite = isinstance(model.family, AbstractFinite)
-        engine = BeliefPropagation() if finite else Gibbs()
+        return default_marginals(model, sites, key, init)
     if hasattr(engine, "marginals"):
         return typing.cast(Marginaliser, engine).marginals(model, sites, key, init)
     if hasattr(engine, "start"):
@@ -167,7 +102,9 @@ def mode(
     Args:
         model: A model with all its values set.
         shape: The shape of the sites, unless the model fixes it.
-        engine: A `Maximiser`. It is `GraphCut()` by default.
+        engine: A `Maximiser`. By default it is `Exact()` where that is cheap,
+            `GraphCut()` for attractive Potts couplings, and otherwise `TreeReweighted()`,
+            followed by `Annealing` if its bound stays far off.
         init: Labels to start from. A site with −1 starts from its best unary.
         key: A random key, for engines that draw.
     """
@@ -178,11 +115,11 @@ def mode(
             "on the unit"
         )
     sites = _check_model(model, shape)
+    labels = None if init is None else _check_labels(family, sites, init)
     if engine is None:
-        engine = GraphCut()
+        return default_mode(model, sites, key, labels)
     if not hasattr(engine, "mode"):
         raise ModelError(f"{type(engine).__name__} does not compute a mode")
-    labels = None if init is None else _check_labels(family, sites, init)
     return typing.cast(Maximiser, engine).mode(model, sites, key, labels)
 
 

@@ -24,15 +24,16 @@ from mixedstate.inference.sampling.layout import (
     SweepOptions,
     site_numbers,
 )
+from mixedstate.inference.sampling.links import EdgeLinks, Link, links_of
+from mixedstate.natural import Matrix, NaturalParameters, accumulate
 from mixedstate.noise import Noise, Words
-from mixedstate.terms import Matrix, NaturalParameters, accumulate
 
 
 class _Neighbours(NamedTuple):
-    """The cells that hold some neighbours, and the β toward each."""
+    """The cells that hold some neighbours, and the coupling toward each."""
 
     cells: Array
-    beta: Matrix
+    link: Link
 
 
 class _BlockInputs(NamedTuple):
@@ -63,6 +64,7 @@ class Blocks(AbstractLayout):
             neighbours that a site of low degree lacks.
         cell_of_site: The cell that holds each site.
         inputs: What each block's update reads.
+        table_rows: The rows of any tables of labels.
     """
 
     family: AbstractFamily
@@ -70,6 +72,7 @@ class Blocks(AbstractLayout):
     state: Float[Array, "groups cells lanes *event"]
     cell_of_site: Int[Array, " sites"]
     inputs: _BlockInputs
+    table_rows: Array | None
 
     @classmethod
     def of(
@@ -85,7 +88,7 @@ class Blocks(AbstractLayout):
         schedule: Schedule = jax.tree.map(jnp.asarray, graph.schedule)
         n_sites = graph.n_sites
         n_edges = len(graph.heads)
-        (matrix,) = natural.beta
+        (edge_links,), table_rows = links_of(natural)
 
         # Blocks are padded to their common size with the site number `n_sites`.
         blocks = jnp.asarray(schedule.blocks)
@@ -96,12 +99,12 @@ class Blocks(AbstractLayout):
 
         def neighbours(entries: Array) -> _Neighbours:
             if not entries.size:
-                return _Neighbours(entries, {})
+                return _Neighbours(entries, Link({}))
             found = cell_of_site[schedule.others[entries]]
-            links = jnp.asarray(schedule.links[entries])
+            numbers = jnp.asarray(schedule.links[entries])
             return _Neighbours(
                 jnp.where(entries < 0, vacant_cell, found),
-                _beta_on_links(matrix, symmetric, n_edges, links),
+                _on_entries(edge_links, symmetric, n_edges, numbers),
             )
 
         # Padding repeats the last site's α, so that it draws valid values. Nothing
@@ -118,7 +121,9 @@ class Blocks(AbstractLayout):
         )
         order = jnp.append(site_of_cell, n_sites)
         state = jnp.take(fields, order, axis=1, fill_value=family.vacant)
-        return cls(family, graph.shape, state, cell_of_site[:n_sites], inputs)
+        return cls(
+            family, graph.shape, state, cell_of_site[:n_sites], inputs, table_rows
+        )
 
     def read(self) -> Float[Array, "groups sites lanes *event"]:
         return _gather(self.state, self.cell_of_site)
@@ -155,12 +160,12 @@ class Blocks(AbstractLayout):
         # The barrier has the values gathered once, and not once for each statistic.
         values = lax.optimization_barrier(_gather(state, table.cells))
         sums = self.neighbour_sums(
-            (_along_cells(_index_arrays(table.beta, slot)), values[:, slot])
+            (_along_cells(_index_arrays(table.link, slot)), values[:, slot])
             for slot in range(len(table.cells))
         )
         spill = inputs.spill
         if spill.cells.size:
-            spilled = (_along_cells(spill.beta), _gather(state, spill.cells))
+            spilled = (_along_cells(spill.link), _gather(state, spill.cells))
             for u, products in self.neighbour_sums([spilled]).items():
                 owners = jnp.zeros(shape, state.dtype).at[:, inputs.spill_owners]
                 accumulate(sums, u, owners.add(products, mode="promise_in_bounds"))
@@ -178,22 +183,23 @@ def _table_entries(
     return jnp.where(entries < end, entries, -1)
 
 
-def _beta_on_links(
-    matrix: Matrix, symmetric: bool, n_edges: int, links: Int[Array, "..."]
-) -> Matrix:
-    """β as a site sees it: as it is from an edge's head, transposed from its tail."""
+def _on_entries(
+    links: EdgeLinks, symmetric: bool, n_edges: int, numbers: Int[Array, "..."]
+) -> Link:
+    """The link that each of the schedule's entries sees, given `Schedule.links`."""
+    from_head, from_tail = links
+
+    def gathered(at_heads: Numeric, at_tails: Numeric) -> Array:
+        # Number e is edge e seen from its head, and e + n_edges from its tail.
+        ends = [jnp.broadcast_to(end, n_edges) for end in (at_heads, at_tails)]
+        return jnp.concatenate(ends)[numbers]
+
     beta: Matrix = {}
-    for u, v in sorted(matrix.keys() | {(v, u) for u, v in matrix}):
-        from_head = matrix.get((u, v), 0)
-        from_tail = matrix.get((v, u), 0)
-        if symmetric and not jnp.ndim(from_head):
-            beta[u, v] = from_head
-            continue
-        # Link e is edge e seen from its head, and link e + n_edges from its tail.
-        at_heads = jnp.broadcast_to(from_head, n_edges)
-        at_tails = jnp.broadcast_to(from_tail, n_edges)
-        beta[u, v] = jnp.concatenate([at_heads, at_tails])[links]
-    return beta
+    for uv in sorted(from_head.beta.keys() | from_tail.beta.keys()):
+        beta[uv] = from_head.beta.get(uv, 0)
+        if not symmetric or jnp.ndim(beta[uv]):
+            beta[uv] = gathered(beta[uv], from_tail.beta.get(uv, 0))
+    return Link(beta, jax.tree.map(gathered, from_head.lookup, from_tail.lookup))
 
 
 def _index_arrays(tree: Tree, index: Array | int | tuple[slice | None, ...]) -> Tree:

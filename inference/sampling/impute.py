@@ -16,6 +16,7 @@ from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import Restriction
 from mixedstate.inference.sampling.burn_in import require_finite, sweeps_needed
 from mixedstate.inference.sampling.chains import Sampler, whole_fields
+from mixedstate.inference.sampling.conditional import draw_gaps
 from mixedstate.inference.sampling.gaps import GapBurnIn, advance
 from mixedstate.inference.sampling.gibbs import OVER_RELAXED
 from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
@@ -58,7 +59,8 @@ def impute(
         sweeps: Run exactly this many. By default, run until converged, which cannot be
             done under `jit`.
         mask: True at the sites that exist. The others are returned as they came.
-        engine: `Gibbs(relaxation=0.9)` by default.
+        engine: `Gibbs(relaxation=0.9)` by default. Without `sweeps`, a few missing sites
+            are drawn exactly, and a gap with several phases has them weighed.
         burn_in: The test of convergence when there is no `sweeps`. It is `GapBurnIn()`
             by default.
 
@@ -67,10 +69,9 @@ def impute(
         is a JAX array under a transformation, and otherwise a NumPy array, or for a
         `DataArray` one with the same coordinates and a leading dimension "draw".
     """
-    if engine is None:
-        engine = OVER_RELAXED
+    sampler = engine or OVER_RELAXED
     if is_traced((key, model, x, mask, sweeps)) or is_compiling():
-        return _impute_traced(key, model, x, mask, draws, sweeps, engine)
+        return _impute_traced(key, model, x, mask, draws, sweeps, sampler)
 
     data = as_numbers(x)
     fields = check_fields(model, data, mask)
@@ -80,12 +81,16 @@ def impute(
 
     filled = np.repeat(data.reshape(1, *fields.values.shape), draws, axis=0)
     if fields.missing is not None:
-        if engine.guarantee is Guarantee.EXACT:
-            drawn = _draw_exactly(key, model, fields, draws, engine)
+        if sampler.guarantee is Guarantee.EXACT:
+            drawn = _draw_exactly(key, model, fields, draws, sampler)
         else:
             values = np.asarray(fields.values)
-            gaps = Restriction.of(model, values, np.asarray(fields.missing)).model()
-            drawn = _draw_gaps(key, gaps, draws, sweeps, engine, burn_in or GapBurnIn())
+            gaps = Restriction.of(model, values, np.asarray(fields.missing))
+            if sweeps is None:
+                rule = burn_in or GapBurnIn()
+                drawn = draw_gaps(key_words(key), gaps, draws, engine, rule)
+            else:
+                drawn = _run_on_gaps(key, gaps.model(), draws, sweeps, sampler)
         filled[:, fields.missing] = drawn
     filled = filled.reshape(draws, *data.shape)
 
@@ -108,28 +113,17 @@ def _draw_exactly(
     return by_replicate.swapaxes(0, 1)[:, fields.missing]
 
 
-def _draw_gaps(
-    key: PRNGKeyArray,
-    gaps: AutoModel,
-    draws: int,
-    sweeps: Numeric | None,
-    engine: Sampler,
-    burn_in: GapBurnIn,
+def _run_on_gaps(
+    key: PRNGKeyArray, gaps: AutoModel, draws: int, sweeps: Numeric, engine: Sampler
 ) -> Float[Host, "draws missing *event"]:
-    """Draws from `gaps`, the conditional law of the missing sites."""
+    """So many sweeps of `gaps`, the conditional law of the missing sites."""
     assert gaps.shape is not None
-    n_chains = draws
-    if sweeps is None:
-        n_chains = max(draws, burn_in.fewest_chains(math.prod(gaps.shape)))
+    require_at_least(0, sweeps, "sweeps")
     # The gaps inherit integrability from the whole model, so this skips `Run.of`.
-    chains, seed = begin(Run(key, gaps, engine, (n_chains,), gaps.shape))
-    if sweeps is None:
-        fields = burn_in.run(chains, seed)
-    else:
-        require_at_least(0, sweeps, "sweeps")
-        _, fields = advance(chains, seed, sweeps)
-        require_finite(fields)
-    return np.asarray(fields[:draws])
+    chains, seed = begin(Run(key, gaps, engine, (draws,), gaps.shape))
+    _, fields = advance(chains, seed, sweeps)
+    require_finite(fields)
+    return np.asarray(fields)
 
 
 def _impute_traced(

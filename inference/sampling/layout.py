@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from mixedstate.arrays import AnyArray, Numeric, Shape
 from mixedstate.families.base import AbstractFamily
+from mixedstate.inference.sampling.links import Link
+from mixedstate.natural import add_by_label, apply
 from mixedstate.noise import Noise, Words
-from mixedstate.terms import Matrix, apply
 
 # XLA vectorises along the last axis. The chains go there if they fill a vector
 # register, unless the last axis of the sites is many times longer.
@@ -70,9 +71,13 @@ class AbstractLayout(eqx.Module):
         @property
         def shape(self) -> Shape: ...
 
+        @property
+        def table_rows(self) -> Array | None: ...
+
     else:
         family: eqx.AbstractVar[AbstractFamily]
         shape: eqx.AbstractVar[Shape]
+        table_rows: eqx.AbstractVar[Array | None]
 
     @abc.abstractmethod
     def read(self) -> Float[Array, "groups ..."]:
@@ -83,13 +88,19 @@ class AbstractLayout(eqx.Module):
         """Redraw each colour in turn."""
 
     def neighbour_sums(
-        self, neighbours: Iterable[tuple[Matrix, Array]]
+        self, neighbours: Iterable[tuple[Link, Array]]
     ) -> dict[int, Numeric]:
-        """Σⱼ βᵢⱼ S(xⱼ) by statistic, from the β and the value of each neighbour j."""
+        """Σⱼ βᵢⱼ S(xⱼ) by statistic, from the link and the value of each neighbour j."""
         sums: dict[int, Numeric] = {}
-        for beta, values in neighbours:
+        looked_up = []
+        for (beta, lookup), values in neighbours:
             if beta:
                 sums = apply(beta, self.family.site_statistics(values), sums)
+            if lookup is not None:
+                assert self.table_rows is not None
+                looked_up.append(lookup.log_potentials(self.table_rows, values))
+        if looked_up:
+            add_by_label(sums, jnp.unstack(jnp.asarray(sum(looked_up)), axis=-1))
         return sums
 
     def redraw(

@@ -5,6 +5,7 @@ import functools
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, UInt32
@@ -20,18 +21,21 @@ from mixedstate.inference.sampling.layout import (
     SweepOptions,
     site_numbers,
 )
+from mixedstate.inference.sampling.links import Link, links_of
+from mixedstate.natural import NaturalParameters
 from mixedstate.noise import Noise, Words
-from mixedstate.terms import Matrix, NaturalParameters, transposed
-
-ByColour = Numeric | list[Array]
-"""A parameter: one scalar if all sites share it, or else a piece for each colour."""
 
 
-class _EdgeClass(NamedTuple):
-    """The β of the edges of one offset that leave each site, and that arrive there."""
+class _Parameters(NamedTuple):
+    """The parameters of one colour. One that all its sites share stays a scalar.
 
-    leaving: dict[tuple[int, int], ByColour]
-    arriving: dict[tuple[int, int], ByColour]
+    Attributes:
+        alpha: α by statistic.
+        links: The coupling toward each of the geometry's directions.
+    """
+
+    alpha: dict[int, Numeric]
+    links: list[Link]
 
 
 class Planes(AbstractLayout):
@@ -39,16 +43,16 @@ class Planes(AbstractLayout):
 
     Attributes:
         planes: The values of the sites of each residue, with their halo.
-        alpha: α by statistic.
-        beta: β for each of the lattice's offsets.
+        parameters: Those of each colour.
+        table_rows: The rows of any tables of labels.
         free: For each colour, which sites may change, or None if all may.
     """
 
     family: AbstractFamily
     geometry: Geometry = eqx.field(static=True)
     planes: dict[Offset, Array]
-    alpha: dict[int, ByColour]
-    beta: list[_EdgeClass]
+    parameters: list[_Parameters]
+    table_rows: Array | None
     free: list[Array] | None
 
     @classmethod
@@ -65,29 +69,24 @@ class Planes(AbstractLayout):
         geometry = Geometry.of(lattice, shape)
         colours = [as_slices(block) for block in geometry.blocks]
 
-        def by_colour(parameter: Numeric) -> ByColour:
-            if not jnp.ndim(parameter):
-                return parameter
-            per_site = jnp.asarray(parameter)
-            return [per_site[sites][None, ..., None] for sites in colours]
+        def at_tails(offset: Offset, parameter: Numeric) -> Numeric:
+            # An edge's value is stored at its head, one offset behind its tail.
+            if isinstance(parameter, AnyArray) and parameter.ndim:
+                return lattice.shift(parameter, opposite(offset))
+            return parameter
 
-        alpha = {u: by_colour(value) for u, value in natural.alpha.items()}
-        beta = []
-        for matrix, offset in zip(natural.beta, lattice.offsets):
-            edges = _EdgeClass({}, {})
-            for uv, value in matrix.items():
-                edges.leaving[uv] = by_colour(value)
-                # An edge's value is stored at its head, one offset behind its tail.
-                if isinstance(value, AnyArray) and value.ndim:
-                    value = lattice.shift(value, opposite(offset))
-                edges.arriving[uv] = by_colour(value)
-            beta.append(edges)
+        edge_links, table_rows = links_of(natural)
+        links = []
+        for (from_head, from_tail), offset in zip(edge_links, lattice.offsets):
+            arriving = jax.tree.map(functools.partial(at_tails, offset), from_tail)
+            links += [from_head, arriving]
+        parameters = [_of_colour(sites, natural.alpha, links) for sites in colours]
 
         free_by_colour = None
         if free is not None:
             free_by_colour = [free[:, *sites] for sites in colours]
         planes = _split_into_planes(geometry, fields, family.vacant)
-        return cls(family, geometry, planes, alpha, beta, free_by_colour)
+        return cls(family, geometry, planes, parameters, table_rows, free_by_colour)
 
     @property
     def shape(self) -> Shape:
@@ -133,11 +132,11 @@ class Planes(AbstractLayout):
             block = geometry.blocks[colour]
             old = take(block)
             numbers = self._site_numbers(block, old.shape, options.placement)
+            alpha, links = self.parameters[colour]
             sums = self.neighbour_sums(
-                (beta, take(shifted(block, direction)))
-                for beta, direction in zip(self._beta(colour), geometry.directions)
+                (link, take(shifted(block, direction)))
+                for link, direction in zip(links, geometry.directions)
             )
-            alpha = {u: _piece(value, colour) for u, value in self.alpha.items()}
             free = None if self.free is None else self.free[colour]
             noise = Noise(seed, numbers, old.dtype)
             return self.redraw(noise, alpha, sums, options, old, free)
@@ -149,15 +148,6 @@ class Planes(AbstractLayout):
             for part, destination in geometry.halo_copies(block):
                 put(destination, new[part])
         return dataclasses.replace(self, planes=planes)
-
-    def _beta(self, colour: int) -> list[Matrix]:
-        """The β of one colour's sites toward each of the geometry's directions."""
-        matrices = []
-        for edges in self.beta:
-            leaving = {uv: _piece(b, colour) for uv, b in edges.leaving.items()}
-            arriving = {uv: _piece(b, colour) for uv, b in edges.arriving.items()}
-            matrices += [leaving, transposed(arriving)]
-        return matrices
 
     def _site_numbers(
         self, block: Block, values_shape: Shape, placement: Placement
@@ -174,10 +164,18 @@ class Planes(AbstractLayout):
         return site_numbers(without_event, indices, extent, placement.first_chain)
 
 
-def _piece(parameter: ByColour, colour: int) -> Numeric:
-    if isinstance(parameter, list):
-        return parameter[colour]
-    return parameter
+def _of_colour(
+    sites: tuple[slice, ...], alpha: dict[int, Numeric], links: list[Link]
+) -> _Parameters:
+    """The parameters of some sites, with axes (groups, *sites, lanes)."""
+
+    def piece(parameter: Numeric) -> Numeric:
+        if not jnp.ndim(parameter):
+            return parameter
+        return jnp.asarray(parameter)[sites][None, ..., None]
+
+    parameters: _Parameters = jax.tree.map(piece, _Parameters(alpha, links))
+    return parameters
 
 
 def _split_into_planes(

@@ -12,22 +12,26 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PRNGKeyArray, PyTree, Real
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Real
 
 from mixedstate import limits
 from mixedstate.arrays import (
     AnyArray,
     Data,
+    Host,
     Numeric,
     Shape,
     as_float,
+    cast,
     detached,
     is_traced,
     materialised,
 )
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import as_mask, check_fields
+from mixedstate.inference.exact.engine import INSTANT, Exact
 from mixedstate.inference.guarantee import Guarantee
+from mixedstate.inference.restriction import Restriction, existing
 from mixedstate.inference.sampling.burn_in import BurnIn, require_finite, sweeps_needed
 from mixedstate.inference.sampling.chains import (
     AbstractChains,
@@ -35,6 +39,9 @@ from mixedstate.inference.sampling.chains import (
     Sampler,
     whole_fields,
 )
+from mixedstate.inference.sampling.conditional import draw_gaps
+from mixedstate.inference.sampling.equilibrium import equilibrate
+from mixedstate.inference.sampling.gaps import GapBurnIn
 from mixedstate.inference.sampling.gibbs import Gibbs
 from mixedstate.inference.sampling.held import HeldChains, Steering, check_share
 from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
@@ -71,6 +78,7 @@ class Run(eqx.Module):
         given: The fields at which the chains begin, if the caller gave some.
         start: Where they begin otherwise.
         free: Which sites may change, or None if all may.
+        is_default: Whether the engine may give way to one that suits the model better.
         atom_share: The share of atoms to hold, if any.
         steering: How to hold it.
     """
@@ -83,6 +91,7 @@ class Run(eqx.Module):
     given: Real[AnyArray, "#chains *field"] | None = None
     start: Start = eqx.field(static=True, default="half")
     free: Bool[AnyArray, "#chains *sites"] | None = None
+    is_default: bool = eqx.field(static=True, default=False)
     atom_share: Numeric | None = None
     steering: Steering = eqx.field(static=True, default=Steering())
 
@@ -126,9 +135,18 @@ class Run(eqx.Module):
         free = None
         if clamp is not None:
             free = ~_check_clamp(clamp, batch, sites)
-        if engine is None:
-            engine = Gibbs()
-        return cls(key, model, engine, batch, sites, given, start, free)
+        is_default = engine is None
+        engine = engine or Gibbs()
+        return cls(key, model, engine, batch, sites, given, start, free, is_default)
+
+    @property
+    def looks_for_phases(self) -> bool:
+        """Whether a run until convergence covers all phases, and not just its start's."""
+        if self.engine.guarantee is Guarantee.EXACT:
+            return False
+        if is_traced(self) or is_compiling():
+            return False
+        return self.given is None and self.start == "half"
 
     def with_atom_share(self, share: Numeric, steering: Steering) -> "Run":
         """The same run with the share of atoms held."""
@@ -164,7 +182,7 @@ class Run(eqx.Module):
 
     def trace(
         self,
-        observe: Observer,
+        observe: Observer | None,
         *,
         draws: int = 1,
         thin: Numeric = 1,
@@ -172,7 +190,10 @@ class Run(eqx.Module):
         sweeps: Numeric | None = None,
         burn_in: BurnIn | None = None,
     ) -> Trace:
-        """Burn in for some sweeps, or else until converged, and then record."""
+        """Burn in for some sweeps, or else until converged, and then record.
+
+        With no observer, only the last fields are kept.
+        """
         require_at_least(1, draws, "draws")
         require_at_least(1, thin, "thin")
         recorder = _Recorder(draws, observe, average, self.batch)
@@ -189,15 +210,63 @@ class Run(eqx.Module):
         elif is_traced(run) or is_compiling():
             raise sweeps_needed()
         else:
-            chains, seed = begin(run)
-            rule = burn_in or BurnIn()
-            chains, sweeps = rule.run(chains, fold(seed, _BURN_IN_STREAM))
-            recording = _record(recorder, chains, seed, 0, thin)
+            recording, sweeps = self._converge_and_record(
+                recorder, thin, burn_in or BurnIn()
+            )
 
         if not is_traced(recording.zero_if_finite):
             require_finite(recording.zero_if_finite)
         total_sweeps = sweeps + (draws - 1) * thin
         return Trace(recording.values, recording.state, total_sweeps)
+
+    def _converge_and_record(
+        self, recorder: "_Recorder", thin: Numeric, rule: BurnIn
+    ) -> tuple["_Recording", int]:
+        """The recording, and the sweeps before its first draw."""
+        model = self.model
+        seed = key_words(self.key)
+        engine = None if self.is_default else self.engine
+        sweeps = 0
+        if self.free is not None:
+            fields = self._draw_free_sites(fold(seed, 0), engine)
+            chains = self.engine.start(model, fields, self.free)
+        elif not self.looks_for_phases:
+            chains, _ = begin(self)
+            last = rule.run(chains, fold(seed, _BURN_IN_STREAM), math.prod(self.shape))
+            chains = last.chains
+            sweeps = last.sweeps
+        elif self.is_default and Exact.is_cheap(model, self.shape, INSTANT):
+            exact = dataclasses.replace(self, engine=Exact())
+            recording = _record_exact_draws(exact, recorder, thin)
+            return cast(jax.device_put(recording), self.engine.dtype), sweeps
+        else:
+            n_chains = math.prod(self.batch)
+            settled = equilibrate(
+                fold(seed, 0), model, self.shape, n_chains, engine, rule
+            )
+            sweeps = settled.sweeps
+            if recorder.observe is None:
+                fields = settled.draw(fold(seed, _BURN_IN_STREAM))
+                return _finish(recorder, model, fields, None), sweeps
+            chains = settled.chains(fold(seed, _BURN_IN_STREAM))
+        return _record(recorder, chains, fold(seed, 1), 0, thin), sweeps
+
+    def _draw_free_sites(
+        self, seed: Words, engine: Sampler | None
+    ) -> Float[Host, "chains *field"]:
+        """The given fields, with their free sites drawn from their conditional law."""
+        assert self.given is not None and self.free is not None
+        n_chains = math.prod(self.batch)
+        # Chains that are clamped alike share one law.
+        n_laws = max(len(self.given), len(self.free))
+        given = np.broadcast_to(self.given, (n_laws, *self.given.shape[1:]))
+        free = np.broadcast_to(self.free, (n_laws, *self.shape))
+        free = free & existing(self.model, self.shape)
+        fields = np.repeat(given[None], n_chains // n_laws, axis=0).astype(float)
+        if free.any():
+            law = Restriction.of(self.model, given, free)
+            fields[:, free] = draw_gaps(seed, law, len(fields), engine, GapBurnIn())
+        return fields.reshape(n_chains, *given.shape[1:])
 
 
 class _Recording(NamedTuple):
@@ -216,7 +285,7 @@ class _Recorder:
     """What to keep from a run. It is static, and the numbers of sweeps are not."""
 
     draws: int
-    observe: Observer
+    observe: Observer | None
     average: bool
     batch: Shape
 
@@ -228,11 +297,14 @@ class _Recorder:
             burn,
             thin,
             draws=self.draws,
-            observe=self.observe,
+            observe=self.observe or _nothing,
             average=self.average,
         )
-        model = chains.model
-        fields = chains.fields()
+        return self.finish(chains.model, chains.fields(), values)
+
+    def finish(
+        self, model: AutoModel, fields: Float[Array, "chains *field"], values: PyTree
+    ) -> _Recording:
         zeros = fields * 0
         if model.graph.mask is not None:
             # The vacant value at an absent site may itself be NaN.
@@ -242,10 +314,15 @@ class _Recorder:
         return _Recording(values, state, zeros.sum())
 
 
+def _nothing(model: AutoModel, fields: Array) -> None:
+    """The observer for a run of which only the last fields are wanted."""
+
+
 begin = jax.jit(Run.begin)
 """`Run.begin`, compiled."""
 
 _record = jax.jit(_Recorder.record, static_argnums=0)
+_finish = jax.jit(_Recorder.finish, static_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnames="recorder")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxtyping import Array, PRNGKeyArray, Real
+from jaxtyping import PRNGKeyArray, Real
 
 from mixedstate.arrays import AnyArray, Data, Numeric
 from mixedstate.inference.sampling.burn_in import BurnIn
@@ -36,6 +36,9 @@ def sample(
 ) -> Real[AnyArray, "..."]:
     """Draw fields from a model.
 
+    By default the draws follow the whole law. Chains run from opposite starts until they
+    agree. If they settle in different phases, each draw takes one by its weight.
+
     With `sweeps=`, this runs under `jit` and `vmap`. Gibbs draws that are continuous in
     the parameters, such as a plain Gaussian's, also have a derivative in forward mode.
     Differentiating any other draw raises a `ModelError`, because the result would miss
@@ -51,20 +54,24 @@ def sample(
         draws: Keep this many fields of each chain, along the next axis.
         thin: The number of sweeps between draws.
         init: A starting field, one for each chain, or "atoms", "continuous" or "half".
-            From half atoms and half continuous values, a model that has two phases
-            ends in the stable one.
+            The last is bands of both for a fixed run, and otherwise stands for opposite
+            starts. From any other start, and with no clamp, chains stay in its phase.
         clamp: True at the sites that keep their value in `init`.
         atom_share: Hold the share of sites on atoms near this value. Fits to real data
             often lie just off a phase transition, and left alone simulate to nearly all
             atoms or none. Patches keep growing as such a run goes on, so `sweeps` (by
             default 1000) sets their size.
-        engine: `Gibbs()` by default.
+        engine: By default `Gibbs()`. Without `sweeps`, a very small model is drawn
+            exactly, and one that mixes slowly gets over-relaxation or `SwendsenWang`.
         burn_in: The test of convergence when there is no `sweeps`. It is `BurnIn()` by
             default.
         steering: How `atom_share` is held. It is `Steering()` by default.
 
     Returns:
         An array of shape ([chains], [draws], *shape).
+
+    Raises:
+        ConvergenceError: If the chains do not settle, or their phases cannot be weighed.
 
     Example:
         >>> import jax
@@ -79,7 +86,7 @@ def sample(
     if atom_share is not None:
         run = run.with_atom_share(atom_share, steering or Steering())
     if draws is None:
-        return run.trace(_nothing, thin=thin, sweeps=sweeps, burn_in=burn_in).state
+        return run.trace(None, thin=thin, sweeps=sweeps, burn_in=burn_in).state
 
     fields: AnyArray = run.trace(
         whole_fields, draws=draws, thin=thin, sweeps=sweeps, burn_in=burn_in
@@ -121,7 +128,3 @@ def trace(
     return run.trace(
         observe, draws=draws, thin=thin, average=average, sweeps=sweeps, burn_in=burn_in
     )
-
-
-def _nothing(model: AutoModel, fields: Array) -> None:
-    """The observer for a run of which only the last fields are wanted."""

@@ -199,8 +199,11 @@ def _split_rows(
     # The fields and the free sites have their rows after the axis of chains.
     leaves, structure = jax.tree.flatten((model, fields, free))
     row_axes: list[int | None] = [1] * len(leaves)
-    for i, leaf in enumerate(jax.tree.leaves(model)):
-        row_axes[i] = jnp.ndim(leaf) - lattice.ndim if jnp.ndim(leaf) else None
+    for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(model)):
+        n_axes = jnp.ndim(leaf)
+        if path[-1] == jax.tree_util.GetAttrKey("table"):
+            n_axes -= 2  # Those of the labels come last.
+        row_axes[i] = n_axes - lattice.ndim if n_axes else None
 
     def start(*owned: Array) -> GibbsChains:
         slabs = map(functools.partial(_with_halo, halo), owned, row_axes)

@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from mixedstate.arrays import Shape, add_batch_axes, cast
@@ -31,8 +32,8 @@ def initial_fields(
     """Fields on the reference atom, or continuous, or half of each.
 
     Continuous values are drawn without the couplings. The halves alternate in bands.
-    Flat fronts favour neither phase of a model that has two, so the stable one
-    advances, and it has no further to go on a large lattice than on a small one.
+    Flat fronts favour neither phase of a model that has two, so the stable one tends to
+    advance, and it has no further to go on a large lattice than on a small one.
 
     For a finite family the opposite starts are the first and the last label, and
     "half" is random.
@@ -45,13 +46,8 @@ def initial_fields(
         dtype: The precision.
     """
     family = model.family
-    numbers = numbered(shape)
-    noise = Noise(seed, numbers, dtype)
-    alpha = cast(model, dtype).natural_parameters().alpha
-    zero = jnp.zeros((), dtype)
-    theta = tuple(
-        add_batch_axes(alpha.get(u, zero), numbers) for u in range(len(family.names))
-    )
+    noise = Noise(seed, numbered(shape), dtype)
+    theta = uncoupled_parameters(model, shape, dtype)
 
     if isinstance(family, AbstractFinite) and start != "half":
         label = 0 if start == "atoms" else family.n_labels - 1
@@ -67,6 +63,27 @@ def initial_fields(
     if start == "atoms":
         return jnp.full_like(values, family.vacant)
     return jnp.where(family.per_event(_odd_bands(shape)), values, family.vacant)
+
+
+def independent_fields(
+    seed: Words, model: AutoModel, shape: Shape, dtype: str
+) -> Float[Array, "chains *field"]:
+    """Fields of shape (chains, *sites) that are drawn without the couplings."""
+    noise = Noise(seed, numbered(shape), dtype)
+    theta = uncoupled_parameters(model, shape, dtype)
+    return model.family.sample(noise, theta).astype(dtype)
+
+
+def uncoupled_parameters(
+    model: AutoModel, shape: Shape, dtype: DTypeLike
+) -> tuple[Array, ...]:
+    """θ = α, for fields of shape (chains, *sites)."""
+    alpha = cast(model, dtype).natural_parameters().alpha
+    like = jax.ShapeDtypeStruct(shape, dtype)
+    return tuple(
+        add_batch_axes(jnp.asarray(alpha.get(u, 0), dtype), like)
+        for u in range(len(model.family.names))
+    )
 
 
 def _odd_bands(shape: Shape) -> Bool[Array, "chains *sites"]:

@@ -42,6 +42,10 @@ class AbstractFinite(AbstractFamily):
         given = {self.label_of(u): value for u, value in enumerate(theta)}
         return [as_float(given.get(label, 0.0)) for label in range(self.n_labels)]
 
+    def states(self, x: Values) -> Int[Array, "..."]:
+        """The position of each value among the `logits`: its label."""
+        return jnp.maximum(x, 0).astype(jnp.int32)
+
     def _weights(self, theta: Components) -> tuple[PerSite, list[PerSite]]:
         """The largest logit, and exp(logit − largest), which cannot overflow."""
         logits = self.logits(theta)

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mixedstate.arrays import (
     AnyArray,
@@ -181,6 +181,19 @@ class MixedState(AbstractFamily):
         *of_atoms, of_state = theta[: len(self.atoms)]
         log_mass = self.continuous.log_normalizer(self._continuous_part(theta))
         return tuple(of_atoms), jnp.add(of_state, log_mass)
+
+    def logits(self, theta: Components) -> list[PerSite]:
+        """The unnormalised log probability of each atom, then of the continuous state."""
+        atom_logits, continuous_logit = self._logits(theta)
+        reference = jnp.zeros((), continuous_logit.dtype)
+        return [reference, *map(jnp.asarray, atom_logits), continuous_logit]
+
+    def states(self, x: Values) -> Int[Array, "..."]:
+        """The position of each value among the `logits`."""
+        states = jnp.int32(len(self.atoms))
+        for position, at_atom in enumerate(self.at_atoms(x)):
+            states = jnp.where(at_atom, position, states)
+        return jnp.asarray(states)
 
     def log_normalizer(self, theta: Components) -> PerSite:
         # Ψ = log(1 + Σ exp(logit)), with one state added at a time.

@@ -20,7 +20,8 @@ from mixedstate.io.files import PathLike, read_document, write_document
 from mixedstate.model import AutoModel
 from mixedstate.terms import EdgeTerm, SiteTerm, Term
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds the `table` of an edge term. A model without one is saved as 1."""
 
 # These mark a user's own class or function, which a file can name but not rebuild.
 _CUSTOM = "custom "
@@ -48,14 +49,16 @@ def save(
             "save takes a path and then an AutoModel, such as fit.model, "
             f"not {type(model).__name__}"
         )
+    terms = [_describe_term(term) for term in model.terms]
     content = {
         "name": model.name,
         "family": _describe_family(model.family),
         "graph": _describe_graph(model.graph),
-        "terms": [_describe_term(term) for term in model.terms],
+        "terms": terms,
         "measurement": None if measurement is None else dict(measurement),
     }
-    write_document(path, "model", VERSION, content, overwrite)
+    version = VERSION if any("table" in term for term in terms) else 1
+    write_document(path, "model", version, content, overwrite)
 
 
 def load(path: PathLike, like: AutoModel | None = None) -> AutoModel:
@@ -190,6 +193,8 @@ def _describe_term(term: Term) -> dict[str, object]:
     }
     if isinstance(term, EdgeTerm):
         description["offsets"] = term.offsets
+        if term.table is not None:
+            description["table"] = _describe_numbers(term.table)
     # An infinite bound is written as null.
     bounds = [float(end) if math.isfinite(end) else None for end in term.bounds]
     return {
@@ -218,4 +223,6 @@ def _build_term(description: Mapping[str, Any]) -> Term:
     statistics = description["statistics"]
     if description["on"] == "sites":
         return SiteTerm(name, statistics, **options)
-    return EdgeTerm(name, statistics, offsets=description["offsets"], **options)
+    offsets = description["offsets"]
+    table = description.get("table")
+    return EdgeTerm(name, statistics, table=table, offsets=offsets, **options)

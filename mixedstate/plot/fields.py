@@ -216,7 +216,7 @@ def couplings(
     own, neighbours = statistics
 
     stencil = _coupling_stencil(model, graph, own, neighbours)
-    extent = float(np.nanmax(np.abs(stencil)))
+    extent = float(np.abs(stencil[np.isfinite(stencil)]).max(initial=0))
     if extent == 0:
         extent = 1.0
     picture(ax, stencil, _DIVERGING, vmin=-extent, vmax=extent)
@@ -236,10 +236,15 @@ def _coupling_stencil(
     v = model.family.index(neighbours)
     centre = np.array(lattice.reach)
     stencil = np.full(2 * centre + 1, np.nan)
-    for offset, beta in zip(lattice.offsets, model.natural_parameters().beta):
+    natural = model.natural_parameters()
+    for k, (offset, beta) in enumerate(zip(lattice.offsets, natural.beta)):
         # Toward the opposite neighbour, the matrix of couplings is transposed.
         forward = np.asarray(beta.get((u, v), 0.0))
         backward = np.asarray(beta.get((v, u), 0.0))
+        if k in natural.tables:
+            table = np.asarray(natural.tables[k].dense())
+            forward = forward + table[..., u, v]
+            backward = backward + table[..., v, u]
         stencil[tuple(centre + offset)] = forward.mean()
         stencil[tuple(centre - offset)] = backward.mean()
     return stencil

@@ -15,7 +15,8 @@ from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractContinuous, AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.families.mixed import MixedState
-from mixedstate.inference.exact.nodes import continuous_part, to_support
+from mixedstate.inference.exact.nodes import to_support
+from mixedstate.inference.support import continuous_part
 from mixedstate.table import Table
 from mixedstate.testing import strategies
 from mixedstate.testing.family_case import N_DRAWS, FamilyCase, moments_at

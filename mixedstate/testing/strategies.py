@@ -15,7 +15,7 @@ import mixedstate as ms
 from mixedstate.arrays import AnyArray, Host, Shape
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
-from mixedstate.inference.exact.table import draw_sites
+from mixedstate.inference.exact.quadrature import draw_sites
 from mixedstate.inference.fitting.columns import Columns
 from mixedstate.inference.fitting.coordinates import Covariates, FreeTerms
 from mixedstate.inference.fitting.loss import Standardised

@@ -1,26 +1,23 @@
-"""Any family, by a table over every combination of the sites' labels or nodes."""
+"""Any family, by a table over every combination of a few sites' quadrature nodes."""
 
+import functools
 import math
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixedstate import limits
 from mixedstate.arrays import Host
-from mixedstate.errors import ConvergenceError, ModelError
+from mixedstate.errors import ConvergenceError
 from mixedstate.families.base import AbstractFamily
-from mixedstate.families.categorical import AbstractFinite
 from mixedstate.inference.exact.nodes import Window, nodes_of
 from mixedstate.inference.exact.solution import Solved, normalised
 from mixedstate.inference.restriction import Restriction, host_statistics
 from mixedstate.noise import Noise
 
-CONFIGURATIONS = 2**22
-"""The most entries in a table."""
-
 # The points along each axis of an integral of so many dimensions. They keep its table
-# within `CONFIGURATIONS`.
+# within 2²² entries.
 _POINTS = {1: 4000, 2: 400, 3: 120, 4: 44}
 # Four scalar sites would leave too few points for a family with a sharp peak.
 _SCALAR_SITES = 3
@@ -35,22 +32,17 @@ _AGREEMENT = 2e-3
 
 def site_limit(family: AbstractFamily) -> int:
     """The most sites that this oracle takes."""
-    if isinstance(family, AbstractFinite):
-        return int(math.log2(CONFIGURATIONS) / math.log2(max(family.n_labels, 2)))
     n_coordinates = math.prod(family.event_shape)
     return min(max(_POINTS) // n_coordinates, _SCALAR_SITES)
 
 
 def solve(law: Restriction) -> Solved:
-    """Enumerate a finite family, or integrate another by rules fitted to its mass."""
+    """Integrate, or sum, by rules that are fitted to where the mass lies."""
     family = law.family
     n_sites = len(law.alpha)
     what = f"sites for exact inference on {type(family).__name__}"
     limits.require(n_sites, site_limit(family), what)
     windows = [Window.standard(family)] * n_sites
-    if isinstance(family, AbstractFinite):
-        return _Table(law, windows, 0).solved()
-
     points = _POINTS[n_sites * math.prod(family.event_shape)]
     coarse_points = int(np.clip(points // 2, *_COARSE_POINTS))
     for _ in range(_REFITS):
@@ -68,10 +60,10 @@ def solve(law: Restriction) -> Solved:
             "quadrature did not converge: the model is not integrable, or is very "
             "nearly so"
         )
-    return fine.solved()
+    return fine
 
 
-class _Table:
+class _Table(Solved):
     """The probability of every combination of nodes, with one axis for each site."""
 
     def __init__(self, law: Restriction, windows: list[Window], points: int) -> None:
@@ -81,16 +73,12 @@ class _Table:
 
         log_weights = np.zeros([len(nodes.values) for nodes in self.nodes])
         for site, (nodes, alpha) in enumerate(zip(self.nodes, law.alpha)):
-            # A forbidden label's α of −∞ must not meet the zeros of other labels.
-            safe_alpha = np.where(nodes.statistics == 0, 0, alpha)
-            unary = nodes.log_weights + (nodes.statistics * safe_alpha).sum(1)
+            unary = nodes.log_weights + nodes.statistics @ alpha
             log_weights += self._along(unary, site)
         for (head, tail), beta in zip(law.pairs.tolist(), law.matrices()):
             pair = self.nodes[head].statistics @ beta @ self.nodes[tail].statistics.T
             log_weights += self._along(pair if head < tail else pair.T, head, tail)
-        if log_weights.max() == -np.inf:
-            raise ModelError("every configuration is forbidden")
-        self.log_partition, self.probabilities = normalised(log_weights)
+        self._log_partition, self._joint = normalised(log_weights)
 
     def _along(self, array: Host, *sites: int) -> Host:
         """An array over some sites, with axes of length one for all the others."""
@@ -99,54 +87,40 @@ class _Table:
 
     def marginal(self, *sites: int) -> Host:
         """The joint probabilities of the nodes of some sites."""
-        return np.asarray(np.einsum(self.probabilities, self.sites, list(sites)))
+        return np.asarray(np.einsum(self._joint, self.sites, list(sites)))
 
-    def _values(self, entries: Int[Host, " draws"]) -> Float[Host, "draws sites ..."]:
-        """The configurations at some entries of the flattened table."""
-        indices = np.unravel_index(entries, self.probabilities.shape)
-        by_site = [nodes.values[index] for nodes, index in zip(self.nodes, indices)]
-        return np.stack(by_site, axis=1)
+    @property
+    def log_partition(self) -> float:
+        return self._log_partition
 
-    def _draw(
-        self, rng: np.random.Generator, count: int
-    ) -> Float[Host, "draws sites ..."]:
-        flat = self.probabilities.ravel()
-        values = self._values(rng.choice(len(flat), count, p=flat))
-        if isinstance(self.law.family, AbstractFinite):
-            return values
-        return _redraw_each_site(self.law, values, rng)
+    @property
+    def means(self) -> Float[Host, "sites statistics"]:
+        return np.array(
+            [self.marginal(site) @ self.nodes[site].statistics for site in self.sites]
+        )
 
-    def solved(self) -> Solved:
-        """The law that the table describes."""
-        finite = isinstance(self.law.family, AbstractFinite)
-        means = []
-        states = []
-        for site, nodes in enumerate(self.nodes):
-            marginal = self.marginal(site)
-            means.append(marginal @ nodes.statistics)
-            if finite:
-                states.append(marginal)
-            else:
-                at_atoms, at_points = np.split(marginal, [nodes.n_atoms])
-                states.append(np.append(at_atoms, at_points.sum()))
-
+    @functools.cached_property
+    def products(self) -> Float[Host, "edges statistics statistics"]:
         products = np.zeros_like(self.law.matrices())
         for edge, (head, tail) in enumerate(self.law.pairs.tolist()):
             at_head = self.nodes[head].statistics
             at_tail = self.nodes[tail].statistics
             products[edge] = at_head.T @ self.marginal(head, tail) @ at_tail
+        return products
 
-        best = None
-        if finite:
-            (best,) = self._values(np.array([self.probabilities.argmax()]))
-        return Solved(
-            log_partition=self.log_partition,
-            means=np.array(means),
-            products=products,
-            probabilities=np.array(states),
-            draw=self._draw,
-            best=best,
-        )
+    @property
+    def probabilities(self) -> Float[Host, "sites states"]:
+        states = []
+        for site, nodes in enumerate(self.nodes):
+            at_atoms, at_points = np.split(self.marginal(site), [nodes.n_atoms])
+            states.append(np.append(at_atoms, at_points.sum()))
+        return np.array(states)
+
+    def draw(self, rng: np.random.Generator, count: int) -> Host:
+        entries = rng.choice(self._joint.size, count, p=self._joint.ravel())
+        indices = np.unravel_index(entries, self._joint.shape)
+        by_site = [nodes.values[index] for nodes, index in zip(self.nodes, indices)]
+        return _redraw_each_site(self.law, np.stack(by_site, axis=1), rng)
 
 
 def _redraw_each_site(

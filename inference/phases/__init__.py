@@ -1,0 +1,1 @@
+"""Finding the phases of a model, and weighing them by thermodynamic integration."""
