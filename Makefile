@@ -8,11 +8,11 @@ demo: $(VENV)/.base
 	$(BIN)/mixedstate demo --overwrite
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 # The laws again, on ten times the examples and with fresh seeds.
 verify: $(VENV)/.dev
-	MIXEDSTATE_VERIFY=deep $(BIN)/pytest -q -n auto --maxprocesses 4 -k "law or guarantee or claims or generated"
+	MIXEDSTATE_VERIFY=deep $(BIN)/pytest -q -n auto --maxprocesses 4 -k "law or guarantee or claims or generated or depth"
 
 # inference/ and models/ lie within the package only once it is installed, so that copy is checked.
 lint: $(VENV)/.dev

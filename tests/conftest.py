@@ -1,17 +1,22 @@
+import gc
 import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["MPLBACKEND"] = "Agg"
+# Tracing makes many small objects, which the collector would scan far too often.
+gc.set_threshold(50_000, 20)
 
 from pathlib import Path
 
+import annotation_checks
 import hypothesis
 import jax
-import jaxtyping
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
 DEEP = os.environ.get("MIXEDSTATE_VERIFY") == "deep"
+ALL_CODE_IS_OPTIMISED = pytest.StashKey[bool]()
 hypothesis.settings.register_profile(
     "project",
     max_examples=60 if DEEP else 6,
@@ -32,23 +37,62 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 if not DEEP:
     # Most of the suite's time would go on optimising code that runs once.
     jax.config.update("jax_disable_most_optimizations", True)
+    # Only a profiler would read the Python tracebacks within compiled code.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if jax.__version_info__ < (0, 11):
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+        flags = [
+            os.environ.get("XLA_FLAGS", ""),
+            "--xla_cpu_use_fusion_emitters=false",
+            # The other cores are busy with other tests.
+            "--xla_cpu_parallel_codegen_split_count=1",
+        ]
+        os.environ["XLA_FLAGS"] = " ".join(flags)
+
+annotation_checks.enforce(every_call=DEEP)
+
+# The modules of a group trace much the same code, so one worker runs them in this
+# order. Those that are `optimised` come first, and the rest inherit their faster code.
+GROUPS = {
+    "video": [
+        "test_texture_segmentation",
+        "test_texture_recognition",
+        "test_cli",
+        "test_batch",
+        "test_motion_clusters",
+        "test_release_references",
+        "test_files",
+        "test_docs",
+    ],
+    "fits": [
+        "test_fitting",
+        "test_fit_invariance",
+        "test_fit_optimisers",
+        "test_fit_transforms",
+        "test_fit_functions",
+        "test_fit_models",
+        "test_fit_assessment",
+        "test_estimators",
+        "test_least_squares",
+        "test_devices",
+    ],
+}
 
 
-def enforce_annotations():
-    """Check types and array shapes at every call within the library.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the groups for `--dist loadgroup`. Any other module is a group by itself."""
+    group_of = {module: group for group in GROUPS for module in GROUPS[group]}
+    position = {module: number for number, module in enumerate(group_of)}
+    items.sort(key=lambda item: position.get(item.path.stem, len(position)))
+    for item in items:
+        module = item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group_of.get(module, module)))
+        if "depth" in item.fixturenames:
+            item.extra_keyword_matches.add("depth")  # for `make verify` to select
 
-    The command line is left out, because Typer gives its annotations another meaning.
-    """
-    parts = {path.stem for path in (ROOT / "mixedstate").glob("[a-z]*")}
-    parts = (parts - {"cli"}) | {"inference", "models"}
-    modules = [f"mixedstate.{part}" for part in parts]
-    jaxtyping.install_import_hook(modules, "beartype.beartype")
 
-
-enforce_annotations()
+def pytest_runtest_setup():
+    annotation_checks.start_a_new_sample()
 
 
 @pytest.fixture
@@ -62,13 +106,35 @@ def depth():
     return 10 if DEEP else 1
 
 
+@pytest.fixture(scope="session")
+def draw_texture():
+    """Draws the reference texture from a seed, at one size that is compiled once."""
+    from reference import PHI_A, texture
+
+    from mixedstate import inference
+
+    def draw(seed):
+        key = jax.random.key(seed)
+        return np.array(inference.sample(key, texture(PHI_A), (60, 70), sweeps=60))
+
+    return draw
+
+
 @pytest.fixture(scope="module")
-def optimised():
+def optimised(request):
     """For a module that spends longer running compiled code than compiling it."""
-    jax.clear_caches()
+    if not request.config.stash.get(ALL_CODE_IS_OPTIMISED, False):
+        jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", not DEEP)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _note_whether_code_is_optimised(request):
+    """JAX would reuse a module's slow code even once optimisations are turned on."""
+    yield
+    request.config.stash[ALL_CODE_IS_OPTIMISED] = "optimised" in request.fixturenames
 
 
 @pytest.fixture(autouse=True, scope="module")

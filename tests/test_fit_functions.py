@@ -7,7 +7,6 @@ import numpy as np
 import optax
 import pytest
 from pseudo_likelihood import site_losses
-from reference import PHI_A, texture
 from scipy import optimize, special
 
 import mixedstate as ms
@@ -40,9 +39,8 @@ def in_order(mapping):
 
 
 @pytest.fixture(scope="module")
-def x():
-    drawn = inference.sample(jax.random.key(1), texture(PHI_A), (40, 50), sweeps=60)
-    return np.array(drawn)
+def x(draw_texture):
+    return draw_texture(1)[:40, :50]
 
 
 def test_a_reparameterised_model(x):

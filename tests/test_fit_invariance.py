@@ -1,9 +1,8 @@
 """Neither origins nor units change a fit, and no prior moves a finite estimate."""
 
-import jax
 import numpy as np
 import pytest
-from reference import PHI_A, texture, vector
+from reference import vector
 from scipy import optimize, special, stats
 
 import mixedstate as ms
@@ -15,9 +14,8 @@ TEMPLATE = models.MotionTexture()
 
 
 @pytest.fixture(scope="module")
-def x():
-    drawn = inference.sample(jax.random.key(1), texture(PHI_A), (60, 70), sweeps=60)
-    return np.array(drawn, float)
+def x(draw_texture):
+    return draw_texture(1).astype(float)
 
 
 def logistic_regression(design, y):

@@ -1,9 +1,7 @@
 """The pseudo-likelihood fit on other graphs, terms and families."""
 
-import jax
 import numpy as np
 import pytest
-from reference import PHI_A, texture
 from scipy import spatial, stats
 
 import mixedstate as ms
@@ -12,9 +10,8 @@ from mixedstate import inference, models
 GAUSSIAN = ms.MixedState(ms.Gaussian())
 
 
-def test_a_lattice_and_the_same_graph_give_one_fit():
-    drawn = inference.sample(jax.random.key(1), texture(PHI_A), (60, 70), sweeps=60)
-    x = np.array(drawn)
+def test_a_lattice_and_the_same_graph_give_one_fit(draw_texture):
+    x = draw_texture(1)
     lattice = ms.Lattice([(0, 1), (1, 0)])
     pairs = []
     for k in range(len(lattice.classes)):

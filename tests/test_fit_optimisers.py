@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 from pseudo_likelihood import by_scipy
-from reference import PHI_A, texture, unchecked_annotations, vector
+from reference import unchecked_annotations, vector
 
 import mixedstate as ms
 from mixedstate import inference, models
@@ -26,10 +26,9 @@ OPTIMISERS = {
 
 
 @pytest.fixture(scope="module")
-def x():
+def x(draw_texture):
     """A field whose fit has some h on its bound."""
-    drawn = inference.sample(jax.random.key(1), texture(PHI_A), (30, 40), sweeps=60)
-    return np.array(drawn) * np.where(np.arange(40) % 2, 1, -1)
+    return draw_texture(1)[:30, :40] * np.where(np.arange(40) % 2, 1, -1)
 
 
 @pytest.mark.parametrize("name", OPTIMISERS)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pseudo_likelihood import by_scipy
-from reference import PHI_A, texture, vector
+from reference import vector
 
 import mixedstate as ms
 from mixedstate import inference, models
@@ -14,10 +14,8 @@ TEMPLATE = models.MotionTexture()
 
 
 @pytest.fixture(scope="module")
-def fields():
-    key = jax.random.key(2)
-    drawn = inference.sample(key, texture(PHI_A), (32, 32), sweeps=60, chains=6)
-    return np.array(drawn)
+def fields(draw_texture):
+    return np.array([draw_texture(seed)[:32, :32] for seed in range(6)])
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import itertools
 
-import jax
 import numpy as np
 import optax
 import pytest
@@ -19,9 +18,8 @@ TRUTH = texture(PHI_A)
 
 
 @pytest.fixture(scope="module")
-def x():
-    drawn = inference.sample(jax.random.key(1), TRUTH, (60, 70), sweeps=60)
-    return np.array(drawn)
+def x(draw_texture):
+    return draw_texture(1)
 
 
 def central_differences(function, at, step):
