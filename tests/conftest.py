@@ -3,8 +3,6 @@ import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["MPLBACKEND"] = "Agg"
-# Tracing makes many small objects, which the collector would scan far too often.
-gc.set_threshold(50_000, 20)
 
 from pathlib import Path
 
@@ -26,6 +24,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("project")
+
+# Tracing makes many small objects, which the collector would scan far too often.
+gc.set_threshold(50_000, 20)
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -104,6 +105,13 @@ def key():
 def depth():
     """How many times more examples than CI's quick profile uses."""
     return 10 if DEEP else 1
+
+
+@pytest.fixture
+def unoptimised_children(monkeypatch):
+    """For a test whose subprocesses spend longer compiling code than running it."""
+    if not DEEP:
+        monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,11 @@
+import contextlib
 import json
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,20 +66,43 @@ def run(tmp_path, monkeypatch, capsys):
     return call
 
 
+@contextlib.contextmanager
+def interrupts_handled():
+    """A background job ignores SIGINT, and its children would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@contextlib.contextmanager
 def spawn(folder, line, python_flags=()):
-    """Start a command line in a process of its own, with its cache in `folder`."""
+    """Run a command line in a process of its own, with its cache in `folder`.
+
+    The process is killed if it outlasts the block, or five minutes.
+    """
     env = {**os.environ, "XDG_CACHE_HOME": str(folder / "cache")}
     # A developer's own cache settings would take precedence over the command's.
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     env.pop("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", None)
-    return subprocess.Popen(
-        [sys.executable, *python_flags, "-m", "mixedstate", *shlex.split(line)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=env,
-        cwd=folder,
-    )
+    with interrupts_handled():
+        process = subprocess.Popen(
+            [sys.executable, *python_flags, "-m", "mixedstate", *shlex.split(line)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=env,
+            cwd=folder,
+        )
+    watchdog = threading.Timer(300, process.kill)
+    watchdog.start()
+    with process:
+        try:
+            yield process
+        finally:
+            watchdog.cancel()
+            process.kill()
 
 
 def contents(folder):
@@ -89,8 +114,8 @@ def write_truncated_video(name, frames):
 
 
 def test_help_loads_no_jax_and_has_examples(run, tmp_path):
-    process = spawn(tmp_path, "--help", python_flags=["-X", "importtime"])
-    out, imports = process.communicate()
+    with spawn(tmp_path, "--help", python_flags=["-X", "importtime"]) as process:
+        out, imports = process.communicate()
     assert "jax" not in imports
     assert "--install-completion" in out
     for command in COMMANDS:
@@ -119,9 +144,9 @@ def test_fit_then_simulate(run):
 
 def test_compare_needs_equal_settings(run):
     shifted = (*PHI_A[:2], 1.0, *PHI_A[3:])
-    io.save("a.json", published(PHI_A), measurement={"window": 3})
-    io.save("b.json", published(shifted), measurement={"window": 3})
-    io.save("c.json", published(PHI_A), measurement={"window": 5})
+    io.save("a.json", published(PHI_A, periodic=False), measurement={"window": 3})
+    io.save("b.json", published(shifted, periodic=False), measurement={"window": 3})
+    io.save("c.json", published(PHI_A, periodic=False), measurement={"window": 5})
     record = run("compare a.json b.json --json").record()
     assert record["divergence"] > 20 * record["stderr"] > 0
     assert "window 3 against 5" in run("compare a.json c.json", status=1).err
@@ -250,6 +275,7 @@ def test_bad_input_gives_one_line_and_harms_nothing(line, message, run, tmp_path
     assert contents(tmp_path) == before
 
 
+@pytest.mark.usefixtures("unoptimised_children")
 def test_interruptions_and_a_damaged_cache(tmp_path):
     clip = mt.render("waves", 10, (64, 80))
     write_video(tmp_path / "long.mp4", np.tile(clip, (60, 1, 1)))
