@@ -44,7 +44,7 @@ def test_a_stranger_is_none_of_these():
 
 
 def test_the_estimators_follow_scikit_learn(recognizer, tmp_path):
-    clips = [small(kind, seed=seed) for seed in (1, 2) for kind in KINDS]
+    clips = [small(kind, 2, seed) for seed in (1, 2) for kind in KINDS]
     distances = recognizer.distances(clips)
     recognizer.save(tmp_path / "r.json")
     loaded = mt.Recognizer.load(tmp_path / "r.json")

@@ -1,5 +1,6 @@
 """Segmenting clips and motion maps into dynamic textures."""
 
+import functools
 import pickle
 import sys
 
@@ -173,6 +174,7 @@ def test_the_command_takes_models_a_template_and_a_dead_band(
     assert io.load_measurement("segments/region_0.json")["dead_band"] == 0.08
 
 
+@functools.cache
 def pasted(inside, outside):
     """A disc of one published texture within another."""
     fields = []
