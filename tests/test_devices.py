@@ -69,6 +69,7 @@ def free_loopback_address():
     return f"{host}:{port}"
 
 
+@pytest.mark.usefixtures("unoptimised_children")
 def test_two_processes_on_loopback():
     address = free_loopback_address()
     workers = []

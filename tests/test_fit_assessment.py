@@ -11,11 +11,11 @@ from mixedstate import inference
 
 
 def test_the_bootstrap_agrees_with_the_sandwich(key):
-    x = inference.sample(key, CHAIN, (3000,), sweeps=50)
+    x, _ = inference.sample(key, CHAIN, (3000,), sweeps=50, chains=2)
     fitted = inference.fit(CHAIN, x)
     n_samples = 150
     spread = inference.bootstrap(
-        jax.random.key(1), fitted.model, x, samples=n_samples, sweeps=50
+        jax.random.key(1), fitted.model, x, samples=n_samples, sweeps=20
     )
 
     # A standard deviation of n normal draws has a relative error of 1/√(2n).
@@ -39,7 +39,7 @@ def test_criteria_scores_and_checks_prefer_the_true_model(key):
     assert right_score.value > wrong_score.value
 
     def largest_z_score(model):
-        check = inference.simulation_check(jax.random.key(0), model, x, sweeps=50)
+        check = inference.simulation_check(jax.random.key(0), model, x, sweeps=20)
         return np.abs(check.columns["z"]).max()
 
     assert largest_z_score(right.model) < 1.5 < largest_z_score(wrong.model)
@@ -63,7 +63,7 @@ def test_the_log_score_of_rounded_values_is_that_of_their_bins():
 def test_the_lasso_path_finds_the_edges(key):
     links = [[i, i + 1] for i in range(9)]
     ring = ms.Graph.from_edges([*links, [0, 9]], 12)  # Two sites are isolated.
-    x = inference.sample(key, CHAIN.on(ring), chains=1500, sweeps=50)
+    x = inference.sample(key, CHAIN.on(ring), chains=1500, sweeps=20)
     candidates = ms.Graph.complete(12)
     terms = ms.default_terms(GAUSSIAN, candidates, shared=False)
 

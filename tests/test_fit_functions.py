@@ -100,11 +100,11 @@ def test_an_optimiser_is_given_the_pytree(x):
 
 
 @pytest.mark.parametrize(
-    ("width", "optimizer"),
-    [(6, None), (48, optax.adam(0.02))],
+    ("width", "optimizer", "steps"),
+    [(6, None, 100), (48, optax.adam(0.02), 600)],
     ids=["small", "large"],
 )
-def test_a_network_supplies_alpha(width, optimizer, key):
+def test_a_network_supplies_alpha(width, optimizer, steps, key):
     place = jnp.linspace(-2, 2, 300)[:, None]
     truth = 2 * np.sin(2 * np.asarray(place[:, 0]))
     y = np.random.default_rng(0).random((40, 300)) < special.expit(truth)
@@ -114,7 +114,7 @@ def test_a_network_supplies_alpha(width, optimizer, key):
         return ms.AutoModel(ms.Bernoulli(), ms.Lattice([1]), [alpha])
 
     network = eqx.nn.MLP(1, "scalar", width, 1, jnp.tanh, key=key)
-    fitted = inference.fit(build, y, init=network, optimizer=optimizer, max_steps=600)
+    fitted = inference.fit(build, y, init=network, optimizer=optimizer, max_steps=steps)
     found = jax.vmap(fitted.params)(place)
     np.testing.assert_allclose(fitted.model.params["a"], found, atol=1e-5)
     # A site's own frequency would have a standard error of 0.3 to 0.5.

@@ -104,7 +104,7 @@ def test_gradients_equal_those_of_least_squares():
         return jnp.array([slope / variance, log_likelihood / 200])
 
     found = jax.jit(jax.jacrev(by_fit, (0, 1, 2)))(x, height, weights)
-    expected = jax.jacrev(by_formula, (0, 1, 2))(x, height, weights)
+    expected = jax.jit(jax.jacrev(by_formula, (0, 1, 2)))(x, height, weights)
     for ours, theirs in zip(found, expected):
         np.testing.assert_allclose(ours, theirs, atol=2e-3 * np.abs(theirs).max())
 

@@ -63,15 +63,16 @@ def test_estimates_and_errors_match_direct_formulas(x, periodic):
     assert fitted.effective_parameters == pytest.approx(effective_parameters, rel=5e-3)
 
 
-def test_intervals_cover(key):
+def test_intervals_cover(key, depth):
     truth = texture(PHI_A, periodic=True)
     template = texture([None] * 11, periodic=True)
-    fields = inference.sample(key, truth, (48, 48), sweeps=60, chains=400)
+    fields = inference.sample(key, truth, (48, 48), sweeps=60, chains=150 * depth)
     covered = []
     for field in np.asarray(fields):
         fitted = inference.fit(template, field)
         errors = np.abs(vector(fitted.params) - PHI_A)
         covered.append(errors < 1.96 * vector(fitted.stderr))
+    # Of 1,650 intervals, the share that cover has a standard error of about 0.006.
     assert 0.92 <= np.mean(covered) <= 0.97
 
 

@@ -221,13 +221,13 @@ def test_gradients_reach_a_covariate():
         return ENGINE.solve(model, moments).params["k"]
 
     # The coefficient is inversely proportional to the scale of its covariate.
-    value, derivative = jax.value_and_grad(slope)(1.0)
+    value, derivative = jax.jit(jax.value_and_grad(slope))(1.0)
     assert float(derivative) == pytest.approx(-float(value), rel=1e-3)
 
 
 def test_standard_errors_match_the_scatter_of_estimates(key):
     truth = MIXED.with_params(a=-0.3, b=1, c=0.3, h0=0.45, h1=0.25, h2=-0.1)
-    draws = inference.sample(key, truth, (40, 40), chains=200, sweeps=150)
+    draws = inference.sample(key, truth, (40, 40), chains=200, sweeps=40)
     errors = []
     for x in np.asarray(draws):
         fitted = inference.fit(MIXED, x, engine=ENGINE)

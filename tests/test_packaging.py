@@ -33,7 +33,8 @@ import sys
 import numpy as np
 from mixedstate import inference, models
 
-inference.fit(models.MotionTexture(), np.eye(9))
+x = np.random.default_rng(0).normal(size=(30, 30)).round()
+inference.fit(models.MotionTexture(), x)
 inference.sample
 inference.marginals
 print(*sys.modules)
@@ -92,6 +93,7 @@ def test_every_public_name_imports_and_is_documented(package_name):
         assert getattr(package, name).__doc__, name
 
 
+@pytest.mark.usefixtures("unoptimised_children")
 def test_the_core_needs_no_video_or_plotting_library():
     imported = set(run_python(PLAIN_FIT).split())
     heavy = {"av", "matplotlib", "sklearn", "maxflow", "PIL", "hypothesis"}
