@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pseudo_likelihood import by_scipy
-from reference import PHI_A, texture, vector
+from reference import vector
 
 import mixedstate as ms
 from mixedstate import inference, models
@@ -14,10 +14,8 @@ TEMPLATE = models.MotionTexture()
 
 
 @pytest.fixture(scope="module")
-def fields():
-    key = jax.random.key(2)
-    drawn = inference.sample(key, texture(PHI_A), (32, 32), sweeps=60, chains=6)
-    return np.array(drawn)
+def fields(draw_texture):
+    return np.array([draw_texture(seed)[:32, :32] for seed in range(6)])
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +104,7 @@ def test_gradients_equal_those_of_least_squares():
         return jnp.array([slope / variance, log_likelihood / 200])
 
     found = jax.jit(jax.jacrev(by_fit, (0, 1, 2)))(x, height, weights)
-    expected = jax.jacrev(by_formula, (0, 1, 2))(x, height, weights)
+    expected = jax.jit(jax.jacrev(by_formula, (0, 1, 2)))(x, height, weights)
     for ours, theirs in zip(found, expected):
         np.testing.assert_allclose(ours, theirs, atol=2e-3 * np.abs(theirs).max())
 
