@@ -101,9 +101,9 @@ class ClampedSite:
 
     On a large 1-D or 2-D lattice with shared terms, every site is matched to one in a
     small window, so the cost does not grow with the size. It ignores longer ranges, and
-    measures whichever phase the clamped sites hold. Neither is in the standard error, so
-    its status is "approximate". On the published motion textures it is within 0.002 a
-    site, but on a model with several phases it can be far off.
+    measures whichever phase the clamped sites hold. Neither is in the standard error,
+    so its status is "approximate". On the published motion textures it is within 0.002
+    a site, but on a model with several phases it can be far off.
 
     Args:
         sweeps: How many sweeps are averaged.

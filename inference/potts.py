@@ -43,7 +43,8 @@ def Potts(
         graph: By default a lattice of nearest neighbours: four in two dimensions.
         compatibility: What takes the place of [xᵢ = xⱼ]: a weight for each label; a
             table with axes (head's label, tail's label); or one such table for each
-            edge, after the axes of the edges. −∞ in a table forbids that pair of labels.
+            edge, after the axes of the edges. −∞ in a table forbids that pair of
+            labels.
         bounds: The range of the coupling. Under `jit`, narrow bounds let belief
             propagation use its faster arithmetic.
     """

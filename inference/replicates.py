@@ -24,7 +24,7 @@ def student_factor(count: int) -> float:
 
 
 def standard_error(replicates: Float[Host, "replicates ..."]) -> Float[Host, "..."]:
-    """The error of the mean along the first axis. A single replicate counts as exact."""
+    """The error of the mean along the first axis. One replicate counts as exact."""
     count = len(replicates)
     if count == 1:
         return np.zeros(replicates.shape[1:])

@@ -1,9 +1,9 @@
 """A numerical test that Z is infinite, for models whose family cannot say.
 
-Any law with independent sites gives a lower bound on log Z, which mean-field updates only
-raise. They follow the mean path of a Gibbs chain. If, from a start far out, the bound
-runs away, then so would the chain, and Z is infinite. A chain from an ordinary start may
-stay near a local peak for ever, and never show it.
+Any law with independent sites gives a lower bound on log Z, which mean-field updates
+only raise. They follow the mean path of a Gibbs chain. If, from a start far out, the
+bound runs away, then so would the chain, and Z is infinite. A chain from an ordinary
+start may stay near a local peak for ever, and never show it.
 """
 
 import functools
@@ -25,17 +25,19 @@ from mixedstate.model import AutoModel
 from mixedstate.natural import NaturalParameters
 
 _SWEEPS = 200
-# The starts lie this far out toward an open end of the support, and this near a closed one.
+# The starts lie this far out toward an open end of the support, and this near a closed
+# one.
 _FAR = (1e3, 1e9)
 _NEAR = 1e-12
 # The bound has run away if it passes its ordinary size by this factor.
 _RUNAWAY = 1e4
-# A large lattice with the same terms throughout is tested on a piece of this many sites.
+# A large lattice with the same terms throughout is tested on a piece of this many
+# sites.
 _PIECE = 2**12
 
 
 def require_no_runaway(model: AutoModel, shape: Shape) -> None:
-    """Raise if a model whose family states no condition is found not to be integrable."""
+    """Raise if a model whose family states no condition is found to diverge."""
     if isinstance(model.family, AbstractFinite) or model.integrability(shape).known:
         return
     evidence = runaway(model, shape)
@@ -55,7 +57,8 @@ def runaway(model: AutoModel, shape: Shape) -> str | None:
         side = max(round(_PIECE ** (1 / graph.ndim)), 2 * max(graph.reach) + 1)
         shape = tuple(n if n <= side else side + (n - side) % 2 for n in shape)
     far = _far_values(model)
-    # Each value fills the whole field, and then one colour of it beside every other one.
+    # Each value fills the whole field, and then one colour of it beside every other
+    # one.
     colours = graph.colouring(shape)
     starts = [np.where(colours == 0, first, rest) for first in far for rest in far]
     ones = np.ones(model.family.event_shape)
@@ -95,7 +98,8 @@ def _ascend(
 ) -> tuple[Float[Array, " runs"], Bool[Array, " runs"]]:
     """The highest bound of each run, and whether its θ ever left the family's domain.
 
-    The first run is an ordinary one, from independent sites. The others start at `fields`.
+    The first run is an ordinary one, from independent sites. The others start at
+    `fields`.
     """
     family = model.family
     graph = model.graph

@@ -86,7 +86,7 @@ def stationary_value(
     solve: Callable[[Tree], Solution],
     parameters: Tree,
 ) -> tuple[Float[Array, ""], Solution]:
-    """f(p, s(p)) and s(p), where `solve` finds an s(p) at which the objective f is stationary.
+    """f(p, s(p)) and s(p), where `solve` finds an s(p) at which f is stationary.
 
     By the envelope theorem the first derivative is ∂f/∂p with s held fixed, so the
     solver's loop is never differentiated. A second derivative would need ds/dp, and

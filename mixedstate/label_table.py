@@ -1,5 +1,6 @@
 """Couplings between labels that are held as one array."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mixedstate.arrays import AnyArray, Numeric, add_batch_axes, namespace
+
+# Up to this many labels, a sum over them is unrolled, which XLA fuses best.
+_FEW_LABELS = 4
 
 
 class LabelTable(NamedTuple):
@@ -49,17 +53,24 @@ class LabelTable(NamedTuple):
         """The log potential of each label at the heads.
 
         Args:
-            at_tails: The indicator of each label at the tails, or its probability. These
-                may have leading batch axes.
+            at_tails: The indicator of each label at the tails, or its probability.
+                These may have leading batch axes.
         """
         shares = jnp.stack(at_tails)
         forbidden = jnp.isneginf(self.entries)
 
         def product(table: Array) -> Array:
             floats = table.astype(shares.dtype)
-            if self.is_shared:
+            if self.is_shared and len(shares) > _FEW_LABELS:
                 return jnp.tensordot(floats, shares, 1, precision="highest")
-            return jnp.einsum("...uv,v...->u...", floats, shares, precision="highest")
+            # These axes are (head's label, tail's label, *batch, *edges).
+            labels_first = jnp.moveaxis(floats, (-2, -1), (0, 1))
+            batch_axes = range(2, 3 + shares.ndim - floats.ndim)
+            aligned = jnp.expand_dims(labels_first, batch_axes)
+            if len(shares) > _FEW_LABELS:
+                return jnp.sum(aligned * shares[None], axis=1)
+            parts = [aligned[:, v] * share[None] for v, share in enumerate(shares)]
+            return jnp.asarray(functools.reduce(jnp.add, parts))
 
         # −∞ · 0 must count as zero, so the forbidden pairs are found apart.
         finite_part = product(jnp.where(forbidden, 0, self.entries))

@@ -84,7 +84,7 @@ class NaturalParameters(eqx.Module):
     def on_edges(
         self, k: int, at_heads: Sequence[AnyArray], at_tails: Sequence[AnyArray]
     ) -> Float[Array, "*edges"]:
-        """S(xᵢ)ᵀ βᵢⱼ S(xⱼ) on the edges of class k, from the statistics at their ends."""
+        """S(xᵢ)ᵀ βᵢⱼ S(xⱼ) on the edges of class k, from S at their ends."""
         total = jnp.zeros_like(at_heads[0])
         for u, from_tail in apply(self.beta[k], at_tails).items():
             total += at_heads[u] * from_tail

@@ -18,7 +18,7 @@ from scipy import integrate, optimize, special, stats
 
 import mixedstate as ms
 from mixedstate import inference, models
-from mixedstate.inference.exact import supports, table
+from mixedstate.inference.exact import quadrature, supports
 from mixedstate.inference.restriction import Restriction
 
 pytestmark = pytest.mark.usefixtures("optimised")
@@ -56,10 +56,11 @@ def test_quadrature_and_supports_agree_with_cross_terms():
     triangle = ms.Graph.from_edges([[0, 1], [2, 1], [0, 2]])
     model = ms.AutoModel(ms.MixedState(ms.Gaussian()), triangle, terms)
     law = Restriction.whole(model, (3,))
-    closed_form = supports.solve(law)._asdict()
-    quadrature = table.solve(law)._asdict()
+    closed_form = supports.BySupports(law)
+    by_nodes = quadrature.solve(law)
     for name in ("log_partition", "means", "products", "probabilities"):
-        np.testing.assert_allclose(closed_form[name], quadrature[name], atol=1e-7)
+        found = getattr(by_nodes, name)
+        np.testing.assert_allclose(found, getattr(closed_form, name), atol=1e-7)
 
 
 def test_quadrature_matches_scipy_on_two_gamma_sites():
@@ -109,7 +110,11 @@ def test_the_exact_fit_maximises_the_likelihood(key):
     assert fitted.log_likelihood == pytest.approx(-best.fun, abs=1e-4)
 
 
-WAITS = ms.AutoModel(ms.Exponential(), ms.Lattice([1]), [ms.SiteTerm("r", "-x", 1.0)])
+WAITS = ms.AutoModel(
+    ms.Exponential(),
+    ms.Lattice([1]),
+    [ms.SiteTerm("r", "-x", 1.0), ms.EdgeTerm("e", ("-x", "-x"), -0.5)],
+)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +138,7 @@ def test_simulated_log_partitions(engine):
 
 @pytest.mark.parametrize(
     "engine",
-    [inference.ClampedSite(400, 32), inference.ThermodynamicIntegration(15, 128)],
+    [inference.ClampedSite(400, 32), inference.ThermodynamicIntegration(15, 20)],
     ids=["clamped site", "thermodynamic"],
 )
 def test_log_partitions_of_the_six_textures(engine):
@@ -156,7 +161,7 @@ def test_the_clamped_window_counts_free_boundaries():
     top = np.abs(np.linalg.eigvals(transfer)).max()
     scaled_power = np.linalg.matrix_power(transfer / top, 600)
     exact = 600 * np.log(top) + np.log(scaled_power[0].sum())
-    found = inference.log_partition(chain, (600,))
+    found = inference.log_partition(chain, (600,), engine=inference.ClampedSite())
     assert abs(found.value - exact) < 4 * found.stderr < 2
 
 
@@ -165,7 +170,9 @@ def test_divergence(key):
     second = texture(PHI_B)
     exact = inference.divergence(key, first, second, (3, 3), engine=ENGINE)
     assert 9 * exact.value == pytest.approx(DIVERGENCE_AB, abs=1e-10)
-    found = inference.divergence(key, first, second, (3, 3))
+    found = inference.divergence(
+        key, first, second, (3, 3), engine=inference.Simulation()
+    )
     assert abs(found.value - DIVERGENCE_AB / 9) < 4 * found.stderr < 0.01
 
 

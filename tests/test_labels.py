@@ -51,7 +51,7 @@ def test_mean_field_and_gibbs_serve_mixed_states():
     model = texture(PHI_A)
     assert testing.check_engine(inference.MeanField(), model, examples=1).rows()
     truth = inference.marginals(model, (3, 3), engine=EXACT)
-    simulated = inference.marginals(model, (3, 3))
+    simulated = inference.marginals(model, (3, 3), engine=inference.Gibbs())
     errors = np.abs(np.asarray(simulated.probabilities) - truth.probabilities)
     assert (errors < 4.5 * np.asarray(simulated.stderr)).all()
     approximate = inference.marginals(model, (3, 3), engine=inference.MeanField())
@@ -88,7 +88,7 @@ def test_forbidden_labels_and_strong_couplings_are_exact_on_a_chain(coupling):
     unary[0, 4, 0] = -np.inf
     field = models.Potts(unary, coupling)
     truth = inference.marginals(field, engine=EXACT)
-    found = inference.marginals(field)
+    found = inference.marginals(field, engine=BP())
     np.testing.assert_allclose(found.probabilities, truth.probabilities, atol=1e-3)
     bethe = inference.log_partition(field, engine=BP())
     assert bethe.value == pytest.approx(truth.log_partition, rel=1e-5)
@@ -101,7 +101,7 @@ def test_one_sequential_sweep_solves_a_chain_and_a_warm_start_resumes():
     once = inference.marginals(field, engine=BP(iterations=1, schedule="sequential"))
     truth = inference.marginals(field, engine=EXACT)
     np.testing.assert_allclose(once.probabilities, truth.probabilities, atol=1e-5)
-    cold = inference.marginals(field)
+    cold = inference.marginals(field, engine=BP())
     warm = inference.marginals(field, init=once.state)
     assert cold.converged
     assert warm.steps <= 2 < 6 < cold.steps

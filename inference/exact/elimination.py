@@ -172,7 +172,7 @@ class _Tree:
     def configurations(
         self, choose: Callable[[Host], Host], count: int
     ) -> Int[Host, "draws sites"]:
-        """Configurations, from a rule that picks a column in each row of log weights."""
+        """Configurations, by a rule that picks a column in each row of log weights."""
         n_sites, n_states = self._factors.unary.shape
         states = np.zeros((count, n_sites), np.int32)
         for number, left, right in self._downward():

@@ -47,7 +47,7 @@ from mixedstate.terms import EdgeTerm, SiteTerm
 CHEAP = 2**30
 """The operations of a few seconds. Within them, `Exact` is a verb's default engine."""
 INSTANT = 2**24
-"""The operations of a moment. Draws are exact within them, since chains are fast too."""
+"""So few operations that exact draws are as quick as a run of chains."""
 
 # Python's share of the time for one site is worth this many operations.
 _WORK_PER_SITE = 2**16

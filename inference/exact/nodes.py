@@ -2,8 +2,8 @@
 
 They are double-exponential rules. Evenly spaced steps t give the points
 centre + width · sinh(t) on the real line, which `to_support` maps onto the support. The
-error falls exponentially with the number of points. The nodes of a discrete family are the whole
-numbers in its support.
+error falls exponentially with the number of points. The nodes of a discrete family are
+the whole numbers in its support.
 """
 
 import itertools

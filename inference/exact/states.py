@@ -1,8 +1,8 @@
 """Any model whose couplings see only a few states of each site, by elimination.
 
-That is so for labels, for a discrete family with few values, and for a mixed state whose
-couplings are all between indicators. Given its states, such a field's continuous values
-are independent.
+That is so for labels, for a discrete family with few values, and for a mixed state
+whose couplings are all between indicators. Given its states, such a field's continuous
+values are independent.
 """
 
 import functools
@@ -66,7 +66,7 @@ class ByElimination(Solved):
     def __init__(self, law: Restriction, plan: Plan) -> None:
         self._law = law
         family = law.family
-        self._continuous = None
+        self._continuous: AbstractFamily | None = None
         # E[S | state], for the statistics that the state fixes.
         self._statistics: Float[Host, "states statistics"]
         # E[S] off the atoms at each site, for those that it does not.

@@ -62,7 +62,7 @@ def default_mode(
     key: PRNGKeyArray | None,
     init: Real[AnyArray, "*sites"] | None,
 ) -> Mode:
-    """The optimum if it is cheap to find, and else the engine that suits the couplings."""
+    """The optimum if it is cheap, and else what suits the couplings."""
     n_labels = finite_family(model).n_labels
     suits_cuts = not is_traced(model) and _only_rewards_agreement(model)
     # With two labels such cuts are exact too, and faster.

@@ -37,7 +37,7 @@ class Coupling(NamedTuple):
     def of(
         cls, family: AbstractFinite, beta: Matrix, table: LabelTable | None, ndim: int
     ) -> "Coupling":
-        """The form that suits β and a table, on a graph whose edges have `ndim` axes."""
+        """The form that suits β and a table, where edges have `ndim` axes."""
         if table is None:
             return cls._of_products(family, beta, ndim)
         entries = jnp.moveaxis(table.entries, (-2, -1), (0, 1))
@@ -89,7 +89,8 @@ class Coupling(NamedTuple):
             equal = jnp.eye(n_labels, dtype=bool)
             equal = equal.reshape(*equal.shape, *[1] * (self.diagonal.ndim - 1))
             return jnp.where(equal, self.diagonal[None], 0)
-        assert self.table is not None and self.scale is not None
+        assert self.table is not None
+        assert self.scale is not None
         return jnp.asarray(scaled(self.table, self.scale[None, None]))
 
     def masked(self, kept: Bool[AnyArray, "*edges"]) -> "Coupling":
@@ -109,7 +110,8 @@ class Coupling(NamedTuple):
         """The log potential of each edge, given the labels at its ends."""
         if self.diagonal is not None:
             return jnp.where(heads == tails, pick(self.diagonal, heads), 0)
-        assert self.table is not None and self.scale is not None
+        assert self.table is not None
+        assert self.scale is not None
         n_labels = len(self.table)
         by_pair = self.table.reshape(-1, *self.table.shape[2:])
         return jnp.asarray(scaled(pick(by_pair, heads * n_labels + tails), self.scale))

@@ -154,7 +154,8 @@ class Logarithms:
         """The message for any table."""
         table = coupling.table
         scale = coupling.scale
-        assert table is not None and scale is not None
+        assert table is not None
+        assert scale is not None
 
         def joint(label: Array) -> Array:
             # With both parts above −∞, no message is −∞ and no cavity is ∞ − ∞.

@@ -4,11 +4,12 @@ With yᵢ = 1 where site i switches, the energy changes by
 
     Σᵢ costᵢ·yᵢ + Σᵢⱼ capacityᵢⱼ·[yᵢ ≠ yⱼ].
 
-A minimum cut finds the best such move, and Swendsen–Wang draws one at random. This is the
-one module that calls PyMaxflow, which is under the GPL.
+A minimum cut finds the best such move, and Swendsen–Wang draws one at random. This is
+the one module that calls PyMaxflow, which is under the GPL.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+import dataclasses
+from typing import Generic, TypeVar
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Integer
@@ -19,7 +20,8 @@ from mixedstate.inference.factors import Factors
 PerEdge = TypeVar("PerEdge", Array, Host)
 
 
-class EdgeChanges(NamedTuple, Generic[PerEdge]):
+@dataclasses.dataclass(frozen=True)
+class EdgeChanges(Generic[PerEdge]):
     """What each edge adds to a move: its capacity, and a cost at either end."""
 
     capacities: PerEdge
@@ -84,7 +86,7 @@ def expand_within(
         from_edges += np.bincount(tails, changes.tail_costs, len(labels))
         costs = factors.unary[sites, labels[sites]] - factors.unary[sites, label]
 
-        # Leaving out a negative capacity bounds the energy from above, so it cannot rise.
+        # Without the negative capacities the cut bounds the energy, so it cannot rise.
         used = changes.capacities > 0
         used &= is_open[heads] & is_open[tails]
         node = np.cumsum(is_open) - 1

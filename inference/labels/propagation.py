@@ -102,8 +102,8 @@ class BeliefPropagation:
         if is_traced(model) and self.tolerance > 0:
             value, solution = stationary_value(bethe, beliefs, model)
         else:
-            # A fixed number of sweeps need not reach a stationary point, so a derivative
-            # has to go through them.
+            # A fixed number of sweeps need not reach a stationary point, so a
+            # derivative has to go through them.
             solution = beliefs(model)
             value = bethe(model, solution)
         return Estimate.from_iteration(value, solution)

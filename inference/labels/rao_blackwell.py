@@ -17,7 +17,7 @@ from mixedstate.inference.sampling.averages import averages
 from mixedstate.inference.sampling.chains import Sampler
 from mixedstate.model import AutoModel
 
-_CHAINS = Budget(sites=2**16, least=8, most=256)
+_CHAINS = Budget(sites=2**16, least=8, most=64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class RaoBlackwell:
     Args:
         sampler: The engine that draws. By default it is that of `sample`.
         draws: How many successive fields of each chain are averaged.
-        chains: How many independent chains run: 8 to 256 by default. Their scatter
+        chains: How many independent chains run: 8 to 64 by default. Their scatter
             gives the error.
     """
 

@@ -27,12 +27,13 @@ _SAMPLED_SITES = 4096
 
 @dataclasses.dataclass(frozen=True)
 class TreeReweighted:
-    """Sequential tree-reweighted message passing (TRW-S), whose result carries a lower bound.
+    """Sequential tree-reweighted message passing (TRW-S), with a lower bound.
 
     It takes any couplings. The bound is close for those of stereo, denoising and
     segmentation, and loose for frustrated ones. A message costs O(labels · band) for a
     shared table that is constant outside a band around its diagonal, as Potts and
-    truncated distances are, and O(labels²) otherwise. It runs on the host, outside `jit`.
+    truncated distances are, and O(labels²) otherwise. It runs on the host, outside
+    `jit`.
 
     Args:
         iterations: The most pairs of a forward and a backward pass.
@@ -67,7 +68,7 @@ class TreeReweighted:
         key: PRNGKeyArray | None = None,
         init: Real[AnyArray, "*sites"] | None = None,
     ) -> Mode:
-        """The best labelling that the messages point to, or `init` if that is better."""
+        """The best labelling that the messages point to, or `init` if better."""
         finite_family(model)
         with on_host(self, (model, init)):
             law = Restriction.whole(model, shape)

@@ -1,8 +1,8 @@
 """The passes of sequential tree-reweighted message passing (Kolmogorov 2006).
 
 Each edge holds one message, which points at the end that a pass will reach first. A
-site's belief b is its unary plus the messages of all its edges. In turn, each site gives
-the share γ of its belief to every edge ahead, whose message then turns around:
+site's belief b is its unary plus the messages of all its edges. In turn, each site
+gives the share γ of its belief to every edge ahead, whose message then turns around:
 
     m(y) ← max over x of [γ·b(x) − m(x) + table(x, y)] − δ,
 
@@ -11,7 +11,7 @@ density, which can therefore never exceed Σ δ + Σ (1 − γ · edges ahead) �
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -35,7 +35,8 @@ class _Band(eqx.Module):
 
     Attributes:
         floor: That least entry.
-        diagonals: Entry [d, y] is table[y + d − reach, y], or the floor past the border.
+        diagonals: Entry [d, y] is table[y + d − reach, y], or the floor past the
+            border.
     """
 
     floor: Float[AnyArray, ""]
@@ -134,18 +135,15 @@ class Network(NamedTuple):
         unary = np.zeros((n_sites + 1, n_labels), np.float32)
         unary[:-1] = factors.unary - factors.unary.max(1, keepdims=True)
         attractive = bool((blocks.scale >= 0).all())
-        network: Network = jax.device_put(
-            cls(
-                unary=unary,
-                share=share.astype(np.float32),
-                kept=(1 - share * behind).astype(np.float32),
-                blocks=blocks,
-                tables=tables.astype(np.float32),
-                forward=_sender(tables, attractive),
-                backward=_sender(tables.swapaxes(1, 2), attractive),
-            )
+        return cls(
+            unary=jnp.asarray(unary),
+            share=jnp.asarray(share.astype(np.float32)),
+            kept=jnp.asarray((1 - share * behind).astype(np.float32)),
+            blocks=jax.device_put(blocks),
+            tables=jnp.asarray(tables.astype(np.float32)),
+            forward=_sender(tables, attractive),
+            backward=_sender(tables.swapaxes(1, 2), attractive),
         )
-        return network
 
     def no_messages(self) -> Float[Array, "blocks places labels"]:
         """Messages that favour no label."""
@@ -176,8 +174,7 @@ def _advance(
     network: Network, messages: Float[Array, "blocks places labels"], count: Array
 ) -> Passes:
     def iteration(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        messages, *_ = state
-        messages, _, _ = _pass(network, messages, backward=False)
+        messages, _, _ = _pass(network, state[0], backward=False)
         return _pass(network, messages, backward=True)
 
     peaks = jnp.zeros(messages.shape[:2], messages.dtype)
@@ -215,7 +212,7 @@ def _pass(
         return beliefs.at[block.later].add(new, mode="promise_in_bounds"), (new, peak)
 
     beliefs = _with_messages(network, messages, blocks.earlier)
-    inputs = (blocks, messages)
+    inputs: Any = (blocks, messages)
     beliefs, (messages, peaks) = lax.scan(send, beliefs, inputs, reverse=backward)
     return messages, peaks, beliefs
 

@@ -103,8 +103,8 @@ def mode(
         model: A model with all its values set.
         shape: The shape of the sites, unless the model fixes it.
         engine: A `Maximiser`. By default it is `Exact()` where that is cheap,
-            `GraphCut()` for attractive Potts couplings, and otherwise `TreeReweighted()`,
-            followed by `Annealing` if its bound stays far off.
+            `GraphCut()` for attractive Potts couplings, and otherwise
+            `TreeReweighted()`, followed by `Annealing` if its bound stays far off.
         init: Labels to start from. A site with −1 starts from its best unary.
         key: A random key, for engines that draw.
     """

@@ -1,4 +1,4 @@
-"""The edges of a label problem in blocks, for passes that go through the sites in order.
+"""The edges of a label problem in blocks, for passes through the sites in order.
 
 Each site has a level, which differs from those of its neighbours. A block holds edges
 whose earlier ends share a level, so its messages do not depend on one another. Taken in
@@ -18,7 +18,8 @@ from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.factors import Factors
 from mixedstate.model import AutoModel
 
-# The messages of a block hold at most about this many numbers, and so stay in the cache.
+# The messages of a block hold at most about this many numbers, and so stay in the
+# cache.
 _BLOCK_ENTRIES = 2**14
 # The time that a block takes, however small, is worth that of this many numbers.
 _BLOCK_OVERHEAD = 2**9
@@ -87,8 +88,9 @@ def edge_blocks(
     entries, which, scale = factors.tables
     heads, tails = factors.pairs.T
     is_reversed = levels[heads] > levels[tails]
-    earlier = np.where(is_reversed, tails, heads)
-    later = np.where(is_reversed, heads, tails)
+    earlier, later = np.where(
+        is_reversed[:, None], factors.pairs[:, ::-1], factors.pairs
+    ).T
     transposes = entries.swapaxes(1, 2)
     if is_reversed.any() and not np.array_equal(entries, transposes):
         which = which + len(entries) * is_reversed
@@ -126,4 +128,4 @@ def _block_size(counts: Int[Host, " levels"], n_labels: int) -> int:
         return n_blocks * (size * n_labels + _BLOCK_OVERHEAD)
 
     n_sizes = int(math.log2(_BLOCK_ENTRIES // n_labels)) + 1
-    return min((2**power for power in range(n_sizes)), key=cost)
+    return min((1 << power for power in range(n_sizes)), key=cost)

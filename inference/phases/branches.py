@@ -1,8 +1,8 @@
 """Following one path out and back, and the estimate of log Z that it gives.
 
 Chains lag behind a changing law. On the way out that makes the integral too low, and on
-the way back too high, so the two bracket the truth. Their mean is the estimate, and half
-their gap counts in its error. A path that jumps between phases has a wide gap.
+the way back too high, so the two bracket the truth. Their mean is the estimate, and
+half their gap counts in its error. A path that jumps between phases has a wide gap.
 """
 
 import math
@@ -23,7 +23,8 @@ from mixedstate.inference.results import Estimate
 _NOISE_ALLOWANCE = 2
 # The relative error that float32 leaves in the mean of a large sum.
 _ROUNDING = 2e-7
-# At the model itself, the chains stay this many times longer than at a node, twice over.
+# At the model itself, the chains stay this many times longer than at a node, twice
+# over.
 _STAY = 4
 
 Visitor = Callable[[Path, float, int], Visit]
@@ -112,7 +113,7 @@ class Branch(NamedTuple):
 
 
 def _jackknife_variance(estimates: Float[Host, " columns"]) -> float:
-    """The variance of the first estimate, from the others, which each lack one chain."""
+    """The variance of the first estimate, from the others, which each lack a chain."""
     without_one = estimates[1:]
     return float((len(without_one) - 1) * without_one.var())
 
@@ -123,7 +124,8 @@ def _quadrature_rule(
     """The nodes and weights of Fejér's second rule on (0, 1), crowded toward 1.
 
     The rule is applied in u, where τ = 1 − u², because a nearly critical model changes
-    fastest near τ = 1. With an odd number of nodes, every second one forms a coarser rule.
+    fastest near τ = 1. With an odd number of nodes, every second one forms a coarser
+    rule.
     """
     angles = np.pi * np.arange(1, n_nodes + 1) / (n_nodes + 1)
     odd = np.arange(1, n_nodes + 1, 2)

@@ -20,8 +20,8 @@ from mixedstate.inference.restriction import Restriction, on_all_sites
 from mixedstate.inference.support import continuous_part, is_discrete
 from mixedstate.model import AutoModel
 
-# The factor of Q fills in. These bounds keep its time to a few seconds: on the edges of a
-# grid of one or two dimensions, and on the sites of any other graph.
+# The factor of Q fills in. These bounds keep its time to a few seconds: on the edges of
+# a grid of one or two dimensions, and on the sites of any other graph.
 _GRID_EDGES = 2**19
 _GRAPH_SITES = 2**12
 

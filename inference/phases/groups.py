@@ -12,8 +12,8 @@ from mixedstate.inference.phases.paths import Visit
 from mixedstate.inference.structure import coupled_statistics
 from mixedstate.model import AutoModel
 
-# Totals are apart if they differ by this many spreads of one draw, and also by this many
-# standard errors. Single chains have no such error, so they need more spreads.
+# Totals are apart if they differ by this many spreads of one draw, and also by this
+# many standard errors. Single chains have no such error, so they need more spreads.
 _SPREADS = 0.5
 _STANDARD_ERRORS = 4.0
 _SPREADS_OF_SINGLE_CHAINS = 3.0
@@ -24,8 +24,8 @@ _ROUNDING = 1e-5
 def telling_statistics(model: AutoModel) -> Bool[Host, " statistics"]:
     """The statistics in which phases can differ.
 
-    Given its states, a Gaussian field has a single peak, so only its states can tell. Its
-    values may well differ between chains, where they are slow to mix.
+    Given its states, a Gaussian field has a single peak, so only its states can tell.
+    Its values may well differ between chains, where they are slow to mix.
     """
     family = model.family
     telling = set(family.indicators)
@@ -85,7 +85,8 @@ class Group(NamedTuple):
     def patterns_differ(self, other: "Group") -> Bool[Host, " statistics"]:
         """Whether the two mean fields lie further apart than a draw does from its mean.
 
-        That tells apart phases with equal totals, such as the two ways of a chequerboard.
+        That tells apart phases with equal totals, such as the two ways of a
+        chequerboard.
         """
         distance = _sum_of_squares(self.means - other.means)
         spread = sum(g.squares - _sum_of_squares(g.means) for g in (self, other))
@@ -99,7 +100,7 @@ def _sum_of_squares(means: Float[Host, "statistics *sites"]) -> Host:
 def clusters(
     groups: Sequence[Group], telling: Bool[Host, " statistics"]
 ) -> list[list[int]]:
-    """The positions of the groups in each phase. Each joins the first that it resembles."""
+    """The positions of the groups in each phase. Each joins the first like it."""
     found: list[list[int]] = []
     for position, group in enumerate(groups):
         for members in found:

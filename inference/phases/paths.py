@@ -4,11 +4,12 @@ At the position τ, from 0 to 1, the log density is
 
     Σᵢ (αᵢ + (1 − τ)·tiltᵢ)·S(xᵢ) + (κ + (1 − κ)·τ)·U(x),
 
-where U is the model's pair log density. So d log Z / dτ = E[(1 − κ)·U − Σᵢ tiltᵢ·S(xᵢ)].
+where U is the model's pair log density. So d log Z / dτ = E[(1 − κ)·U − Σᵢ
+tiltᵢ·S(xᵢ)].
 
-Most paths have κ = 0, and as their tilt the field that a site feels from its neighbours'
-means in one phase. They start from independent sites that already resemble that phase,
-and the fading tilt holds the chains in it while the couplings take over.
+Most paths have κ = 0, and as their tilt the field that a site feels from its
+neighbours' means in one phase. They start from independent sites that already resemble
+that phase, and the fading tilt holds the chains in it while the couplings take over.
 """
 
 import functools
@@ -73,7 +74,7 @@ class Path(NamedTuple):
         means: Float[Host, "statistics *sites"],
         fields: Float[AnyArray, "chains ..."],
     ) -> "Path":
-        """The path from independent sites to the phase that has these mean statistics."""
+        """The path from independent sites to the phase with these mean statistics."""
         with jax.enable_x64(True):
             tilt, per_site = jax.device_get(_mean_field(detached(model), means))
         log_partition = per_site[existing(model, means.shape[1:])].sum()
@@ -151,7 +152,9 @@ def _visit(
 ) -> Visit:
     """The same with room for the most draws, so that their number may be traced."""
     model = cast(model, sampler.dtype)
-    tilt, coupling, position = cast((path.tilt, path.coupling, position), sampler.dtype)
+    tilt = jnp.asarray(path.tilt, sampler.dtype)
+    coupling = jnp.asarray(path.coupling, sampler.dtype)
+    position = position.astype(sampler.dtype)
     share = 1 / draws.astype(sampler.dtype)
     site_axes = tuple(range(2, 1 + tilt.ndim))
 
@@ -167,8 +170,8 @@ def _visit(
         slopes = (1 - coupling) * pair_log_density(model, x) - tilted
         return chains, Visit(
             fields=x,
-            slopes=seen.slopes.at[:, draw].set(slopes),
-            totals=seen.totals.at[:, draw].set(statistics.sum(site_axes)),
+            slopes=jnp.asarray(seen.slopes).at[:, draw].set(slopes),
+            totals=jnp.asarray(seen.totals).at[:, draw].set(statistics.sum(site_axes)),
             means=seen.means + share * statistics,
             squares=seen.squares + share * (statistics**2).sum(site_axes),
         )

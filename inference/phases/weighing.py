@@ -16,7 +16,8 @@ from mixedstate.inference.phases.branches import Branch
 from mixedstate.inference.phases.groups import Group, clusters, nearer
 from mixedstate.inference.results import Estimate
 
-# A branch is void if, anywhere, fewer than this share of its draws lie in its own region.
+# A branch is void if, anywhere, fewer than this share of its draws lie in its own
+# region.
 _LEAST_INSIDE = 0.4
 # How many standard errors a phase is given the benefit of, when it may be left out.
 _DOUBT = 4.0
@@ -82,7 +83,7 @@ class Phases(NamedTuple):
         return _shares(self._values)
 
     def log_partition(self) -> Estimate:
-        """The log of the sum. A light phase's error counts as far as it could matter."""
+        """The log of the sum. A light phase's error counts as far as it matters."""
         total = np.logaddexp.reduce(self._values)
         each_raised = self._values + 2 * np.diag(self._errors)
         effects = (np.logaddexp.reduce(each_raised, axis=1) - total) / 2
@@ -107,7 +108,7 @@ def _inside_own_region(
     members: list[list[int]],
     telling: Bool[Host, " statistics"],
 ) -> dict[int, Bool[Host, "visits chains draws"]]:
-    """For each branch, which of its draws are nearer to its own phase than to any other."""
+    """For each branch, which draws are nearer to its own phase than to any other."""
     inside = {}
     for own in members:
         for k in own:

@@ -17,7 +17,7 @@ from mixedstate.noise import fold, key_words
 
 
 class Averages(NamedTuple):
-    """One mean for each chain, fields to go on from if any serve, and the sweeps run."""
+    """A mean for each chain, fields to go on from if any serve, and the sweeps run."""
 
     values: PyTree
     state: AnyArray | None
@@ -38,7 +38,7 @@ def averages(
     engine: Sampler | None = None,
     burn_in: BurnIn | None = None,
 ) -> Averages:
-    """`trace(average=True)` in float64, whose scatter also covers the phases' weights."""
+    """`trace(average=True)` in float64, with the doubt about the phases' weights."""
     run = Run.of(key, model, shape, chains=chains, init=init, clamp=None, engine=engine)
     if sweeps is not None or not run.looks_for_phases:
         recorded = run.trace(

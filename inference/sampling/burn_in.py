@@ -49,10 +49,10 @@ class BurnIn:
 
     The chains run in rounds, each twice as long as the last. A round records the totals
     Σᵢ S(xᵢ) at evenly spaced times. The chains are stationary if every total has a low
-    lag-one autocorrelation, both within the chains and in their mean. With the defaults,
-    such a round spans well over ten autocorrelation times. They agree if their mean
-    totals vary less than one chain's total does, and if, site by site, each has moved
-    about as far as it lies from the next.
+    lag-one autocorrelation, both within the chains and in their mean. With the
+    defaults, such a round spans well over ten autocorrelation times. They agree if
+    their mean totals vary less than one chain's total does, and if, site by site, each
+    has moved about as far as it lies from the next.
 
     Args:
         draws: How many times a round records the totals.
@@ -60,16 +60,16 @@ class BurnIn:
         min_moved: How far a chain must move in a round, as a share of that distance.
         patience: The sweeps after which a default sampler gives way to a stronger one.
         max_sweeps: Raise a `ConvergenceError` if no round has passed after so many.
-        max_updates: On a large field, give up sooner: after this many site updates in each
-            chain, but not before ten times `patience`.
+        max_updates: On a large field, give up sooner: after this many site updates in
+            each chain, but not before 16 times `patience`.
     """
 
     draws: int = 32
     max_autocorrelation: float = 0.6
     min_moved: float = 0.8
-    patience: int = 400
-    max_sweeps: int = 2**18
-    max_updates: int = 2**29
+    patience: int = 500
+    max_sweeps: int = 2**16
+    max_updates: int = 2**28
 
     def __post_init__(self) -> None:
         if self.draws < 4 or not 0 < self.max_autocorrelation < 1:
@@ -77,18 +77,18 @@ class BurnIn:
 
     def most_sweeps(self, n_sites: int) -> int:
         """The Gibbs sweeps after which to give up on a field of this size."""
-        affordable = max(self.max_updates // n_sites, 10 * self.patience)
+        affordable = max(self.max_updates // n_sites, 16 * self.patience)
         return min(affordable, self.max_sweeps)
 
     def rounds(
         self, chains: AbstractChains, seed: Words, most_sweeps: int, thin: int = 2
     ) -> Iterator[Round]:
-        """One round after another, until they have run so many sweeps or more."""
+        """One round after another, for as long as they fit within so many sweeps."""
         progress = Progress("Burning in")
         sweeps = 0
         # The first sweeps undo a start that is far off, and would only look like drift.
         burn = self.draws * thin // 2
-        while not sweeps or sweeps < most_sweeps:
+        while not sweeps or sweeps + self.draws * thin <= most_sweeps:
             chains, fields, recorded, distances = _run_round(
                 chains, fold(seed, thin), burn, thin, self.draws
             )
@@ -99,7 +99,7 @@ class BurnIn:
             have_moved = moved >= self.min_moved * apart - _STANDARD_ERRORS * stderr
             agree = _totals_agree(totals) and bool(have_moved.all())
             yield Round(chains, fields, sweeps, self._is_stationary(totals), agree)
-            progress.report(f"{sweeps:,} sweeps of at most about {most_sweeps:,}")
+            progress.report(f"{sweeps:,} sweeps of at most {most_sweeps:,}")
             thin *= 2
             burn = thin
 
@@ -123,8 +123,8 @@ def _run_round(
 ) -> tuple[AbstractChains, Array, Array, Float[Array, "3 statistics"]]:
     """The chains, their fields, their totals, and three sums for each statistic.
 
-    Those are how far the chains moved, how far apart they ended, and a generous standard
-    error for the difference.
+    Those are how far the chains moved, how far apart they ended, and a generous
+    standard error for the difference.
     """
     site_statistics = chains.model.family.site_statistics
     before = site_statistics(chains.fields())

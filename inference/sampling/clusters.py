@@ -45,9 +45,9 @@ class SwendsenWang:
     """Cluster moves between Gibbs sweeps, for labels and for mixed states.
 
     The moves keep the law for couplings of any sign, but not for a table that forbids
-    pairs. They cross between phases, and remove most of the slowing down near a critical
-    point, where the couplings are between indicators and are not frustrated. Elsewhere
-    they gain little, and one costs as much as dozens of Gibbs sweeps.
+    pairs. They cross between phases, and remove most of the slowing down near a
+    critical point, where the couplings are between indicators and are not frustrated.
+    Elsewhere they gain little, and one costs as much as dozens of Gibbs sweeps.
 
     Args:
         gibbs: The engine for the sweeps.
@@ -170,7 +170,7 @@ def _offers(
     theta: tuple[Array, ...],
     x: Float[Array, "chains *field"],
 ) -> tuple[Float[Array, "chains *field"], Float[Array, "chains *sites"]]:
-    """The value on offer at each site, and what taking it costs without the couplings."""
+    """The value on offer at each site, and its cost without the couplings."""
     family = model.family
     assert isinstance(family, AbstractFinite | MixedState)
     logits = jnp.stack([jnp.broadcast_to(z, noise.shape) for z in family.logits(theta)])

@@ -19,6 +19,7 @@ from mixedstate.errors import ConvergenceError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference.budget import Budget
+from mixedstate.inference.phases.groups import telling_statistics
 from mixedstate.inference.phases.thermodynamic import ThermodynamicIntegration
 from mixedstate.inference.phases.weighing import Phases
 from mixedstate.inference.runaway import require_no_runaway
@@ -56,7 +57,7 @@ class Equilibrium(NamedTuple):
 
     model: AutoModel
     sampler: Sampler
-    fields: list[Float[AnyArray, "chains ..."]]
+    fields: list[Float[Array, "chains ..."]]
     sweeps: int
     phases: Phases | None = None
 
@@ -75,7 +76,7 @@ class Equilibrium(NamedTuple):
         weights = jnp.asarray(self.phases.weights, jnp.float32)
         return MixtureChains.of(seed, by_phase, weights, len(self.fields[0]))
 
-    def draw(self, seed: Words) -> Float[AnyArray, "chains ..."]:
+    def draw(self, seed: Words) -> Float[Array, "chains ..."]:
         """One field for each chain."""
         if self.phases is None:
             return self.fields[0]
@@ -86,6 +87,10 @@ class Equilibrium(NamedTuple):
 
         Their scatter also carries the doubt about the phases' weights.
         """
+        if isinstance(self.sampler, SwendsenWang):
+            # Its draws cost more, and are nearer to independent.
+            draws = math.ceil(draws * thin / self.sampler.sweeps)
+            thin = 1
         by_phase = []
         for k, fields in enumerate(self.fields):
             _, means = self.sampler.start(self.model, fields, None).record(
@@ -118,7 +123,7 @@ def equilibrate(
     engine: Sampler | None,
     rule: BurnIn,
 ) -> Equilibrium:
-    """So many converged chains in each phase, from `engine` or else the default ones."""
+    """So many converged chains in each phase, from `engine` or the default ones."""
     require_no_runaway(model, shape)
     starts = opposite_values(model, shape)
     wanted = max(fewest_starts(model, starts), _SPARE_CHAINS.count(shape))
@@ -144,11 +149,14 @@ def equilibrate(
         if is_split and not couples_only_indicators(model):
             break  # No sampler here can carry continuous values between phases.
         fields = last.fields
-    if last.agree:
+    if not telling_statistics(model).any():
         raise still_drifting(sweeps)
 
     seed = fold(seed, 1 + len(samplers))
-    phases = ThermodynamicIntegration().phases(model, shape, fold(seed, 0))
+    # Chains that cross between phases only rarely are never stationary, and are weighed
+    # too. Where cluster moves could have helped, they have been tried already.
+    integration = ThermodynamicIntegration(sampler=Gibbs())
+    phases = integration.phases(model, shape, fold(seed, 0), only_weights=True)
     ends = [
         _within_phase(fold(seed, k), model, phase.fields, n_probes, sampler, rule)
         for k, phase in enumerate(phases.phases, 1)
@@ -203,12 +211,12 @@ def _within_phase(
 ) -> Round:
     """Chains that start from copies of a phase's fields, once they are independent.
 
-    Chains may cross to another phase meanwhile. That keeps the law of the mixture, so it
-    does no harm, but it looks like slow mixing, and the run is not held up by it.
+    Chains may cross to another phase meanwhile. That keeps the law of the mixture, so
+    it does no harm, but it looks like slow mixing, and the run is not held up by it.
     """
     copies = jnp.asarray(fields)[np.arange(n_chains) % len(fields)]
     chains = sampler.start(model, copies, None)
-    most_sweeps = 10 * rule.patience // cost_of_a_sweep(sampler)
+    most_sweeps = min(16 * rule.patience, rule.max_sweeps) // cost_of_a_sweep(sampler)
     for last in rule.rounds(chains, seed, most_sweeps):
         if last.has_converged:
             break
@@ -219,8 +227,8 @@ def _within_phase(
 def _require_allowed(model: AutoModel, fields: Float[Array, "chains *field"]) -> None:
     if forbids_pairs(model) and not np.isfinite(to_host(_energy(model, fields))).all():
         raise ConvergenceError(
-            "the sampler found no labelling without a forbidden pair; there may be none. "
-            "Pass one as init=."
+            "the sampler found no labelling without a forbidden pair; there may be "
+            "none. Pass one as init=."
         )
 
 

@@ -20,7 +20,7 @@ from mixedstate.noise import Words, fold
 
 
 class _Distances(NamedTuple):
-    """The sums that `GapBurnIn` compares, and the square of a generous standard error."""
+    """The sums that `GapBurnIn` compares, and a generous variance for them."""
 
     lagged: Float[Host, "statistics *gaps"]
     crossed: Float[Host, "statistics *gaps"]
@@ -34,8 +34,8 @@ class GapBurnIn:
 
     The test compares distances within and between chains, as Gelman and Rubin's
     compares variances. It works site by site, so it needs no long record. Let x be a
-    chain after t sweeps, y the same chain after 2t, and y′ a chain from an opposite start
-    after 2t. For each statistic S, with sums over sites and chains,
+    chain after t sweeps, y the same chain after 2t, and y′ a chain from an opposite
+    start after 2t. For each statistic S, with sums over sites and chains,
 
         lagged = Σ |S(x) − S(y)|
         crossed = Σ |S(x) − S(y′)|
@@ -43,8 +43,9 @@ class GapBurnIn:
 
     have one expectation if x, y and y′ are independent draws from the same law. Slow
     mixing makes `lagged` less than `crossed`, and drift makes `crossed` differ from
-    `between`. The time t doubles until neither shows over all the gaps, and no single gap
-    mixes slowly. A gap that stays so is stuck between phases, and is drawn on its own.
+    `between`. The time t doubles until neither shows over all the gaps, and no single
+    gap mixes slowly. A gap that stays so is stuck between phases, and is drawn on its
+    own.
 
     Args:
         first_sweeps: The first t.

@@ -59,8 +59,8 @@ def impute(
         sweeps: Run exactly this many. By default, run until converged, which cannot be
             done under `jit`.
         mask: True at the sites that exist. The others are returned as they came.
-        engine: `Gibbs(relaxation=0.9)` by default. Without `sweeps`, a few missing sites
-            are drawn exactly, and a gap with several phases has them weighed.
+        engine: `Gibbs(relaxation=0.9)` by default. Without `sweeps`, a few missing
+            sites are drawn exactly, and a gap with several phases has them weighed.
         burn_in: The test of convergence when there is no `sweeps`. It is `GapBurnIn()`
             by default.
 

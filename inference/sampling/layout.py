@@ -90,7 +90,7 @@ class AbstractLayout(eqx.Module):
     def neighbour_sums(
         self, neighbours: Iterable[tuple[Link, Array]]
     ) -> dict[int, Numeric]:
-        """Σⱼ βᵢⱼ S(xⱼ) by statistic, from the link and the value of each neighbour j."""
+        """Σⱼ βᵢⱼ S(xⱼ) by statistic, from the link and value of each neighbour j."""
         sums: dict[int, Numeric] = {}
         looked_up = []
         for (beta, lookup), values in neighbours:

@@ -27,8 +27,8 @@ INDEPENDENT = math.nan
 """Stands for the start whose sites are drawn without the couplings."""
 
 _MOST_LABELS = 16
-# Peaks are looked for among this many values, from 10⁻⁹ to 10⁹ away from zero or from an
-# end of the support.
+# Peaks are looked for among this many values, from 10⁻⁹ to 10⁹ away from zero or from
+# an end of the support.
 _GRID_POINTS = 2000
 _GRID_DECADES = 9
 # A second peak counts if the valley before it is this many nats a site deep.
@@ -134,8 +134,8 @@ def _finite_mean(values: Numeric) -> float:
 def _grid(family: AbstractFamily) -> tuple[Host, Host, Host]:
     """Increasing values off the atoms, their statistics, and their log base measure.
 
-    Near an end of the support that measure is of a logarithmic scale, on which a density
-    that is infinite there has no peak.
+    Near an end of the support that measure is of a logarithmic scale, on which a
+    density that is infinite there has no peak.
     """
     if is_discrete(family):
         values = whole_numbers(family)[:_GRID_POINTS]

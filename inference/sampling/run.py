@@ -141,7 +141,7 @@ class Run(eqx.Module):
 
     @property
     def looks_for_phases(self) -> bool:
-        """Whether a run until convergence covers all phases, and not just its start's."""
+        """Whether a run until convergence covers all phases, or just its start's."""
         if self.engine.guarantee is Guarantee.EXACT:
             return False
         if is_traced(self) or is_compiling():
@@ -246,8 +246,8 @@ class Run(eqx.Module):
             )
             sweeps = settled.sweeps
             if recorder.observe is None:
-                fields = settled.draw(fold(seed, _BURN_IN_STREAM))
-                return _finish(recorder, model, fields, None), sweeps
+                drawn = settled.draw(fold(seed, _BURN_IN_STREAM))
+                return _finish(recorder, model, drawn, None), sweeps
             chains = settled.chains(fold(seed, _BURN_IN_STREAM))
         return _record(recorder, chains, fold(seed, 1), 0, thin), sweeps
 
@@ -255,7 +255,8 @@ class Run(eqx.Module):
         self, seed: Words, engine: Sampler | None
     ) -> Float[Host, "chains *field"]:
         """The given fields, with their free sites drawn from their conditional law."""
-        assert self.given is not None and self.free is not None
+        assert self.given is not None
+        assert self.free is not None
         n_chains = math.prod(self.batch)
         # Chains that are clamped alike share one law.
         n_laws = max(len(self.given), len(self.free))

@@ -36,8 +36,8 @@ def sample(
 ) -> Real[AnyArray, "..."]:
     """Draw fields from a model.
 
-    By default the draws follow the whole law. Chains run from opposite starts until they
-    agree. If they settle in different phases, each draw takes one by its weight.
+    By default the draws follow the whole law. Chains run from opposite starts until
+    they agree. If they settle in different phases, each draw takes one by its weight.
 
     With `sweeps=`, this runs under `jit` and `vmap`. Gibbs draws that are continuous in
     the parameters, such as a plain Gaussian's, also have a derivative in forward mode.
@@ -71,7 +71,8 @@ def sample(
         An array of shape ([chains], [draws], *shape).
 
     Raises:
-        ConvergenceError: If the chains do not settle, or their phases cannot be weighed.
+        ConvergenceError: If the chains do not settle, or their phases cannot be
+            weighed.
 
     Example:
         >>> import jax

@@ -183,7 +183,7 @@ class MixedState(AbstractFamily):
         return tuple(of_atoms), jnp.add(of_state, log_mass)
 
     def logits(self, theta: Components) -> list[PerSite]:
-        """The unnormalised log probability of each atom, then of the continuous state."""
+        """The unnormalised log probability of each atom, then of being off them."""
         atom_logits, continuous_logit = self._logits(theta)
         reference = jnp.zeros((), continuous_logit.dtype)
         return [reference, *map(jnp.asarray, atom_logits), continuous_logit]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter

@@ -74,11 +74,14 @@ class ModelCase(NamedTuple):
 
 
 def cases(
-    model: AutoModel, shape: Sequence[int] | None, nearness: float = 0.98
+    model: AutoModel,
+    shape: Sequence[int] | None,
+    nearness: float = 0.98,
+    strong: bool | None = None,
 ) -> st.SearchStrategy[ModelCase]:
     """The model on a small shape, with values drawn for its unset terms.
 
-    The values go up to a share `nearness` of the way to the edge of integrability.
+    The other arguments are those of `strategies.parameters`.
     """
     if not isinstance(model, AutoModel):
         raise ModelError(f"the checks take an AutoModel, not {model!r}")
@@ -86,7 +89,9 @@ def cases(
     sites = model.resolve_shape(shape or strategies.small_shape(model))
     what = "sites for a check (build the same model on a small graph)"
     limits.require(math.prod(sites), _MAX_SITES, what)
-    models = strategies.parameters(detached(model), sites, nearness=nearness)
+    models = strategies.parameters(
+        detached(model), sites, nearness=nearness, strong=strong
+    )
     return st.builds(ModelCase, models, st.just(sites), strategies.seeds)
 
 

@@ -44,7 +44,7 @@ def _site_laws() -> st.SearchStrategy[MixedGaussianLaw]:
 
 
 def _textures() -> st.SearchStrategy[AutoModel]:
-    return strategies.parameters(models.MotionTexture(), nearness=0.9)
+    return strategies.parameters(models.MotionTexture(), nearness=0.9, strong=False)
 
 
 def _on_lattice(

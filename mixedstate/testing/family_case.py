@@ -13,6 +13,7 @@ from scipy import special
 from mixedstate.arrays import AnyArray, Data, Host
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
+from mixedstate.families.mixed import MixedState
 from mixedstate.inference.exact.nodes import Nodes, Window, nodes_of
 from mixedstate.noise import Noise
 from mixedstate.testing.laws import NotApplicable, require
@@ -55,6 +56,13 @@ class FamilyCase(NamedTuple):
         )
         return values
 
+    def without_atoms(self) -> "FamilyCase":
+        """The case of a mixed-state family's continuous part, or else this one."""
+        if not isinstance(self.family, MixedState):
+            return self
+        theta = self.theta[len(self.family.atoms) :]
+        return FamilyCase(self.family.continuous, theta, self.seed)
+
     def moments(self) -> Moments:
         """The moments at this parameter."""
         return moments_at(self.family, self.theta)
@@ -71,7 +79,7 @@ class FamilyCase(NamedTuple):
         if n_coordinates not in _POINTS:
             raise NotApplicable
         n_points = _POINTS[n_coordinates]
-        window = self._window(min(n_points, _ROUGH_POINTS // n_coordinates))
+        window = self.window(min(n_points, _ROUGH_POINTS // n_coordinates))
         nodes = nodes_of(self.family, window, n_points)
         return nodes, self._log_masses(nodes)
 
@@ -79,7 +87,7 @@ class FamilyCase(NamedTuple):
         log_masses: Host = nodes.log_weights + nodes.statistics @ self.theta
         return log_masses
 
-    def _window(self, n_points: int) -> Window:
+    def window(self, n_points: int) -> Window:
         """Where the continuous mass lies, by refitting a rough rule till it settles."""
         window = Window.standard(self.family)
         if isinstance(self.family, AbstractFinite):

@@ -12,13 +12,13 @@ from scipy import special, stats
 
 from mixedstate.arrays import Host
 from mixedstate.errors import ModelError
-from mixedstate.families.base import AbstractContinuous, AbstractFamily
+from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference.exact.nodes import to_support
-from mixedstate.inference.support import continuous_part
+from mixedstate.inference.support import continuous_part, is_discrete
 from mixedstate.table import Table
-from mixedstate.testing import strategies
+from mixedstate.testing import domain_laws, strategies
 from mixedstate.testing.family_case import N_DRAWS, FamilyCase, moments_at
 from mixedstate.testing.laws import (
     NotApplicable,
@@ -45,7 +45,7 @@ def check_family(
     seed: int = 0,
     only: Collection[str] | None = None,
 ) -> Table:
-    """Test a family's statistics, normaliser, support and sampler against each other.
+    """Test that a family's formulas, support, sampler and conditions agree.
 
     Args:
         family: The family.
@@ -160,19 +160,21 @@ def _tails(case: FamilyCase) -> None:
 
     coordinates = values[continuous].reshape(continuous.sum(), -1).T
     for line, draws in zip(nodes.line.T, coordinates):
-        cuts, masses = _marginal(continuous_part(family), line, shares[nodes.n_atoms :])
+        cuts, masses = _marginal(family, line, shares[nodes.n_atoms :])
         _require_tail("below", draws, cuts, masses)
         _require_tail("above", draws, cuts[::-1], masses[::-1])
 
 
 def _marginal(
-    law: AbstractContinuous, line: Float[Host, " nodes"], shares: Float[Host, " nodes"]
+    family: AbstractFamily, line: Float[Host, " nodes"], shares: Float[Host, " nodes"]
 ) -> tuple[Float[Host, " cuts"], Float[Host, " cuts+1"]]:
     """Increasing cuts between the nodes of one coordinate, and the masses between."""
     grid, cells = np.unique(line, return_inverse=True)
     masses = np.bincount(cells, shares)
-    cuts, _ = to_support(law, (grid[1:] + grid[:-1]) / 2)
-    if cuts[-1] > cuts[0]:
+    cuts = (grid[1:] + grid[:-1]) / 2
+    if not is_discrete(family):
+        cuts, _ = to_support(continuous_part(family), cuts)
+    if cuts[-1] >= cuts[0]:
         return cuts, masses
     return cuts[::-1], masses[::-1]
 
@@ -224,16 +226,8 @@ def _units(case: FamilyCase) -> None:
     require_close(f"The mean of S after dividing x by {unit:g}", found, expected, 1e-6)
 
 
-def _without_atoms(case: FamilyCase) -> FamilyCase:
-    """The case of a mixed-state family's continuous part. Others stay as they are."""
-    if not isinstance(case.family, MixedState):
-        return case
-    theta = case.theta[len(case.family.atoms) :]
-    return FamilyCase(case.family.continuous, theta, case.seed)
-
-
 def _relaxation(case: FamilyCase) -> None:
-    law = _without_atoms(case).family
+    law = case.without_atoms().family
     if type(law).relax is AbstractFamily.relax:
         raise NotApplicable
     _moments(case, _RELAXATION)
@@ -248,7 +242,7 @@ def _squares(case: FamilyCase) -> None:
     squares = case.family.squares()
     if not squares:
         raise NotApplicable
-    continuous = _without_atoms(case)
+    continuous = case.without_atoms()
     names = continuous.family.names
     factors = sorted(set().union(*squares.values()))
     require(
@@ -287,9 +281,11 @@ LAWS = {
     "gradients are finite at the atoms": _finite_gradients,
     "the density integrates to 1 against its base measure": _normalised,
     "samples lie in the support": _in_support,
+    "the support is long enough to hold all the mass": domain_laws.support,
     "∇Ψ and ∇²Ψ equal the sampler's moments": _moments,
     "samples follow the law far into the tails": _tails,
     "the declared degrees describe a change of units": _units,
     "over-relaxation keeps the law": _relaxation,
     "the declared squares describe a Gaussian law": _squares,
+    "a model that meets the conditions has a finite Z": domain_laws.conditions,
 }

@@ -29,6 +29,7 @@ _ROUNDING = 1e-5
 """The relative error allowed besides, since an estimate may be made in float32."""
 _SHRINKS = 40
 """Statistical laws are costly, so shrinking may try only this many examples."""
+_DOES_NOT_APPLY = "does not apply"
 
 
 class LawViolation(AssertionError):
@@ -59,19 +60,19 @@ class NotApplicable(Exception):
 
 def verify(
     laws: Mapping[str, Callable[[Example], None]],
-    strategy: SearchStrategy[Example],
+    strategy: SearchStrategy[Example] | Mapping[str, SearchStrategy[Example]],
     title: str,
     examples: int,
     seed: int,
     only: Collection[str] | None = None,
 ) -> Table:
-    """Check each law in turn, in float64.
+    """Check each law in turn, in float64, on one strategy or each on its own.
 
     Returns:
         A table of the laws, and of how many examples each held on.
 
     Raises:
-        LawViolation: For the first law that breaks.
+        LawViolation: For the first law that breaks, or if none applies.
     """
     names = list(laws)
     if only is not None:
@@ -84,11 +85,15 @@ def verify(
     results = []
     with jax.enable_x64(True), np.errstate(all="ignore"):
         for name in names:
-            n_held = _search(name, laws[name], strategy, examples, seed)
+            own = strategy[name] if isinstance(strategy, Mapping) else strategy
+            n_held = _search(name, laws[name], own, examples, seed)
             if n_held:
                 results.append(f"held on {n_held} examples")
             else:
-                results.append("does not apply")
+                results.append(_DOES_NOT_APPLY)
+    if set(results) == {_DOES_NOT_APPLY}:
+        detail = f"Nothing was checked, because none of these applies: {names}."
+        raise LawViolation("a check tests at least one law", detail, None)
     return Table({"law": names, "result": results}, title)
 
 
@@ -102,11 +107,13 @@ class _Trials(Generic[Example]):
     Attributes:
         n_held: The number of distinct examples on which it held.
         evidence: For each example that broke it, by fingerprint, what was wrong.
+        error: An ordinary exception from within the law, which ends the trials.
     """
 
     def __init__(self, law: Callable[[Example], None]) -> None:
         self.n_held = 0
         self.evidence: dict[str, str] = {}
+        self.error: Exception | None = None
         self._law = law
         self._seen: set[str] = set()
         self._shrinks_left = _SHRINKS
@@ -119,7 +126,7 @@ class _Trials(Generic[Example]):
         self._seen.add(fingerprint)
         if self.evidence:
             self._shrinks_left -= 1
-        if self._shrinks_left <= 0:
+        if self._shrinks_left <= 0 or self.error is not None:
             return False
         try:
             self._law(example)
@@ -128,6 +135,11 @@ class _Trials(Generic[Example]):
         except Broken as broken:
             self.evidence[fingerprint] = str(broken)
             return True
+        except Exception as error:
+            # Hypothesis would run the example again, find it remembered, and call it
+            # flaky.
+            self.error = error
+            return False
         self.n_held += 1
         return False
 
@@ -154,8 +166,12 @@ def _search(
             strategy, trials.breaks, settings=settings, random=random.Random(seed)
         )
     except NoSuchExample:
-        return trials.n_held
-    raise LawViolation(name, trials.evidence[_fingerprint(smallest)], smallest)
+        pass
+    else:
+        raise LawViolation(name, trials.evidence[_fingerprint(smallest)], smallest)
+    if trials.error is not None:
+        raise trials.error
+    return trials.n_held
 
 
 def _fingerprint(example: object) -> str:

@@ -22,14 +22,19 @@ from mixedstate.inference.fitting.loss import Standardised
 from mixedstate.inference.fitting.region import Region
 from mixedstate.inference.fitting.scaling import Summary
 from mixedstate.inference.restriction import existing
+from mixedstate.inference.support import is_discrete
 from mixedstate.model import AutoModel
-from mixedstate.terms import SiteTerm
+from mixedstate.terms import EdgeTerm, SiteTerm
+from mixedstate.testing.strong import state_couplings, with_phases
 
 seeds = st.integers(0, 2**31 - 1)
 """Seeds for NumPy or JAX."""
 # Numbers from −1 to 1. Round ones make readable counterexamples.
 _unit = st.integers(-100, 100).map(lambda hundredths: hundredths / 100)
 _LARGEST_DRAW = 1e8  # far inside the range of float32
+_LARGEST_COUNT = 1000  # far inside what a sum over whole numbers covers
+# The sum of the couplings around a site, in strongly coupled models.
+_pulls = st.sampled_from([12, 8, 20, 6, 10, 16, 32, -10, -20])
 
 Draw = Callable[..., Any]
 """What Hypothesis gives a composite strategy, to draw from others."""
@@ -129,6 +134,8 @@ def _is_representable(law: AbstractFamily, theta: Host) -> bool:
     """Whether draws are of moderate size, as under a logarithm they may not be."""
     with jax.enable_x64(True):
         draws = np.asarray(draw_sites(law, jax.random.key(0), np.tile(theta, (64, 1))))
+    if is_discrete(law):
+        return bool(np.abs(draws).max() < _LARGEST_COUNT)
     size = np.median(np.abs(draws))
     return not (size > _LARGEST_DRAW or 0 < size < 1 / _LARGEST_DRAW)
 
@@ -139,17 +146,40 @@ def _log_normalizer(law: AbstractFamily, theta: Array) -> Array:
 
 
 def parameters(
-    model: AutoModel, shape: Sequence[int] | None = None, *, nearness: float = 0.98
+    model: AutoModel,
+    shape: Sequence[int] | None = None,
+    *,
+    nearness: float = 0.98,
+    strong: bool | None = None,
 ) -> st.SearchStrategy[AutoModel]:
     """The model with valid values for its unset terms.
 
     They lie up to the share `nearness` of the way to the edge of the family's condition
     for integrability. If the family has none, couplings stay weak.
+
+    With `strong`, the couplings between states are strong enough for several phases,
+    and those are about equally likely. By default some of the examples are so.
     """
+    sites = tuple(shape or small_shape(model))
+    moderate = _moderate_parameters(model, sites, nearness)
+    unset = [term.name for term in model.terms if term.value is None]
+    if strong is False or not state_couplings(model, unset):
+        return moderate
+
+    def strengthened(base: AutoModel, pull: int, lean: float) -> AutoModel:
+        return with_phases(base, sites, unset, float(pull), 3 * lean)
+
+    several_phases = st.builds(strengthened, moderate, _pulls, _unit)
+    return several_phases if strong else moderate | several_phases
+
+
+def _moderate_parameters(
+    model: AutoModel, shape: Shape, nearness: float
+) -> st.SearchStrategy[AutoModel]:
     unset = [term for term in model.terms if term.value is None]
     if not unset:
         return st.just(model)
-    region = _region_of_unset(model, tuple(shape or small_shape(model)))
+    region = _region_of_unset(model, shape)
     coordinates = region.coordinates
     free = coordinates.free
 
@@ -161,8 +191,10 @@ def parameters(
     on_sites = free.repeat([isinstance(term, SiteTerm) for term in unset])
     widths = np.where(on_sites | has_condition, 1.0, 0.1)
     is_shared = free.repeat([term.shared for term in unset])
-    positive = model.family.positive
-    is_scale = free.repeat([term.statistics[0][0] in positive for term in unset])
+    positive = set(model.family.positive)
+    is_scale = free.repeat(
+        [bool(positive & dict(term.statistics).keys()) for term in unset]
+    )
     is_scale &= centre > 0
 
     @functools.lru_cache(maxsize=1024)
@@ -183,7 +215,14 @@ def parameters(
 def _region_of_unset(model: AutoModel, shape: Shape) -> Region:
     """The region that a fit of the unset terms to data of unit size would search."""
     family = model.family
-    held = model.fix({t.name: t.value for t in model.terms if t.value is not None})
+    # Labels have no conditions, so a table matters here only for its value's bounds.
+    terms = list(model.terms)
+    for position, term in enumerate(terms):
+        if isinstance(term, EdgeTerm) and term.table is not None:
+            first = family.names[0]
+            terms[position] = term.replace(statistics=(first, first), table=None)
+    held = AutoModel(family, model.graph, terms)
+    held = held.fix({t.name: t.value for t in terms if t.value is not None})
     columns = Columns.of(held, centred=False)
     n_statistics = len(family.names)
     # Every state is equally common in these totals.
