@@ -106,7 +106,6 @@ def verb_calls(shape, rng):
     log_z = partial(inference.log_partition, STEAM, shape)
     marginals = partial(inference.marginals, STEAM, shape)
     mode = partial(inference.mode, potts)
-    integration = inference.ThermodynamicIntegration()
     tempering = inference.ParallelTempering()
     return {
         "sample until converged": sample,
@@ -114,8 +113,8 @@ def verb_calls(shape, rng):
         "fit with a fifth missing": partial(inference.fit, TEMPLATE, with_gaps),
         "fit, block likelihood": partial(refit, engine=inference.BlockLikelihood()),
         "fit, maximum likelihood": partial(refit, engine=inference.MaximumLikelihood()),
-        "log Z, clamped site": log_z,
-        "log Z, integration": partial(log_z, engine=integration),
+        "log Z": log_z,
+        "log Z, clamped site": partial(log_z, engine=inference.ClampedSite()),
         "divergence": partial(inference.divergence, KEY, STEAM, back_tree, shape),
         "tempering, 100 sweeps": partial(sample, sweeps=100, engine=tempering),
         "mean field": partial(marginals, engine=inference.MeanField()),

@@ -18,6 +18,8 @@ BENCHMARKS = {
     "sampling": ["gibbs", "families", "sparse_graph", "growth"],
     "fitting": ["fit", "batch", "verbs", "sizes"],
     "labels": ["propagation", "expansion"],
+    "engines": ["exact_solutions", "cluster_moves", "uai", "vision", "dense_table"],
+    "intervals": ["coverage"],
     "rain": ["radar", "gauges", "edges"],
     "clusters": ["accuracy", "ablation", "speed"],
     "textures": [
@@ -110,7 +112,7 @@ def main():
     )
     parser.add_argument("names", nargs="*", default=list(BENCHMARKS))
     parser.add_argument(
-        "--data", type=Path, help="the folder that holds cases/, fields/ and video/"
+        "--data", type=Path, help="the folder of data sets; see docs/benchmarks.md"
     )
     options = parser.parse_args()
 

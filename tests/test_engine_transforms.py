@@ -114,10 +114,10 @@ POTTS = models.Potts(np.random.default_rng(0).normal(size=(1, 4, 3)), 0.7)
         ),
         (
             lambda k, x: inference.mode(POTTS.with_params(coupling=x[0])),
-            "GraphCut runs on the host",
+            "TreeReweighted runs on the host",
         ),
         (
-            lambda k, x: inference.log_partition(gaussian(), (6,), key=k),
+            lambda k, x: inference.log_partition(texture(PHI_A), (9, 9), key=k),
             "ThermodynamicIntegration runs on the host",
         ),
     ],
@@ -344,8 +344,9 @@ def test_gaussian_imputations_have_their_pathwise_derivative(key):
 
 def test_burn_in_rules_are_settings(key):
     slow = gaussian(h=0.9999)
-    with pytest.raises(ms.ConvergenceError, match="after 64 sweeps"):
-        inference.sample(key, slow, (200,), chains=8, burn_in=BurnIn(max_sweeps=64))
+    options = {"engine": inference.Gibbs(), "burn_in": BurnIn(max_sweeps=64)}
+    with pytest.raises(ms.ConvergenceError, match="after 94 sweeps"):
+        inference.sample(key, slow, (200,), chains=8, **options)
     options = {"engine": inference.Gibbs(), "burn_in": GapBurnIn(max_sweeps=16)}
-    with pytest.raises(ms.ConvergenceError, match="after 32 sweeps"):
+    with pytest.raises(ms.ConvergenceError, match="after 16 sweeps"):
         inference.impute(key, slow, np.full(200, np.nan), **options)

@@ -96,7 +96,8 @@ def test_fits_are_unchanged(task):
 
 @pytest.mark.parametrize("task", MEASURES)
 def test_descriptors_are_unchanged(task):
-    np.testing.assert_allclose(task(), released(task), rtol=1e-3, atol=1e-3)
+    # The release's own results differ by 0.7% from one processor to another.
+    np.testing.assert_allclose(task(), released(task), rtol=1e-2, atol=1e-3)
 
 
 @pytest.mark.parametrize("task", LABELS)

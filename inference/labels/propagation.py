@@ -116,7 +116,10 @@ class BeliefPropagation:
         init: Real[AnyArray, "*sites"] | None = None,
     ) -> Mode:
         """The label of greatest max-marginal at each site, or `init` if better."""
-        result: Mode = _mode(self, shape, model, init)
+        # The noise that breaks ties must have reached every site before sweeps stop.
+        tolerance = min(self.tolerance, self.tie_break / 100 or self.tolerance)
+        engine = dataclasses.replace(self, tolerance=tolerance)
+        result: Mode = _mode(engine, shape, model, init)
         return result
 
     def propagate(self, network: Network, init: PyTree) -> FixedPoint:

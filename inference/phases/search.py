@@ -19,7 +19,8 @@ from mixedstate.inference.phases.paths import Path, Visit
 from mixedstate.inference.phases.weighing import Phase, Phases
 from mixedstate.inference.progress import Progress
 from mixedstate.inference.sampling.burn_in import require_finite
-from mixedstate.inference.sampling.chains import Sampler
+from mixedstate.inference.sampling.chains import Sampler, advance
+from mixedstate.inference.sampling.clusters import SwendsenWang
 from mixedstate.inference.sampling.opposites import opposite_values, uniform_fields
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold, generator
@@ -27,6 +28,8 @@ from mixedstate.noise import Words, fold, generator
 _FEWEST_SWEEPS = 5
 # The first chains, which find the phases, run twice as long as this many nodes do.
 _PROBING = 3
+# A chain that ends alone gets this many cluster moves, and then a second look.
+_CLUSTER_MOVES = 32
 # The pilot run uses this many nodes. It leaves out a phase that surely weighs less than
 # `_NEGLIGIBLE`. Of the paths to one phase it keeps the most precise, and any whose
 # result is more than `_CONFLICT` errors from that one's.
@@ -118,8 +121,14 @@ class Search:
     def _find_candidates(self) -> list[_Candidate]:
         model = self._model
         n_chains = self._effort.n_chains
-        groups, ends = self._probe()
+        groups, ends = self._probe(self._opposite_fields())
         places = clusters(groups, self._telling)
+        strays = [members[0] for members in places if len(members) == 1]
+        if strays and SwendsenWang.helps(model):
+            # Walls between domains can outlast the probe, and would pass for phases.
+            ends[strays] = self._after_cluster_moves(ends)[strays]
+            groups, ends = self._probe(ends)
+            places = clusters(groups, self._telling)
         if sum(len(members) == 1 for members in places) > _MOST_PLACES_SEEN_ONCE:
             raise TooManyPhases
 
@@ -138,29 +147,38 @@ class Search:
                 )
         return candidates
 
-    def _probe(self) -> tuple[list[Group], Float[Host, "chains ..."]]:
-        """What each chain from the opposite starts does, and where it ends."""
-        model = self._model
+    def _opposite_fields(self) -> Float[Host, "chains ..."]:
+        """Whole batches of chains, which try each of the opposite starts twice."""
         n_chains = self._effort.n_chains
-        starts = opposite_values(model, self._shape)
-        # Every start is tried at least twice.
+        starts = opposite_values(self._model, self._shape)
         n_batches = math.ceil(2 * len(starts) / n_chains)
-        sweeps = _PROBING * max(self._effort.sweeps(1), _FEWEST_SWEEPS)
+        values = np.resize(starts, n_batches * n_chains)
+        seed = self._next_seed()
         dtype = self._sampler.dtype
+        return np.asarray(uniform_fields(seed, self._model, values, self._shape, dtype))
+
+    def _probe(
+        self, starts: Float[Host, "chains ..."]
+    ) -> tuple[list[Group], Float[Host, "chains ..."]]:
+        """What a chain from each start does once it has settled, and where it ends."""
+        n_chains = self._effort.n_chains
+        sweeps = _PROBING * max(self._effort.sweeps(1), _FEWEST_SWEEPS)
         groups = []
         ends = []
-        for values in np.resize(starts, (n_batches, n_chains)):
-            fields = uniform_fields(
-                self._next_seed(), model, values, self._shape, dtype
-            )
-            for _ in range(2):
-                seen = self._visit(
-                    Path.staying(model, self._shape, fields), 1.0, sweeps
-                )
-                fields = seen.fields
+        for batch in np.split(starts, len(starts) // n_chains):
+            path = Path.staying(self._model, self._shape, jnp.asarray(batch))
+            settled = self._visit(path, 1.0, sweeps).fields
+            seen = self._visit(path._replace(fields=settled), 1.0, sweeps)
             groups += [Group.of(seen, slice(c, c + 1)) for c in range(n_chains)]
-            ends.append(fields)
+            ends.append(seen.fields)
         return groups, np.concatenate(ends)
+
+    def _after_cluster_moves(
+        self, fields: Float[Host, "chains ..."]
+    ) -> Float[Host, "chains ..."]:
+        chains = SwendsenWang().start(self._on_device, fields, None)
+        _, moved = advance(chains, self._next_seed(), _CLUSTER_MOVES)
+        return np.asarray(moved)
 
     def _follow(
         self, candidates: list[_Candidate], n_nodes: int, sweeps: int

@@ -181,3 +181,12 @@ def pair_log_density(
 ) -> Float[Array, " chains"]:
     """The observer that keeps Σᵢⱼ S(xᵢ)ᵀ βᵢⱼ S(xⱼ), the couplings' log density."""
     return -model.edge_potentials(fields).reshape(len(fields), -1).sum(1)
+
+
+@jax.jit
+def advance(
+    chains: AbstractChains, seed: Words, sweeps: Array
+) -> tuple[AbstractChains, Float[Array, "chains *field"]]:
+    """The chains after some sweeps, and their fields."""
+    chains = chains.advance(seed, sweeps)
+    return chains, chains.fields()

@@ -15,7 +15,7 @@ from mixedstate.families.base import AbstractFamily
 from mixedstate.inference.phases.groups import telling_statistics
 from mixedstate.inference.progress import Progress
 from mixedstate.inference.sampling.burn_in import require_finite
-from mixedstate.inference.sampling.chains import AbstractChains
+from mixedstate.inference.sampling.chains import AbstractChains, advance
 from mixedstate.noise import Words, fold
 
 
@@ -130,15 +130,6 @@ class GapBurnIn:
         noise = self.standard_errors * np.sqrt(distances.variance)
         gap = np.abs(distances.crossed - distances.between)
         return np.asarray(gap > self.max_drift * distances.between + noise)
-
-
-@jax.jit
-def advance(
-    chains: AbstractChains, seed: Words, sweeps: Array
-) -> tuple[AbstractChains, Float[Array, "chains *field"]]:
-    """The chains after some sweeps, and their fields."""
-    chains = chains.advance(seed, sweeps)
-    return chains, chains.fields()
 
 
 @jax.jit

@@ -15,9 +15,9 @@ from mixedstate.fields import Fields, as_numbers, check_fields
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import Restriction
 from mixedstate.inference.sampling.burn_in import require_finite, sweeps_needed
-from mixedstate.inference.sampling.chains import Sampler, whole_fields
+from mixedstate.inference.sampling.chains import Sampler, advance, whole_fields
 from mixedstate.inference.sampling.conditional import draw_gaps
-from mixedstate.inference.sampling.gaps import GapBurnIn, advance
+from mixedstate.inference.sampling.gaps import GapBurnIn
 from mixedstate.inference.sampling.gibbs import OVER_RELAXED
 from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
 from mixedstate.inference.sampling.run import Run, begin, require_at_least

@@ -111,11 +111,7 @@ class PixelClass:
 
     @functools.cached_property
     def _log_partition_per_site(self) -> float:
-        engine: inference.ClampedSite | inference.ThermodynamicIntegration
-        if self.has_atom:
-            engine = inference.ClampedSite(chains=32)
-        else:
-            engine = inference.ThermodynamicIntegration(15, 256)
+        engine = inference.ThermodynamicIntegration(nodes=15, updates=2**24)
         total = inference.log_partition(self._on_torus, _PARTITION_SHAPE, engine=engine)
         return float(total.value) / math.prod(_PARTITION_SHAPE)
 
