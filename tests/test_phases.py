@@ -114,3 +114,13 @@ def test_long_runs_show_progress_unless_silenced(monkeypatch, capsys, caplog):
     with caplog.at_level(logging.WARNING, "mixedstate.progress"):
         inference.log_partition(model, SHAPE)
     assert not capsys.readouterr().err
+
+
+def test_both_chequerboards_are_weighed():
+    """Their totals are equal, so only their patterns tell them apart."""
+    unary = np.zeros((10, 10, 2))
+    unary[0, 0, 1] = 1.0
+    field = models.Potts(unary, -2.0)
+    truth = inference.marginals(field, engine=inference.Exact())
+    found = inference.marginals(field, engine=inference.RaoBlackwell())
+    assert (np.abs(found.probabilities - truth.probabilities) < 4 * found.stderr).all()

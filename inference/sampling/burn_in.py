@@ -127,18 +127,27 @@ def _run_round(
     standard error for the difference.
     """
     site_statistics = chains.model.family.site_statistics
-    before = site_statistics(chains.fields())
-    chains, totals = chains.record(
-        seed, burn, thin, draws=draws, observe=statistic_totals
-    )
+
+    def observe(
+        carry: tuple[AbstractChains, Array], draw: Array
+    ) -> tuple[tuple[AbstractChains, Array], Array]:
+        chains, first = carry
+        chains = chains.advance(fold(seed, draw), jnp.where(draw == 0, burn, thin))
+        fields = chains.fields()
+        # Leaving a start that is far off would pass for movement.
+        first = jnp.where(draw == 0, fields, first)
+        return (chains, first), statistic_totals(chains.model, fields)
+
+    start = (chains, chains.fields())
+    (chains, first), totals = jax.lax.scan(observe, start, jnp.arange(draws))
     fields = chains.fields()
     distances = []
-    for earlier, later in zip(before, site_statistics(fields)):
+    for earlier, later in zip(site_statistics(first), site_statistics(fields)):
         moved = jnp.abs(later - earlier)
         apart = jnp.abs(later - jnp.roll(later, 1, axis=0))
         stderr = jnp.sqrt(jnp.sum((moved - apart) ** 2))
         distances.append(jnp.stack([moved.sum(), apart.sum(), stderr]))
-    return chains, fields, totals, jnp.stack(distances, axis=1)
+    return chains, fields, totals.swapaxes(0, 1), jnp.stack(distances, axis=1)
 
 
 def _totals_agree(totals: Float[Host, "chains draws statistics"]) -> bool:

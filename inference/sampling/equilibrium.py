@@ -19,12 +19,12 @@ from mixedstate.errors import ConvergenceError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference.budget import Budget
-from mixedstate.inference.phases.groups import telling_statistics
+from mixedstate.inference.phases.groups import nearer, telling_statistics
 from mixedstate.inference.phases.thermodynamic import ThermodynamicIntegration
 from mixedstate.inference.phases.weighing import Phases
 from mixedstate.inference.runaway import require_no_runaway
 from mixedstate.inference.sampling.burn_in import BurnIn, Round, still_drifting
-from mixedstate.inference.sampling.chains import AbstractChains, Observer, Sampler
+from mixedstate.inference.sampling.chains import AbstractChains, Observer, Sampler, statistic_totals
 from mixedstate.inference.sampling.clusters import SwendsenWang, cost_of_a_sweep
 from mixedstate.inference.sampling.gibbs import OVER_RELAXED, Gibbs
 from mixedstate.inference.sampling.layout import numbered
@@ -43,6 +43,8 @@ _SPARE_CHAINS = Budget(sites=2**12, least=1, most=16)
 _SWEEPS_BETWEEN_MOVES = 32
 # Draws carry no error, so they are refused if a phase's weight is less sure than this.
 _MOST_WEIGHT_ERROR = 0.1
+# Crossings between phases count as rare if this share of the chains stay in theirs.
+_LEAST_STAYING = 0.6
 
 
 class Equilibrium(NamedTuple):
@@ -93,11 +95,12 @@ class Equilibrium(NamedTuple):
             thin = 1
         by_phase = []
         for k, fields in enumerate(self.fields):
-            _, means = self.sampler.start(self.model, fields, None).record(
+            chains, means = self.sampler.start(self.model, fields, None).record(
                 fold(seed, k), thin, thin, draws=draws, observe=observe, average=True
             )
+            kept = self._chains_that_stayed(k, chains)
             by_phase.append(
-                jax.tree.map(lambda mean: to_host(mean).astype(float), means)
+                jax.tree.map(lambda m, kept=kept: to_host(m).astype(float)[kept], means)
             )
         if self.phases is None:
             return by_phase[0]
@@ -113,6 +116,23 @@ class Equilibrium(NamedTuple):
             return np.asarray(np.einsum("ck,kc...->c...", weights, np.stack(means)))
 
         return jax.tree.map(mixed, *by_phase)
+
+    def _chains_that_stayed(self, k: int, chains: AbstractChains) -> Int[Host, " chains"]:
+        """The chains that ended in phase k, repeated to make up their number.
+
+        Crossings in the two directions cancel on average. But if they are rare, a run
+        may see only one direction, and its scatter would not show that error.
+        """
+        stayed = np.ones(len(self.fields[k]), bool)
+        if self.phases is not None:
+            totals = to_host(_totals(chains))
+            telling = telling_statistics(self.model)
+            own = self.phases.phases[k]
+            for other in self.phases.phases:
+                stayed &= nearer(totals, own.arrival, other.arrival, telling)
+        if stayed.mean() < _LEAST_STAYING:
+            return np.arange(len(stayed))
+        return np.resize(np.flatnonzero(stayed), len(stayed))
 
 
 def equilibrate(
@@ -233,6 +253,11 @@ def _require_allowed(model: AutoModel, fields: Float[Array, "chains *field"]) ->
 
 
 _energy = jax.jit(AutoModel.energy)
+
+
+@jax.jit
+def _totals(chains: AbstractChains) -> Float[Array, "chains statistics"]:
+    return statistic_totals(chains.model, chains.fields())
 
 
 class MixtureChains(AbstractChains):
