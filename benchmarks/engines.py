@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from baselines.swendsen_wang import agreements
 from subjects import KEY
 from timing import process
 

@@ -5,17 +5,22 @@ import time
 import jax
 import numpy as np
 from baselines.rain import Kriging, hurdle
+from scipy import ndimage
+from subjects import KEY
 
 import mixedstate as ms
 from mixedstate import inference, models
 
 DRAWS = 40
+# The radar frames that are fitted, and those in which gaps are cut.
+TRAINING = [0, 2, 4, 6]
+TESTING = [12, 16, 20]
 # A radar tile is 32×32, and its central 16×16 pixels are hidden.
 TILE = 32
 HIDDEN = np.pad(np.ones((16, 16), bool), 8)
 # The step to which each radar's amounts are rounded.
 STEPS = {"radar_knmi": 0.01, "radar_bom": 0.05}
-# Both methods predict a gauge from this many of the nearest.
+# The regression predicts a gauge from this many of the nearest.
 NEIGHBOURS = 16
 
 
@@ -38,55 +43,95 @@ def brier(draws, truth, step):
     return float(np.mean((chance - (truth > 0)) ** 2))
 
 
-def wet_tiles(frames, count, rng):
-    """Random tiles that have no gaps, and rain on more than a fifth of their pixels."""
-    n_frames, rows, cols = frames.shape
-    tiles = []
-    while len(tiles) < count:
-        t = rng.integers(n_frames)
-        top = rng.integers(rows - TILE + 1)
-        left = rng.integers(cols - TILE + 1)
-        tile = frames[t, top : top + TILE, left : left + TILE]
-        if np.isfinite(tile).all() and (tile > 0).mean() > 0.2:
-            tiles.append(tile)
+def since(began):
+    return time.perf_counter() - began
+
+
+def cut(frames, places):
+    """The tile at each frame, top row and left column."""
+    tiles = [frames[t, i : i + TILE, j : j + TILE] for t, i, j in places]
     return np.array(tiles, float)
 
 
+def wet_places(rain, frames, count, rng):
+    """Random tiles that have no gaps, and rain on more than a fifth of their pixels."""
+    _, rows, cols = rain.shape
+    places = []
+    while len(places) < count:
+        t = frames[rng.integers(len(frames))]
+        place = (t, rng.integers(rows - TILE + 1), rng.integers(cols - TILE + 1))
+        tile = cut(rain, [place])
+        if np.isfinite(tile).all() and (tile > 0).mean() > 0.2:
+            places.append(place)
+    return places
+
+
+def latent_fill(train, with_gaps):
+    model = inference.fit(models.LatentField(), train).model
+    return inference.impute(KEY, model, with_gaps, draws=DRAWS)
+
+
 def radar(data):
-    """16×16 gaps in radar, against Matérn kriging of √rain."""
+    """16×16 gaps in radar, against Matérn kriging of √rain. Times include the fit."""
     for name, step in STEPS.items():
         rain = np.load(data / "fields" / f"{name}.npz")["rain"]
         rng = np.random.default_rng(0)
-        train = rain[[0, 2, 4, 6]]
-        tiles = wet_tiles(rain[[12, 16, 20]], 100, rng)
+        train = rain[TRAINING]
+        tiles = cut(rain, wet_places(rain, TESTING, 100, rng))
         truth = tiles[:, HIDDEN]
 
         began = time.perf_counter()
-        kriging = Kriging(wet_tiles(train, 200, rng))
-        kriged = kriging.fill(tiles, HIDDEN, DRAWS, rng)
-        kriging_seconds = time.perf_counter() - began
+        kriging = Kriging(cut(rain, wet_places(rain, TRAINING, 200, rng)))
+        results = {"kriging": (kriging.fill(tiles, HIDDEN, DRAWS, rng), since(began))}
 
         began = time.perf_counter()
-        engine = inference.BlockLikelihood()
-        model = inference.fit(models.Rainfall(), train, engine=engine).model
-        with_gaps = np.where(HIDDEN, np.nan, tiles)
-        filled = inference.impute(jax.random.key(0), model, with_gaps, draws=DRAWS)
-        ours = filled[:, :, HIDDEN]
-        our_seconds = time.perf_counter() - began
-
-        for method, draws, seconds in (
-            ("kriging", kriged, kriging_seconds),
-            ("Rainfall", ours, our_seconds),
-        ):
-            score = crps(draws, truth)
+        filled = latent_fill(train, np.where(HIDDEN, np.nan, tiles))
+        results["latent field"] = (filled[:, :, HIDDEN], since(began))
+        for method, (draws, seconds) in results.items():
             yield {
                 "data": name,
                 "method": method,
-                "CRPS": score,
-                "ratio": score / crps(kriged, truth),
+                "CRPS": crps(draws, truth),
                 "Brier": brier(draws, truth, step),
                 "seconds": seconds,
             }
+
+
+def advected(earlier, frame):
+    """The frame after `frame`, if the motion from `earlier` to it goes on."""
+    import cv2
+
+    roots = np.sqrt(np.nan_to_num([frame, earlier]))
+    grey = np.round(255 * roots / roots.max()).astype(np.uint8)
+    dense_flow = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    backward = dense_flow.calc(*grey, None)
+    sources = np.indices(frame.shape) + np.moveaxis(backward[..., ::-1], -1, 0)
+    return ndimage.map_coordinates(roots[0], sources, order=1, mode="nearest") ** 2
+
+
+def nowcast(data):
+    """The same gaps, with the previous frame moved along its flow as a covariate.
+
+    The flow comes from the two frames before, so the hidden pixels play no part in it.
+    """
+    for name in STEPS:
+        rain = np.load(data / "fields" / f"{name}.npz")["rain"]
+        places = wet_places(rain, TESTING, 100, np.random.default_rng(0))
+        training = [t for t in TRAINING if t >= 2]
+        moved = np.zeros(rain.shape)
+        for t in training + TESTING:
+            moved[t] = advected(rain[t - 2], rain[t - 1])
+        scores = ms.Marginal.of(rain[training]).normal_scores(moved)
+
+        began = time.perf_counter()
+        model = models.LatentField(covariates={"previous": scores[training]})
+        model = inference.fit(model, rain[training]).model
+        tiles = cut(rain, places)
+        at_tiles = model.with_covariates(previous=cut(scores, places))
+        with_gaps = np.where(HIDDEN, np.nan, tiles)
+        filled = inference.impute(KEY, at_tiles, with_gaps, draws=DRAWS)
+        score = crps(filled[:, :, HIDDEN], tiles[:, HIDDEN])
+        yield {"data": name, "CRPS": score, "seconds": since(began)}
 
 
 def nearest_stations(places, station, candidates):
@@ -116,25 +161,24 @@ def gauges(data):
     scored = np.isfinite(truth)
     test[:, hidden] = np.nan
 
-    began = time.perf_counter()
-    by_station = []
-    for station in hidden:
-        predictors = nearest_stations(places, station, visible)
-        by_station.append(hurdle(train, test, station, predictors, DRAWS, rng))
-    draws = np.stack(by_station, axis=-1)
-    yield {
-        "method": "hurdle regression",
-        "CRPS": crps(draws[:, scored], truth[scored]),
-        "seconds": time.perf_counter() - began,
-    }
+    # The latent field learns most from the last ten years, so the regression tries both.
+    for method, most in (("hurdle regression", len(train)), ("on ten years", 3650)):
+        began = time.perf_counter()
+        by_station = []
+        for station in hidden:
+            record = train[np.isfinite(train[:, station])][-most:]
+            predictors = nearest_stations(places, station, visible)
+            by_station.append(hurdle(record, test, station, predictors, DRAWS, rng))
+        draws = np.stack(by_station, axis=-1)
+        score = crps(draws[:, scored], truth[scored])
+        yield {"method": method, "CRPS": score, "seconds": since(began)}
 
     began = time.perf_counter()
-    graph = ms.Graph.from_coordinates(places, NEIGHBOURS)
-    model = inference.fit(models.Rainfall(graph), train, ridge=10).model
-    filled = inference.impute(jax.random.key(0), model, test, draws=DRAWS)
+    model = inference.fit(models.LatentField(coordinates=places), train).model
+    filled = inference.impute(KEY, model, test, draws=DRAWS)
     draws = filled[:, :, hidden]
     yield {
-        "method": "Rainfall",
+        "method": "latent field",
         "CRPS": crps(draws[:, scored], truth[scored]),
         "seconds": time.perf_counter() - began,
     }

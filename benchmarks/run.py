@@ -20,7 +20,8 @@ BENCHMARKS = {
     "labels": ["propagation", "expansion"],
     "engines": ["exact_solutions", "cluster_moves", "uai", "vision", "dense_table"],
     "intervals": ["coverage"],
-    "rain": ["radar", "gauges", "edges"],
+    "rain": ["radar", "nowcast", "gauges", "edges"],
+    "realism": ["latent", "textures", "speed"],
     "clusters": ["accuracy", "ablation", "speed"],
     "textures": [
         "segmentation",

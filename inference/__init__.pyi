@@ -1,10 +1,9 @@
-from .assessment import Bootstrap as Bootstrap
-from .assessment import bootstrap as bootstrap
 from .assessment import log_score as log_score
 from .assessment import simulation_check as simulation_check
 from .budget import Budget as Budget
 from .clamped_site import ClampedSite as ClampedSite
 from .clamped_site import ClampingWindow as ClampingWindow
+from .comparison import conditional_divergences as conditional_divergences
 from .diagnostics import PhaseTest as PhaseTest
 from .diagnostics import diagnose as diagnose
 from .diagnostics import phase_test as phase_test
@@ -34,12 +33,16 @@ from .labels.rao_blackwell import RaoBlackwell as RaoBlackwell
 from .labels.reweighted import TreeReweighted as TreeReweighted
 from .labels.verbs import marginals as marginals
 from .labels.verbs import mode as mode
+from .latent.by_correlations import LatentCorrelations as LatentCorrelations
+from .latent.by_likelihood import LatentLikelihood as LatentLikelihood
 from .mixtures import Classes as Classes
 from .mixtures import Mixture as Mixture
 from .mixtures import ModelClasses as ModelClasses
 from .mixtures import alternate as alternate
 from .partition import log_partition as log_partition
 from .phases.thermodynamic import ThermodynamicIntegration as ThermodynamicIntegration
+from .resampling import Bootstrap as Bootstrap
+from .resampling import bootstrap as bootstrap
 from .results import Estimate as Estimate
 from .results import Marginals as Marginals
 from .results import Mode as Mode
@@ -54,4 +57,5 @@ from .sampling.sample import sample as sample
 from .sampling.sample import trace as trace
 from .sampling.sharded import Sharded as Sharded
 from .sampling.tempering import ParallelTempering as ParallelTempering
+from .simulation import simulate as simulate
 from .status import Status as Status

@@ -23,7 +23,7 @@ from mixedstate.inference.results import Estimate
 from mixedstate.inference.sampling.averages import averages
 from mixedstate.inference.sampling.burn_in import BurnIn
 from mixedstate.inference.sampling.chains import Sampler, sufficient_statistics
-from mixedstate.inference.structure import forbids_pairs
+from mixedstate.inference.structure import forbids_pairs, require_auto_model
 from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
 from mixedstate.terms import EdgeTerm, Term
@@ -105,6 +105,7 @@ def divergence(
 
     It is ½ (φ₁ − φ₂)·(E₁T − E₂T) / sites, for parameters φ with statistics T, so it
     needs no partition function. A model with several phases is taken over them all.
+    For fits to real data, see `conditional_divergences`.
 
     Args:
         key: A JAX random key.
@@ -193,6 +194,7 @@ def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
     common: dict[Hashable, Term] = {}
     values_by_model = []
     for model in models:
+        require_auto_model(model, "divergence")
         model.require_values()
         if not eqx.tree_equal((model.family, model.graph), (first.family, first.graph)):
             raise ModelError(

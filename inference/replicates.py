@@ -5,13 +5,13 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import Host, Numeric
 
 # The 97.5% point of the normal law.
 _Z = 1.96
 
 
-def student_factor(count: int) -> float:
+def student_factor(count: Numeric) -> Numeric:
     """What widens an error from so many replicates until ±1.96 of it covers 95%.
 
     It is Student's 97.5% point over the normal one, by its series in 1 / (count − 1).

@@ -3,8 +3,10 @@
 import operator
 
 import numpy as np
+from jaxtyping import Float, Integer
 
-from mixedstate.arrays import Numeric, Shape, is_traced
+from mixedstate.arrays import AnyArray, Host, Numeric, Shape, is_traced
+from mixedstate.errors import ModelError
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.model import AutoModel
@@ -118,3 +120,44 @@ def _largest_gain(model: AutoModel, shape: Shape) -> float:
     on_edge += max((largest(t.entries) * largest(t.scale) for t in tables), default=0)
     degree = model.graph.adjacency(shape).sum(axis=0).max()
     return 2 * float(on_site + degree * on_edge)
+
+
+def ranks_by_nearness(graph: AbstractGraph, shape: Shape) -> Integer[Host, "*sites"]:
+    """Each site's place in an order that keeps neighbours close (Cuthill and McKee)."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    order = reverse_cuthill_mckee(graph.adjacency(shape).tocsr(), symmetric_mode=True)
+    return np.argsort(order).reshape(shape)
+
+
+def tilted(model: AutoModel, tilt: Float[AnyArray, "statistics *sites"]) -> AutoModel:
+    """The model with something added to the α of each statistic."""
+    added = [
+        SiteTerm(f"tilt of {name}", name, values, shared=not values.ndim)
+        for name, values in zip(model.family.names, tilt)
+    ]
+    return AutoModel(model.family, model.graph, [*model.terms, *added])
+
+
+def on_a_torus(model: AutoModel, shape: Shape) -> tuple[AutoModel, Shape]:
+    """A stationary model on a torus that holds a window of this shape.
+
+    Real data is such a window, and has no border at which it behaves otherwise. Any
+    other model is returned as it is.
+    """
+    graph = model.graph
+    if not isinstance(graph, Lattice) or graph.periodic or model.shape is not None:
+        return model, shape
+    # Sides that are multiples of the colours' period need the fewest colours.
+    periods = [reach + 1 for reach in graph.reach]
+    sides = [max(-(-n // period), 2) * period for n, period in zip(shape, periods)]
+    return model.on(Lattice(graph.offsets, periodic=True)), tuple(sides)
+
+
+def require_auto_model(model: object, verb: str) -> None:
+    """Refuse what has no density, for a verb that needs one."""
+    if not isinstance(model, AutoModel):
+        raise ModelError(
+            f"{verb} needs an AutoModel, not a {type(model).__name__}. A latent field "
+            "serves fit, sample, impute, log_score and the checks of a fit"
+        )

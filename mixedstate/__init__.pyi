@@ -21,6 +21,7 @@ from .families.gaussian import Gaussian as Gaussian
 from .families.log_normal import LogNormal as LogNormal
 from .families.mixed import MixedState as MixedState
 from .families.mixed_gaussian import MixedGaussianLaw as MixedGaussianLaw
+from .families.normal_score import NormalScore as NormalScore
 from .families.positive_gaussian import PositiveGaussian as PositiveGaussian
 from .families.transformed import Asinh as Asinh
 from .families.transformed import Log as Log
@@ -29,11 +30,16 @@ from .families.transformed import Sqrt as Sqrt
 from .families.transformed import Transform as Transform
 from .families.transformed import Transformed as Transformed
 from .families.truncated_exponential import TruncatedExponential as TruncatedExponential
+from .families.two_sided import TwoSidedGaussian as TwoSidedGaussian
 from .families.vector_gaussian import VectorGaussian as VectorGaussian
 from .graphs.graph import Graph as Graph
 from .graphs.lattice import Lattice as Lattice
+from .latent.amplitude import Amplitude as Amplitude
+from .latent.kernel import Kernel as Kernel
+from .latent.marginal import Marginal as Marginal
 from .model import AutoModel as AutoModel
 from .noise import Noise as Noise
 from .table import Table as Table
+from .target import Target as Target
 from .terms import EdgeTerm as EdgeTerm
 from .terms import SiteTerm as SiteTerm

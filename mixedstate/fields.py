@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Integer, Shaped
 
 from mixedstate.arrays import (
     AnyArray,
@@ -40,6 +40,7 @@ class Fields(NamedTuple):
         imputed: Which sites hold drawn values. They serve as neighbours, but are not
             observed.
         weights: How much each site counts in a fit, or None if all count once.
+        groups: The independent groups of sites, numbered from 0, if the user gave any.
     """
 
     values: Float[AnyArray, "replicates ..."]
@@ -49,6 +50,7 @@ class Fields(NamedTuple):
     shape: Shape
     imputed: Flags | None = None
     weights: Float[AnyArray, "replicates *sites"] | None = None
+    groups: Integer[Host, "replicates *sites"] | None = None
 
     @property
     def observed(self) -> Flags:
@@ -60,6 +62,30 @@ class Fields(NamedTuple):
             if unseen is not None:
                 observed = observed & ~unseen
         return observed
+
+    def grouped(self, labels: Data) -> "Fields":
+        """The same, with a label for each site, or for each replicate, or for both."""
+        if is_traced(labels):
+            raise DataError("the groups must be known: close over them, under jit")
+        array = np.asarray(labels)
+        whole = (*self.batch, *self.shape)
+        if array.shape == self.batch != whole[len(whole) - array.ndim :]:
+            array = array.reshape(*self.batch, *[1] * len(self.shape))
+        elif array.shape == self.batch != ():
+            raise DataError(
+                f"groups of shape {array.shape} could label the replicates or the "
+                "sites; give them an axis for each axis of the data"
+            )
+        names, numbers = np.unique(array, return_inverse=True)
+        try:
+            groups = np.broadcast_to(numbers.reshape(array.shape), whole)
+        except ValueError as error:
+            raise DataError(
+                f"the groups have shape {array.shape}, but the data has shape {whole}"
+            ) from error
+        if len(names) < 2:
+            raise DataError("errors need at least two groups to compare")
+        return self._replace(groups=groups.reshape(-1, *self.shape).astype(np.int32))
 
     def conditional_weights(
         self, graph: AbstractGraph

@@ -8,6 +8,8 @@ FRAME_PIXELS = 2**27
 """The pixels in one frame of a video, or in one image."""
 SITES = 2**29
 """The sites of a field, or of all the chains that are sampled together."""
+VALUES = 2**31
+"""The values in all the completions of some data, of which only the gaps are drawn."""
 GRAPH_EDGES = 2**28
 """The edges of a sparse graph, whose two entries each are indexed with int32."""
 LABELS = 256

@@ -160,6 +160,11 @@ class AutoModel(Tabular, eqx.Module):
         return AutoModel(self.family, graph, self.terms, name=self.name)
 
     @property
+    def ndim(self) -> int:
+        """The number of axes of the sites."""
+        return self.graph.ndim
+
+    @property
     def homogeneous(self) -> bool:
         """Whether every site has the same α, and every edge of a class the same β."""
         for term in self.terms:

@@ -1,9 +1,11 @@
 """Overlapping the reading of a stream with the work on it."""
 
+import contextlib
+import functools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -23,3 +25,23 @@ def prefetched(items: Iterator[Item], depth: int = 2) -> Iterator[Item]:
                 return
             ahead.append(reader.submit(read))
             yield item
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For work on many small matrices.
+
+    BLAS's threads gain nothing there, and as they spin while they wait for each other,
+    a busy machine makes them dozens of times slower.
+    """
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        yield
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    # JAX calls SciPy's LAPACK, which can be found only once it is loaded.
+    import scipy.linalg  # noqa: F401
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

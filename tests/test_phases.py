@@ -124,3 +124,9 @@ def test_both_chequerboards_are_weighed():
     truth = inference.marginals(field, engine=inference.Exact())
     found = inference.marginals(field, engine=inference.RaoBlackwell())
     assert (np.abs(found.probabilities - truth.probabilities) < 4 * found.stderr).all()
+
+    # From any uniform start, a sweep of this model leads to the same chequerboard.
+    repulsive = ising.as_bernoulli(-1.5)
+    log_z = inference.log_partition(repulsive, (8, 8), engine=INTEGRATION)
+    exact = inference.log_partition(repulsive, (8, 8), engine=inference.Exact())
+    assert abs(log_z.value - exact.value) < 4 * log_z.stderr < 0.3

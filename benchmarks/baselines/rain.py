@@ -84,7 +84,6 @@ def hurdle(train, test, station, predictors, draws, rng):
 
     A logistic regression gives the chance of rain, and a linear one its √amount.
     """
-    train = train[np.isfinite(train[:, station])]
     x = features(train[:, predictors])
     y = np.sqrt(train[:, station])
     wet = y > 0

@@ -5,12 +5,13 @@ from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from mixedstate import limits
 from mixedstate.arrays import Host, Numeric, Shape, detached
 from mixedstate.errors import DataError, ModelError, NotIntegrableError
 from mixedstate.fields import Fields
-from mixedstate.inference.fitting import host
+from mixedstate.inference.fitting import host, robust
 from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.host import FieldReader, Template
 from mixedstate.inference.fitting.loss import Scores
@@ -48,7 +49,7 @@ def maximise(
     _require_suitable(model, fields)
     template = Template.of(model, fields.shape)
     limits.require(template.free.size, _MOST_PARAMETERS, "parameters for the exact fit")
-    data = FieldReader.of(fields)
+    data = FieldReader.of(fields._replace(groups=None))
     pseudo = host.solve(template, data, Settings(ridge=settings.ridge), "float64")
     fit_of(model, template.free, pseudo.solution, METHOD)  # raises if it failed
 
@@ -59,7 +60,10 @@ def maximise(
     with np.errstate(all="ignore"):
         start = pseudo.optimum
         optimum = problem.solve(stages, start.point, start.constraint_state)
-    solution = estimator.solution(optimum, Scores(), -loss.value(optimum.point))
+    # A replicate's score is its statistic less their common mean, which runs drop.
+    by_replicate = np.asarray(estimator.coordinates.normals(loss.by_replicate))
+    scores = Scores(runs=(robust.by_replicate(by_replicate, fields),))
+    solution = estimator.solution(optimum, scores, -loss.value(optimum.point))
     return fit_of(model, template.free, solution, METHOD)
 
 
@@ -79,7 +83,7 @@ class _ExactLoss:
     """The negative log likelihood, n·log Z − φ·T − constant.
 
     Attributes:
-        observed: The data's total T of each free value.
+        by_replicate: Each replicate's T of each free value.
         constant: What the fixed terms and the base measure add to the log density.
     """
 
@@ -87,8 +91,7 @@ class _ExactLoss:
     model: AutoModel
     coordinates: Coordinates
     shape: Shape
-    replicates: int
-    observed: Host
+    by_replicate: Float[Host, "replicates parameters"]
     constant: float
 
     @classmethod
@@ -101,10 +104,16 @@ class _ExactLoss:
         with jax.enable_x64(True):
             statistics = jax.device_get(at_zero.statistics(values))
             constant = float(at_zero.log_density(values).sum())
-        observed = np.asarray(free.flatten(statistics, (len(values),)).sum(axis=0))
-        return cls(
-            oracle, model, coordinates, fields.shape, len(values), observed, constant
-        )
+        by_replicate = np.asarray(free.flatten(statistics, (len(values),)))
+        return cls(oracle, model, coordinates, fields.shape, by_replicate, constant)
+
+    @property
+    def replicates(self) -> int:
+        return len(self.by_replicate)
+
+    @property
+    def observed(self) -> Float[Host, " parameters"]:
+        return np.asarray(self.by_replicate.sum(axis=0))
 
     def value(self, point: Point) -> float:
         log_z = self.oracle.log_partition(self._model_at(point), self.shape).value

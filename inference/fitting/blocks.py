@@ -12,6 +12,7 @@ from mixedstate.families.mixed import MixedState
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.fitting.stencil import suits_stencil
+from mixedstate.inference.structure import ranks_by_nearness
 from mixedstate.model import AutoModel
 
 # The odds of choosing a block, relative to one whose rim is complete and continuous.
@@ -56,13 +57,9 @@ def cut(
         side = round(sites ** (1 / model.graph.ndim))
         crops, rim = _crops(blocks, side)
         return _chosen(crops, rim, most, rng)
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-    # This order keeps neighbours close, so alternate runs of it are compact and seldom
-    # touch. Successive replicates free the even runs and the odd ones in turn.
-    adjacency = model.graph.adjacency(fields.shape).tocsr()
-    order = reverse_cuthill_mckee(adjacency, symmetric_mode=True)
-    runs = np.argsort(order).reshape(fields.shape) // sites
+    # Alternate runs of this order are compact, and seldom touch. Successive replicates
+    # free the even runs and the odd ones in turn.
+    runs = ranks_by_nearness(model.graph, fields.shape) // sites
     turns = np.arange(len(blocks.free)).reshape(-1, *[1] * len(fields.shape))
     return blocks._replace(free=blocks.free & ((runs + turns) % 2 == 0))
 
@@ -119,5 +116,6 @@ def _chosen(crops: Blocks, rim: Host, most: int, rng: np.random.Generator) -> Bl
     eligible = np.flatnonzero(odds > _LEAST_ODDS * odds.max())
     probabilities = odds[eligible] / odds[eligible].sum()
     count = min(most, len(eligible))
-    chosen = rng.choice(eligible, count, replace=False, p=probabilities)
+    # They stay in the order of the data, so that runs of them are compact.
+    chosen = np.sort(rng.choice(eligible, count, replace=False, p=probabilities))
     return Blocks(model, values[chosen], free[chosen], missing[chosen])

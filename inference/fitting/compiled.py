@@ -9,6 +9,7 @@ import functools
 import jax
 from jaxtyping import Array, Float
 
+from mixedstate.inference.fitting import robust
 from mixedstate.inference.fitting.columns import Columns, fixed_parameters
 from mixedstate.inference.fitting.coordinates import FreeTerms
 from mixedstate.inference.fitting.curvature import curvature_of
@@ -32,6 +33,7 @@ from mixedstate.model import AutoModel
 def solve(
     model: AutoModel,
     data: Stretch | Sites,
+    n_replicates: Array,
     given: Float[Array, " parameters"],
     stages: Stages,
     settings: Settings,
@@ -46,6 +48,7 @@ def solve(
     Args:
         model: The model, with its free terms unset.
         data: One stretch for a lattice without covariates, or else the sites.
+        n_replicates: How many fields it holds.
         given: The values to start from, or NaN.
         stages: The pilot fits and the tolerances.
         settings: The user's settings.
@@ -60,12 +63,14 @@ def solve(
             tiles = Stencil(model.family, columns, fixed_parameters(model).beta, data)
             covariates = stencil_covariates(model, columns)
             free = FreeTerms.of(model, None)
+            run_counts: tuple[int, ...] = (robust.RUNS,)
         else:
             tiles, covariates = Stored.of(model, columns, data, dtype)
             free = FreeTerms.of(model, data.weights.shape[1:])
+            run_counts = data.run_counts
         summary = summary_of(tiles, model.family, columns, dtype)
         standardised = Standardised.of(model.family, free, columns, covariates, summary)
-        loss = TiledLoss(tiles, standardised, columns, dtype)
+        loss = TiledLoss(tiles, standardised, n_replicates, run_counts, columns, dtype)
         optimum = _optimum(settings, model, loss, given, stages)
         return standardised, optimum, loss.scores(optimum.point)
 

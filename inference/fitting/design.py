@@ -21,6 +21,8 @@ from mixedstate.families.base import AbstractFamily
 
 LANE_GROUPS = 8
 """A tile's length is a multiple of this."""
+CPU_TILE = 2048
+"""The length of a tile on the CPU."""
 _FEW_PRODUCTS = 256
 _NEARLY_CERTAIN = 3e-4  # where the two ways to form a residual are equally precise
 

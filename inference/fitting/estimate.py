@@ -80,6 +80,7 @@ class Estimator:
         model: With its free terms unset.
         dtype: The precision in which sites are evaluated.
         margin: How far inside its integrability condition the fit stays.
+        integrable: Whether that condition applies. A taper does without it.
     """
 
     model: AutoModel
@@ -87,11 +88,12 @@ class Estimator:
     dtype: str
     settings: Settings
     margin: float = MARGIN
+    integrable: bool = True
 
     @functools.cached_property
     def region(self) -> Region:
         """Where the fit may go."""
-        return Region(self.model, self.coordinates, self.margin)
+        return Region(self.model, self.coordinates, self.margin, self.integrable)
 
     @property
     def coordinates(self) -> Coordinates:
@@ -152,7 +154,13 @@ class Estimator:
         penalty = self.penalty
         prior = xp.where(optimum.use_prior, penalty.prior, 0)
         uncertainty = uncertainty_of(
-            curvature, scores, prior, rounding, coordinates.values, simulation_error
+            curvature,
+            scores,
+            prior,
+            rounding,
+            coordinates.values,
+            self.settings.errors,
+            simulation_error,
         )
 
         summary, scaling, _ = self.standardised

@@ -1,22 +1,34 @@
 """The verb that estimates a model's parameters."""
 
 import dataclasses
+import typing
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mixedstate.arrays import Data, is_traced
-from mixedstate.errors import ModelError
+from mixedstate.arrays import Data, default_key, is_traced
+from mixedstate.control import is_being_staged
+from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields, check_fields
 from mixedstate.inference.fitting import tables
+from mixedstate.inference.fitting.criteria import checksum_of
 from mixedstate.inference.fitting.optimisers import Optimiser
 from mixedstate.inference.fitting.pseudo import PseudoLikelihood
-from mixedstate.inference.fitting.result import Fit
+from mixedstate.inference.fitting.result import Fit, Model
+from mixedstate.inference.fitting.robust import Errors
 from mixedstate.inference.fitting.settings import Settings
-from mixedstate.inference.guarantee import Guarantee
+from mixedstate.inference.fitting.targets import (
+    calibrated,
+    suits_site_targets,
+    target_of,
+)
+from mixedstate.inference.guarantee import Engine, Guarantee
+from mixedstate.inference.restriction import host_log_base_measure
+from mixedstate.inference.scores import split_scores
+from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 
 
@@ -49,19 +61,24 @@ class Stream:
     source: Callable[[], Iterable[Data]]
 
 
+_Check = Callable[[AutoModel, Data], Fields]
+"""Checks data against a model, with the call's mask, weights and groups."""
+
+
 def fit(
-    model: AutoModel | Callable[[PyTree], AutoModel],
+    model: Model | Callable[[PyTree], Model],
     x: Data | Stream | Iterator[Data],
     *,
     mask: Data | None = None,
     weights: Data | None = None,
     init: PyTree | None = None,
-    engine: Fitter | None = None,
+    engine: Engine | None = None,
+    errors: str | Data = "robust",
     optimizer: Optimiser | None = None,
     max_steps: int | None = None,
     ridge: float = 0.0,
     key: PRNGKeyArray | None = None,
-) -> Fit:
+) -> Fit[Model]:
     """Estimate the terms of a model that are not fixed.
 
     With the default engine this is a JAX function: `jit`, `vmap` and `grad` go through
@@ -79,7 +96,11 @@ def fit(
         weights: How much each site's own law counts, in the same shapes. A site of
             weight zero still serves as a neighbour.
         init: The parameters to start from, if `model` is a function.
-        engine: `PseudoLikelihood()` by default.
+        engine: A `Fitter`, and by default `PseudoLikelihood()`. A latent field has
+            `LatentLikelihood()`, or `LatentCorrelations()` if its data is signed.
+        errors: "robust" standard errors and criteria allow for a wrong model, through
+            the scatter between blocks of replicates or of space. "model" trusts it. An
+            array labels the sites or the replicates with independent groups.
         optimizer: Any optax optimiser, in place of Newton's method.
         max_steps: The most steps to take.
         ridge: The precision, in standardised units, of a penalty toward independent
@@ -99,11 +120,40 @@ def fit(
         >>> abs(fitted.params["b"] - 2) < 4 * fitted.stderr["b"]
         True
     """
-    settings = Settings(optimizer, max_steps, ridge)
+    settings = Settings(optimizer, max_steps, ridge, _kind_of(errors))
+
+    def check(model: AutoModel, x: Data) -> Fields:
+        fields = check_fields(model, x, mask, weights)
+        return fields.grouped(errors) if settings.errors == "groups" else fields
+
+    fitted: Fit[Any]
+    if isinstance(model, LatentField):
+        from mixedstate.inference.latent import verbs
+
+        if weights is not None or init is not None or isinstance(x, Stream | Iterator):
+            raise ModelError("a latent field takes no weights, no init and no stream")
+        fitted = verbs.fit(model, x, mask, engine, settings, default_key(key))
+    else:
+        fitted = _fit_auto_model(model, init, x, check, engine, settings, key)
+    return fitted
+
+
+def _fit_auto_model(
+    model: object,
+    init: PyTree | None,
+    x: Data | Stream | Iterator[Data],
+    check: _Check,
+    engine: Engine | None,
+    settings: Settings,
+    key: PRNGKeyArray | None,
+) -> Fit:
     if engine is None:
         engine = PseudoLikelihood()
+    if not hasattr(engine, "fit"):
+        raise ModelError(f"{type(engine).__name__} does not fit auto-models")
+    engine = typing.cast(Fitter, engine)
     if not isinstance(model, AutoModel):
-        return _fit_function(model, init, x, mask, weights, engine, settings)
+        return _fit_function(model, init, x, check, engine, settings)
     if init is not None:
         raise ModelError(
             "init= is for a function that builds a model; start a model from other "
@@ -111,71 +161,101 @@ def fit(
         )
 
     if not tables.has_table(model):
-        return _fit_model(model, x, mask, weights, engine, settings, key)
+        return _fit_model(model, x, check, engine, settings, key)
     products = tables.as_products(model)
     if tables.has_table(products):
         start = tables.starting_values(model)
         build = eqx.Partial(AutoModel.holding, model)
-        fitted = _fit_function(build, start, x, mask, weights, engine, settings)
+        fitted = _fit_function(build, start, x, check, engine, settings)
     else:
-        fitted = _fit_model(products, x, mask, weights, engine, settings, key)
+        fitted = _fit_model(products, x, check, engine, settings, key)
     values = {term.name: term.value for term in fitted.model.terms}
-    return _with_model(fitted, model.holding(values))
+    return fitted.replace(model=model.holding(values), _arguments=None)
+
+
+def _kind_of(errors: str | Data) -> Errors:
+    if not isinstance(errors, str):
+        return "groups"
+    if errors not in ("robust", "model"):
+        raise DataError(f"errors is 'robust', 'model' or some groups, not {errors!r}")
+    return typing.cast(Errors, errors)
 
 
 def _fit_model(
     model: AutoModel,
     x: Data | Stream | Iterator[Data],
-    mask: Data | None,
-    weights: Data | None,
+    check: _Check,
     engine: Fitter,
     settings: Settings,
     key: PRNGKeyArray | None,
 ) -> Fit:
     data = _pooled(model, x)
     if isinstance(data, Stream):
-        if not isinstance(engine, PseudoLikelihood):
-            raise ModelError(
-                "only PseudoLikelihood fits streams, and fields of differing sizes"
-            )
-
-        def read() -> Iterator[Fields]:
-            for field in data.source():
-                if is_traced((model, field, mask, weights)):
-                    raise ModelError(
-                        "streams, and fields of differing sizes, are fitted on the "
-                        "host; under jit, pad the fields to one size and pass mask="
-                    )
-                yield check_fields(model, field, mask, weights)
-
-        return engine.fit_stream(model, read, settings)
-
-    if not hasattr(engine, "fit"):
-        raise ModelError(f"{type(engine).__name__} does not fit models")
-    fields = check_fields(model, data, mask, weights)
+        return _fit_stream(model, data, check, engine, settings)
+    model = calibrated(model, data)
+    fields = check(model, data)
     if not isinstance(engine, PseudoLikelihood) and is_traced((model, fields, key)):
         raise ModelError(
             f"{type(engine).__name__} runs on the host, so it cannot be placed under "
             "jit, vmap or grad; PseudoLikelihood can"
         )
-    return engine.fit(model, fields, settings, key)
+    family, transform = split_scores(model.family)
+    if transform is None or is_traced((model, fields)) or is_being_staged():
+        return _with_record(engine.fit(model, fields, settings, key), fields)
 
-
-def _with_model(fitted: Fit, model: AutoModel) -> Fit:
-    """The same fit, as one of another model that has the same terms' names."""
-    return Fit(
-        model,
-        stderr=fitted.stderr,
-        status=fitted.status,
-        steps=fitted.steps,
-        method=fitted.method,
-        n_sites=fitted.n_sites,
-        undetermined=fitted.is_undetermined,
-        constrained=fitted.is_constrained,
-        log_likelihood=fitted.log_likelihood,
-        effective_parameters=fitted.effective_parameters,
-        covariance=fitted.covariance,
+    of_scores = AutoModel(family, model.graph, model.terms, name=model.name)
+    scores = fields._replace(values=np.asarray(transform.forward(fields.values)))
+    fitted = _with_record(engine.fit(of_scores, scores, settings, key), scores)
+    fitted = fitted.replace(
+        model=model.holding({t.name: t.value for t in fitted.model.terms})
     )
+    if fitted.log_likelihood is None:
+        return fitted
+    jacobian = _log_base_measure(model, fields) - _log_base_measure(of_scores, scores)
+    return fitted.replace(log_likelihood=fitted.log_likelihood + jacobian)
+
+
+def _log_base_measure(model: AutoModel, fields: Fields) -> float:
+    """The weighted sum of log k(x) over the sites that count."""
+    weights = np.asarray(fields.conditional_weights(model.graph), float)
+    values = np.asarray(fields.values)[weights > 0]
+    return float(weights[weights > 0] @ host_log_base_measure(model.family, values))
+
+
+def _fit_stream(
+    model: AutoModel, data: Stream, check: _Check, engine: Fitter, settings: Settings
+) -> Fit:
+    if not isinstance(engine, PseudoLikelihood) or settings.errors == "groups":
+        raise ModelError(
+            "only PseudoLikelihood fits streams, and fields of differing sizes; and it "
+            "takes no groups for them"
+        )
+    if not model.family.is_calibrated:
+        model = calibrated(model, next(iter(data.source())))
+
+    def read() -> Iterator[Fields]:
+        for field in data.source():
+            fields = check(model, field)
+            if is_traced((model, fields)):
+                raise ModelError(
+                    "streams, and fields of differing sizes, are fitted on the "
+                    "host; under jit, pad the fields to one size and pass mask="
+                )
+            yield fields
+
+    return engine.fit_stream(model, read, settings)
+
+
+def _with_record(fitted: Fit, fields: Fields) -> Fit:
+    """The fit with what it must remember of its data, whichever engine made it."""
+    if is_traced(fitted) or is_being_staged():
+        return fitted
+    model = fitted.model
+    target = fitted.target
+    is_tapered = target is not None and target.taper is not None
+    if target is None or (suits_site_targets(model, fields) and not is_tapered):
+        target = target_of(model, fields)
+    return fitted.replace(target=target, _checksum=checksum_of(model.graph, fields))
 
 
 def _pooled(model: AutoModel, x: Data | Stream | Iterator[Data]) -> Data | Stream:
@@ -194,8 +274,7 @@ def _fit_function(
     build: object,
     init: PyTree | None,
     x: Data | Stream | Iterator[Data],
-    mask: Data | None,
-    weights: Data | None,
+    check: _Check,
     engine: Fitter,
     settings: Settings,
 ) -> Fit:
@@ -213,4 +292,7 @@ def _fit_function(
         raise ModelError("a function is fitted to one array, not to a stream")
     from mixedstate.inference.fitting import parametric
 
-    return parametric.fit(build, init, x, mask, weights, settings, engine.dtype)
+    fitted = parametric.fit(
+        build, init, lambda model: check(model, x), settings, engine.dtype
+    )
+    return _with_record(fitted, check(fitted.model, x))

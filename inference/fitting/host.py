@@ -13,6 +13,7 @@ from jaxtyping import Float
 from mixedstate.arrays import AnyArray, Host, Shape, detached, namespace
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
+from mixedstate.inference.fitting import robust
 from mixedstate.inference.fitting.columns import Columns, fixed_parameters
 from mixedstate.inference.fitting.coordinates import FreeTerms
 from mixedstate.inference.fitting.estimate import Estimator, Solution
@@ -92,16 +93,18 @@ class FieldReader:
         read: Returns the fields each time that it is called.
         stream: Whether they may be too many to keep in memory.
         devices: If given, the sites are shared among these.
+        grouped: Whether they carry the user's groups.
     """
 
     read: Callable[[], Iterable[Fields]]
     stream: bool = False
     devices: Sequence[jax.Device] = ()
+    grouped: bool = False
 
     @classmethod
     def of(cls, fields: Fields, devices: Sequence[jax.Device] = ()) -> "FieldReader":
         """Fields that are in memory."""
-        return cls(lambda: [fields], devices=devices)
+        return cls(lambda: [fields], devices=devices, grouped=fields.groups is not None)
 
 
 def loss_of(
@@ -116,15 +119,18 @@ def loss_of(
         return SparseLoss.of(model, fields, dtype, units)
 
     columns = Columns.of(model, should_centre(model.family, dtype))
-    if suits_stencil(model):
+    counts = _Counts()
+    if suits_stencil(model) and not data.grouped:
         covariates = stencil_covariates(model, columns)
-
         fixed = fixed_parameters(model).beta
 
         def read() -> Iterator[Sequence[AbstractTiles]]:
+            replicates = 0
             for fields in data.read():
-                stretches = stretches_of(model, fields, dtype)
+                stretches = stretches_of(model, fields, dtype, replicates)
                 yield [Stencil(model.family, columns, fixed, s) for s in stretches]
+                replicates += len(fields.values)
+            counts.replicates = replicates
 
         parts = Parts(read, data.stream, data.devices)
     else:
@@ -134,14 +140,22 @@ def loss_of(
             stored, covariates = _stored(detached(model), columns, sites, dtype)
         covariates = jax.device_get(covariates)
         parts = Parts(lambda: [[stored]])
+        counts.runs = sites.run_counts
 
+    # This first pass also counts the replicates of a stream.
+    summary = summary_of(parts, model.family, columns, dtype)
     if units is None:
-        summary = summary_of(parts, model.family, columns, dtype)
         summary.require_usable(model.family)
         units = Standardised.of(
             model.family, template.free, columns, covariates, summary
         )
-    return TiledLoss(parts, units, columns, dtype)
+    return TiledLoss(parts, units, counts.replicates, counts.runs, columns, dtype)
+
+
+@dataclasses.dataclass
+class _Counts:
+    replicates: int = 0
+    runs: tuple[int, ...] = (robust.RUNS,)
 
 
 _stored = jax.jit(Stored.of, static_argnums=(1, 3))

@@ -11,7 +11,7 @@ from mixedstate import inference
 from mixedstate.arrays import Host, add_batch_axes, namespace
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
-from mixedstate.inference.fitting import regression_errors
+from mixedstate.inference.fitting import regression_errors, robust
 from mixedstate.inference.fitting.moments import Moments
 from mixedstate.inference.fitting.regressors import layout_of, variables
 from mixedstate.inference.fitting.result import Fit
@@ -158,12 +158,14 @@ class LeastSquares:
                 "LeastSquares takes no optimizer or ridge, since it has a closed form; "
                 "for a penalty use LeastSquares(shrinkage=...)"
             )
-        result = self._closed_form(model, fields)
+        result = self._closed_form(model, fields, settings)
         if result is None:
             return inference.PseudoLikelihood().fit(model, fields, settings, key)
         return result
 
-    def _closed_form(self, model: AutoModel, fields: Fields) -> Fit | None:
+    def _closed_form(
+        self, model: AutoModel, fields: Fields, settings: Settings
+    ) -> Fit | None:
         """The fit by regression, or None if it is not a valid one."""
         roles = roles_of(model)
         layout = layout_of(model)
@@ -194,8 +196,9 @@ class LeastSquares:
 
         names = [term.name for term in model.terms if not term.fixed]
         sites = regression_errors.Sites(z, weights, log_odds)
+        partitions = robust.partitions_of(model, fields)
         covariance = regression_errors.covariance(
-            lattice, roles, regression, sites, names
+            lattice, roles, regression, sites, names, partitions, settings.errors
         )
         if covariance is None:
             return None

@@ -15,6 +15,7 @@ from mixedstate.inference.fitting.coordinates import Coordinates, Covariates, Fr
 from mixedstate.inference.fitting.design import unpack
 from mixedstate.inference.fitting.parts import Parts
 from mixedstate.inference.fitting.projection import Point
+from mixedstate.inference.fitting.robust import RunScores
 from mixedstate.inference.fitting.scaling import Scaling, Summary, origin_of
 from mixedstate.inference.fitting.solver import Evaluation
 
@@ -30,11 +31,13 @@ class Scores(NamedTuple):
         covariance: The gradient's covariance J. On a small field it may be indefinite.
         root: In place of that, a matrix R with J = R Rᵀ.
         mean_weight: Σw² / Σw. J grows with the squares of the weights w, and H with w.
+        runs: The gradient within each run of sites, for each way of cutting them.
     """
 
     covariance: Float[AnyArray, "parameters parameters"] | None = None
     root: Float[AnyArray, "parameters clusters"] | None = None
     mean_weight: Numeric = 1.0
+    runs: tuple[RunScores, ...] = ()
 
 
 class Standardised(NamedTuple):
@@ -88,22 +91,30 @@ def summary_of(
         origin = origin_of(family, totals[0], totals[1:]).astype(dtype)
         origin = origin.astype(totals.dtype)
     totals = source.summed(tiles.summary_totals, None, origin)
+    magnitudes, sums = totals[3:].reshape(2, -1)
     return Summary(
         sites=totals[0],
         mean_weight=totals[1] / totals[0],
         log_base=totals[2],
-        magnitudes=totals[3:],
+        magnitudes=magnitudes,
         origin=namespace(totals).asarray(origin),
+        totals=sums,
     )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TiledLoss:
-    """The loss of a model whose free terms are shared, summed over tiles."""
+    """The loss of a model whose free terms are shared, summed over tiles.
+
+    Attributes:
+        run_counts: How many runs each way of cutting the sites has.
+    """
 
     source: Source
     standardised: Standardised
+    n_replicates: Count
+    run_counts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     columns: Columns = dataclasses.field(metadata={"static": True})
     dtype: str = dataclasses.field(metadata={"static": True})
 
@@ -119,17 +130,24 @@ class TiledLoss:
 
     def scores(self, point: Point) -> Scores:
         """The covariance of the gradient."""
-        totals = self._summed(tiles.score_totals, None, point)
+        totals = self._summed(tiles.score_totals, None, point, self.n_replicates)
         directions = self.standardised.coordinates.directions
         size = len(directions)
-        half = directions.T @ totals.reshape(size, size) @ directions
-        return Scores(half + half.T, mean_weight=self.standardised.summary.mean_weight)
+        half = directions.T @ totals[: size**2].reshape(size, size) @ directions
+        by_run = totals[size**2 :].reshape(-1, size + 1)
+        ends = np.cumsum(self.run_counts)[:-1].tolist()
+        runs = tuple(
+            RunScores(part[:, :-1] @ directions, part[:, -1])
+            for part in namespace(totals).split(by_run, ends)
+        )
+        mean_weight = self.standardised.summary.mean_weight
+        return Scores(half + half.T, mean_weight=mean_weight, runs=runs)
 
     def _summed(
-        self, kernel: tiles.Kernel, stride: Count | None, point: Point
+        self, kernel: tiles.Kernel, stride: Count | None, point: Point, *more: Count
     ) -> AnyArray:
         _, scaling, coordinates = self.standardised
         coefficients = coordinates.coefficients(point).astype(self.dtype)
         return self.source.summed(
-            kernel, stride, scaling.for_sites(self.dtype), coefficients
+            kernel, stride, scaling.for_sites(self.dtype), coefficients, *more
         )

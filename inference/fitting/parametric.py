@@ -16,9 +16,9 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, PyTree
 
-from mixedstate.arrays import AnyArray, Count, Data, Flag, Numeric, is_traced
+from mixedstate.arrays import AnyArray, Count, Flag, Numeric, is_traced
 from mixedstate.errors import ConvergenceError, ModelError, NotIntegrableError
-from mixedstate.fields import check_fields
+from mixedstate.fields import Fields
 from mixedstate.inference.fitting.curvature import curvature_of
 from mixedstate.inference.fitting.loss import Scores
 from mixedstate.inference.fitting.optimisers import Newton, newton, on_parameters
@@ -88,13 +88,14 @@ class _Solution(NamedTuple):
 def fit(
     build: Callable[[PyTree], AutoModel],
     init: PyTree,
-    x: Data,
-    mask: Data | None,
-    weights: Data | None,
+    check: Callable[[AutoModel], Fields],
     settings: Settings,
     dtype: str,
 ) -> Fit:
-    """Maximise the pseudo-likelihood of `build(parameters)`, starting from `init`."""
+    """Maximise the pseudo-likelihood of `build(parameters)`, starting from `init`.
+
+    `check` gives the data, once it has been checked against a model.
+    """
     start, rest = eqx.partition(init, _is_parameter)
     if not jax.tree.leaves(start):
         raise ModelError("init holds no numbers, so there is nothing to fit")
@@ -103,7 +104,7 @@ def fit(
     if not isinstance(first, AutoModel):
         raise ModelError(f"the function must return an AutoModel, not {first!r}")
     first.require_values()
-    fields = check_fields(first, x, mask, weights)
+    fields = check(first)
 
     def solve(dtype: str) -> _Solution:
         sites = Sites.of(first, fields, jax.dtypes.canonicalize_dtype(dtype).name)
@@ -304,13 +305,18 @@ class _Search:
         hessian = self.hessian(point, with_penalty=False) + jnp.diag(precision)
         covariance = self.loss.score_covariance(self.parameters(point))
         covariance = self.units[:, None] * covariance * self.units[None, :]
+        runs = [
+            scores._replace(sums=scores.sums * self.units[None, :])
+            for scores in self.loss.run_scores(self.parameters(point))
+        ]
         mean_weight = jnp.sum(self.loss.sites.weights**2, dtype=float) / self.loss.count
         return uncertainty_of(
             curvature_of(hessian, rounding),
-            Scores(covariance, mean_weight=mean_weight),
+            Scores(covariance, mean_weight=mean_weight, runs=tuple(runs)),
             jnp.where(use_prior, self.penalty.prior, 0),
             rounding,
             lambda moves: self.units[:, None] * moves,
+            self.settings.errors,
         )
 
     def _judged_by_newton(self, optimum: Optimum) -> Array:

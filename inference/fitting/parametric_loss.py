@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mixedstate.arrays import Components, cast
+from mixedstate.arrays import AnyArray, Components, cast
 from mixedstate.inference.fitting.design import linear_term
 from mixedstate.inference.fitting.region import MARGIN
-from mixedstate.inference.fitting.stored import Sites, with_neighbours
+from mixedstate.inference.fitting.robust import RunScores
+from mixedstate.inference.fitting.stored import Sites, sums_by_run, with_neighbours
 from mixedstate.model import AutoModel
 from mixedstate.terms import Term
 from mixedstate.verdict import conditions_of, couplings_of
@@ -45,7 +46,8 @@ class ParametricLoss:
     def natural_parameters(self, parameters: Flat) -> Components:
         """θ at every site."""
         model = self.build(parameters)
-        values, weights = map(jnp.asarray, self.sites)
+        values = jnp.asarray(self.sites.values)
+        weights = jnp.asarray(self.sites.weights)
         natural = cast(model.natural_parameters(), values.dtype)
         theta = natural.conditional(model.graph, model.family.site_statistics(values))
         # A site that does not count may have any θ, and must not spoil a gradient.
@@ -57,7 +59,8 @@ class ParametricLoss:
     def site_losses(self, parameters: Flat) -> Float[Array, "replicates *sites"]:
         """The weighted negative log probability of each site, given its neighbours."""
         family = self.build(parameters).family
-        values, weights = map(jnp.asarray, self.sites)
+        values = jnp.asarray(self.sites.values)
+        weights = jnp.asarray(self.sites.weights)
         theta = self.natural_parameters(parameters)
         linear = linear_term(theta, family.site_statistics(values))
         losses = family.log_normalizer(theta) - linear - family.log_base_measure(values)
@@ -106,6 +109,20 @@ class ParametricLoss:
 
         return self._each_column(column, parameters)
 
+    def run_scores(self, parameters: Flat) -> list[RunScores]:
+        """The gradient within each run of sites, for each way of cutting them."""
+        _, scores = jax.linearize(self.site_losses, parameters)
+        partitions = self.sites.partitions
+
+        def totals(per_site: AnyArray) -> list[Array]:
+            rows = jnp.asarray(per_site)[..., None]
+            return [sums_by_run(partition, rows)[:, 0] for partition in partitions]
+
+        identity = jnp.eye(len(parameters), dtype=parameters.dtype)
+        by_parameter = jax.lax.map(lambda move: totals(scores(move)), identity)
+        weights = totals(self.sites.weights)
+        return [RunScores(s.T, w) for s, w in zip(by_parameter, weights)]
+
     def excess(self, parameters: Flat) -> Float[Array, " constraints"]:
         """How far the model is past each constraint's margin; zero if within it."""
         model = self.build(parameters)
@@ -144,7 +161,8 @@ class ParametricLoss:
 
     def _statistic_sizes(self, model: AutoModel) -> dict[str, Array]:
         """The mean magnitude of each statistic where it is not zero."""
-        values, weights = map(jnp.asarray, self.sites)
+        values = jnp.asarray(self.sites.values)
+        weights = jnp.asarray(self.sites.weights)
         sizes = {}
         for name, s in zip(model.family.names, model.family.site_statistics(values)):
             counted = jnp.where(s != 0, weights, 0)

@@ -28,6 +28,7 @@ from mixedstate.inference.fitting.stencil import (
     fits_one_stretch,
     stretches_of,
     suits_stencil,
+    suits_stretches,
 )
 from mixedstate.inference.fitting.stored import Sites
 from mixedstate.inference.guarantee import Guarantee
@@ -119,7 +120,7 @@ class PseudoLikelihood:
 
     def _shares_a_compilation(self, model: AutoModel, fields: Fields) -> bool:
         """A loop that is compiled for one graph, or one size, would seldom repay it."""
-        if self.mesh is not None or not suits_stencil(model):
+        if self.mesh is not None or not suits_stretches(model, fields):
             return False
         return fits_one_stretch(model, fields)
 
@@ -188,7 +189,7 @@ def _compiled(
     centred: bool,
 ) -> tuple[Standardised, Optimum, Scores]:
     data: Stretch | Sites
-    if suits_stencil(model):
+    if suits_stretches(model, fields):
         (data,) = stretches_of(model, fields, dtype)
     else:
         data = Sites.of(model, fields, dtype)
@@ -199,6 +200,13 @@ def _compiled(
         pilots = pilots[-1:] or [1]
     stages = Stages.of(pilots, settings, template.tolerance)
     found: tuple[Standardised, Optimum, Scores] = compiled.solve(
-        model, data, template.given.copy(), stages, settings, dtype, centred
+        model,
+        data,
+        np.int32(len(fields.values)),
+        template.given.copy(),
+        stages,
+        settings,
+        dtype,
+        centred,
     )
     return found

@@ -93,11 +93,13 @@ class Region:
     """The values of a model's free terms that a fit may choose.
 
     Under `jit` the rows have a fixed number of slots. On the host they grow as needed.
+    If it need not be `integrable`, each conditional law must still exist.
     """
 
     model: AutoModel
     coordinates: Coordinates
     margin: float = dataclasses.field(default=MARGIN, metadata={"static": True})
+    integrable: bool = dataclasses.field(default=True, metadata={"static": True})
 
     def first_rows(self) -> Rows:
         """The rows to start from."""
@@ -191,6 +193,8 @@ class Region:
             free.sites,
             self.margin / 2,
         )
+        if not self.integrable:
+            return joint.positive(*model.family.positive)
         return conditions_of(model.family, joint)[0]
 
     @functools.cached_property

@@ -13,6 +13,10 @@ from jaxtyping import Float
 
 from mixedstate.arrays import Host
 from mixedstate.graphs.lattice import Lattice
+from mixedstate.inference.fitting import robust
+from mixedstate.inference.fitting.curvature import DiagonalCurvature
+from mixedstate.inference.fitting.robust import Errors
+from mixedstate.inference.fitting.sandwich import with_blocks
 from mixedstate.inference.fitting.site_regression import Regression, Roles
 
 
@@ -36,6 +40,8 @@ def covariance(
     regression: Regression,
     sites: Sites,
     names: Sequence[str],
+    partitions: Sequence[robust.Partition],
+    errors: Errors,
 ) -> Float[Host, "terms terms"] | None:
     """The covariance of the named terms, or None if the sites are too few for one."""
     by_name = _influences(roles, regression, sites)
@@ -50,10 +56,22 @@ def covariance(
 
     if not (total.diagonal() > 0).all():
         return None
-    errors = np.sqrt(total.diagonal())
-    if np.linalg.eigvalsh(total / np.outer(errors, errors))[0] <= 0:
+    sizes = np.sqrt(total.diagonal())
+    if np.linalg.eigvalsh(total / np.outer(sizes, sizes))[0] <= 0:
         return None
-    return np.asarray(total)
+    if errors == "model":
+        return np.asarray(total)
+
+    # In these units the model's covariance is the identity, as if it were the Hessian.
+    factor = np.linalg.cholesky(total)
+    scores = np.linalg.solve(factor, flat).T
+    runs = []
+    for partition in partitions:
+        labels = np.broadcast_to(partition.labels, sites.weights.shape).ravel()
+        runs.append(robust.summed(scores, labels, sites.weights.ravel()))
+    identity = DiagonalCurvature(np.ones(len(names)))
+    root, _ = with_blocks(identity, np.eye(len(names)), len(names), runs, errors)
+    return np.asarray(factor @ root @ root.T @ factor.T)
 
 
 def _influences(roles: Roles, regression: Regression, sites: Sites) -> dict[str, Host]:

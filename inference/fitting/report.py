@@ -12,6 +12,7 @@ from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.solver import Outcome
 from mixedstate.inference.status import Status
 from mixedstate.model import AutoModel
+from mixedstate.target import Target
 
 
 def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -> Fit:
@@ -29,6 +30,7 @@ def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -
 
     errors = free.unflatten(uncertainty.stderr)
     sites = solution.summary.sites
+    totals = solution.summary.totals
     return Fit(
         model=model.holding(free.unflatten(values)),
         stderr={name: plain(error) for name, error in errors.items()},
@@ -41,6 +43,7 @@ def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -
         log_likelihood=plain(solution.log_likelihood),
         effective_parameters=plain(uncertainty.effective_parameters),
         covariance=uncertainty.covariance,
+        target=None if totals is None else Target(totals / sites),
     )
 
 

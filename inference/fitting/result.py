@@ -1,18 +1,23 @@
 """The result of a fit."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Generic
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Float, PRNGKeyArray, PyTree
+from typing_extensions import TypeVar
 
 from mixedstate.arrays import AnyArray, Flag, Numeric, is_traced, namespace
+from mixedstate.inference.fitting.criteria import Criterion, SiteSet
 from mixedstate.inference.status import Status
+from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 from mixedstate.table import Table, Tabular, describe
+from mixedstate.target import Target
 
 _NOTES = {
     "constrained": (
@@ -20,16 +25,23 @@ _NOTES = {
     ),
     "undetermined": "the data cannot pin this down; a weak prior keeps it finite",
 }
+_TAPERED = (
+    "tapered: left alone, this model drifts far from the data, so draw from it with "
+    "simulate and not with sample"
+)
 
 
-class Fit(Tabular, eqx.Module):
+Model = TypeVar("Model", AutoModel, LatentField, default=AutoModel)
+
+
+class Fit(Tabular, eqx.Module, Generic[Model]):
     """A fitted model, and how far it can be trusted. Printing it gives a table.
 
     A fit is a pytree. From `vmap`, each of its arrays has the batch as a leading axis.
 
     Attributes:
-        model: The model with its values set. It obeys its bounds and its integrability
-            condition.
+        model: The model with its values set. It obeys its bounds, and unless the fit
+            is tapered, its integrability condition.
         steps: How many steps the optimiser took, after any pilot fits to a sample.
         method: The kind of likelihood.
         n_sites: How many sites, over all replicates, it adds up.
@@ -41,9 +53,10 @@ class Fit(Tabular, eqx.Module):
             None if there are very many.
         is_undetermined: For each free term, whether it is among the `undetermined`.
         is_constrained: For each free term, whether it is among the `constrained`.
+        target: What `simulate` holds an auto-model to.
     """
 
-    model: AutoModel
+    model: Model
     steps: Numeric
     method: str = eqx.field(static=True)
     n_sites: Numeric
@@ -53,13 +66,15 @@ class Fit(Tabular, eqx.Module):
     # JAX sorts the keys of a plain dictionary, and keeps the order of these.
     is_undetermined: Mapping[str, Flag]
     is_constrained: Mapping[str, Flag]
+    target: Target | None
+    _checksum: Numeric
     _status_code: Numeric
     _stderr: PyTree
     _arguments: PyTree | None
 
     def __init__(
         self,
-        model: AutoModel,
+        model: Model,
         stderr: PyTree,
         status: Status | Numeric,
         steps: Numeric,
@@ -71,6 +86,7 @@ class Fit(Tabular, eqx.Module):
         effective_parameters: Numeric,
         covariance: AnyArray | None,
         arguments: PyTree | None = None,
+        target: Target | None = None,
     ) -> None:
         """Flags are names, or a Boolean for each name.
 
@@ -85,9 +101,26 @@ class Fit(Tabular, eqx.Module):
         self.covariance = covariance
         self.is_undetermined = _as_flags(undetermined, stderr)
         self.is_constrained = _as_flags(constrained, stderr)
+        self.target = target
+        self._checksum = 0
         self._status_code = status.code if isinstance(status, Status) else status
         self._stderr = OrderedDict(stderr) if arguments is None else stderr
         self._arguments = arguments
+
+    def replace(self, **fields: object) -> "Fit[Model]":
+        """A copy with other fields."""
+        changed = copy.copy(self)
+        for name, value in fields.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
+    def simulate(
+        self, key: PRNGKeyArray, shape: Sequence[int] | None = None, **options: Any
+    ) -> AnyArray:
+        """Fields that have the statistics of the data; see `inference.simulate`."""
+        from mixedstate.inference.simulation import simulate
+
+        return simulate(key, self.model, shape, target=self.target, **options)
 
     @property
     def params(self) -> PyTree:
@@ -127,7 +160,10 @@ class Fit(Tabular, eqx.Module):
 
     @property
     def aic(self) -> Numeric | None:
-        """The composite information criterion −2ℓ + 2 tr(H⁻¹J). Lower is better."""
+        """The composite information criterion −2ℓ + 2 tr(H⁻¹J). Lower is better.
+
+        Comparing it with that of a fit to other sites raises a `DataError`.
+        """
         return self._criterion(2.0)
 
     @property
@@ -138,7 +174,11 @@ class Fit(Tabular, eqx.Module):
     def _criterion(self, price: Numeric) -> Numeric | None:
         if self.log_likelihood is None:
             return None
-        return -2 * self.log_likelihood + price * self.effective_parameters
+        value = -2 * self.log_likelihood + price * self.effective_parameters
+        if is_traced(value) or np.ndim(value):
+            return value
+        sites = SiteSet(round(float(self.n_sites)), int(self._checksum))
+        return Criterion(float(value), sites)
 
     def to_record(self) -> dict[str, Any]:
         """The estimates and how they were reached, as plain data."""
@@ -173,6 +213,8 @@ class Fit(Tabular, eqx.Module):
         footnotes = [
             f"{n}: {text}" for n, text in _NOTES.items() if n in notes.values()
         ]
+        if self.target is not None and self.target.taper is not None:
+            footnotes.append(_TAPERED)
         return Table(columns, fit._title(), footnotes)
 
     def _by_name(self) -> tuple[dict[str, Any], dict[str, Any]]:

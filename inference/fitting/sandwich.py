@@ -1,6 +1,6 @@
 """Standard errors: the sandwich H⁻¹JH⁻¹ of the Hessian and the scores' covariance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from mixedstate.inference.fitting.curvature import (
     inverse_root,
 )
 from mixedstate.inference.fitting.loss import Scores
+from mixedstate.inference.fitting.robust import Errors, RunScores, share_beyond_chance
 
 FULL_COVARIANCE = 512
 """The most parameters whose whole covariance matrix is kept."""
@@ -45,6 +46,7 @@ def uncertainty_of(
     prior: Float[AnyArray, " parameters"],
     rounding: float,
     to_values: Callable[[Root], Root],
+    errors: Errors,
     simulation_error: Root | None = None,
 ) -> Uncertainty:
     """The sandwich. Variances are kept as roots R, with R Rᵀ the covariance.
@@ -55,6 +57,7 @@ def uncertainty_of(
         prior: The weak prior's precision, or zeros if there is none.
         rounding: The relative error of H and J.
         to_values: Takes moves of the point to changes of the values.
+        errors: Which kind the user asked for.
         simulation_error: The root of a further, independent error of the point.
     """
     xp = namespace(prior)
@@ -63,6 +66,11 @@ def uncertainty_of(
     unknown = prior + xp.where(prior > 0, rounding * curvature.diagonal, 0)
     root = _root_of_scores(curvature, scores, unknown, rounding)
     from_data = curvature.solve(root)
+    effective_parameters = (root * from_data).sum()
+    if errors != "model":
+        from_data, effective_parameters = with_blocks(
+            curvature, from_data, effective_parameters, scores.runs, errors
+        )
 
     probes = np.eye(size)
     if size > FULL_COVARIANCE:
@@ -83,8 +91,34 @@ def uncertainty_of(
         stderr=largest[:, 0] * variances**0.5,
         covariance=total @ total.T if size <= FULL_COVARIANCE else None,
         undetermined=prior_variances > _PRIOR_SHARE * variances,
-        effective_parameters=(root * from_data).sum(),
+        effective_parameters=effective_parameters,
     )
+
+
+def with_blocks(
+    curvature: Curvature,
+    by_model: Root,
+    model_trace: Numeric,
+    runs: Sequence[RunScores],
+    errors: Errors,
+) -> tuple[Root, Numeric]:
+    """The root of H⁻¹JH⁻¹, and tr(H⁻¹J), once J allows for a wrong model."""
+    xp = namespace(by_model)
+    roots = [by_model]
+    trace = model_trace
+    for scores in runs:
+        blocks = scores if errors == "groups" else scores.in_blocks()
+        root = blocks.root()
+        influence = curvature.solve(root)
+        own_trace = (root * influence).sum()
+        if errors == "groups":
+            return blocks.widening() * influence, own_trace
+        share = share_beyond_chance(own_trace / model_trace, blocks)
+        # The root has no slope at zero.
+        scale = xp.where(share > 0, xp.sqrt(xp.where(share > 0, share, 1)), 0)
+        roots.append(scale * blocks.widening() * influence)
+        trace = trace + share * own_trace
+    return xp.concatenate(roots, axis=1), trace
 
 
 def _root_of_scores(

@@ -26,6 +26,7 @@ class Summary(NamedTuple):
         magnitudes: The sum of |S| for each statistic, after any centring.
         origin: What each statistic was centred at.
         mean_weight: Σw² / Σw, over the sites' weights w.
+        totals: The sum of S, if it was taken.
     """
 
     sites: Numeric
@@ -33,6 +34,7 @@ class Summary(NamedTuple):
     magnitudes: PerStatistic
     origin: PerStatistic
     mean_weight: Numeric = 1.0
+    totals: PerStatistic | None = None
 
     def continuous_sites(self, family: AbstractFamily) -> Numeric:
         """How many of the sites are not on atoms."""

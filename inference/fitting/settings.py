@@ -13,6 +13,7 @@ from mixedstate.inference.fitting.optimisers import (
     preconditioned,
     require_gradients_only,
 )
+from mixedstate.inference.fitting.robust import Errors
 
 _NEWTON_STEPS = 100
 _OTHER_STEPS = 3000
@@ -27,11 +28,14 @@ class Settings:
         max_steps: The most steps to take, or None for the engine's own limit.
         ridge: The precision, in standardised units, of a penalty toward independent
             sites.
+        errors: Whether standard errors allow for a wrong model, or trust it, or come
+            from the `groups` of the fields.
     """
 
     optimizer: Optimiser | None = None
     max_steps: int | None = None
     ridge: float = 0.0
+    errors: Errors = "robust"
 
     def __post_init__(self) -> None:
         too_few_steps = self.max_steps is not None and self.max_steps < 1

@@ -6,9 +6,9 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from mixedstate.arrays import Count, Host, Numeric
+from mixedstate.arrays import AnyArray, Count, Host, Numeric, materialised
 from mixedstate.inference.fitting.blocks import Blocks
 from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.curvature import curvature_of
@@ -60,6 +60,33 @@ class Approximation:
 APPROXIMATION = Approximation()
 
 
+class Averages:
+    """What the evaluations after a burn-in have found.
+
+    Attributes:
+        calls: How many evaluations there have been in all.
+        path: The points that were evaluated.
+        information: The mean Fisher information.
+        scores: The mean gradient of each block.
+    """
+
+    def __init__(self, burn_in: int) -> None:
+        self._burn_in = burn_in
+        self.calls = 0
+        self.path: list[Point] = []
+        self.information: Host = np.zeros(())
+        self.scores: Host = np.zeros(())
+
+    def add(self, point: Point, information: Host, scores: Host) -> None:
+        """Take in one evaluation."""
+        self.calls += 1
+        if self.calls > self._burn_in:
+            self.path.append(point)
+            share = 1 / len(self.path)
+            self.information = (1 - share) * self.information + share * information
+            self.scores = (1 - share) * self.scores + share * scores
+
+
 class SimulatedLoss:
     """Each evaluation moves the chains on, and estimates E[T] − T and Cov[T] from them.
 
@@ -71,12 +98,7 @@ class SimulatedLoss:
         pseudo_hessian: The Hessian of the pseudo-likelihood of as many sites.
         sweeps: The Gibbs sweeps between evaluations.
         seed: For the chains.
-        burn_in: How many evaluations are left out of the attributes.
-
-    Attributes:
-        path: The points that were evaluated.
-        information: The mean Fisher information.
-        scores: The mean gradient of each block.
+        burn_in: How many evaluations are left out of the `averages`.
     """
 
     def __init__(
@@ -93,8 +115,7 @@ class SimulatedLoss:
         self._pseudo_hessian = pseudo_hessian
         self._sweeps = sweeps
         self._seed = seed
-        self._burn_in = burn_in
-        self._calls = 0
+        self.averages = Averages(burn_in)
 
         affordable = min(
             APPROXIMATION.simulated_sites // blocks.free.size,
@@ -102,57 +123,41 @@ class SimulatedLoss:
         )
         self._copies = int(np.clip(affordable, *APPROXIMATION.copies))
         self._data = jnp.asarray(blocks.values, jnp.float32)
-        self._chains = jnp.repeat(self._data, self._copies, axis=0)
+        self.chains = jnp.repeat(self._data, self._copies, axis=0)
         self._free = jnp.repeat(blocks.free, self._copies, axis=0)
         self._observed = self._statistics(self._data)
         self._covariance = np.zeros_like(pseudo_hessian)
-
-        self.path: list[Point] = []
-        self.information = np.zeros_like(pseudo_hessian)
-        self.scores = np.zeros_like(self._observed)
 
     def evaluate(self, point: Point, stride: Count = 1) -> Evaluation:
         """The gradient at a point, and a curvature that keeps the next step safe."""
         coordinates = self._coordinates
         values = coordinates.free.unflatten(coordinates.rounded_values(point))
         model = self._blocks.model.holding(values)
-        seed = fold(self._seed, self._calls)
+        seed = fold(self._seed, self.averages.calls)
         lost_in_gaps: Numeric = 0.0
         if self._blocks.missing.any():
             lost_in_gaps = self._impute(model, fold(seed, 0))
-        self._chains = redraw(
-            model, self._chains, self._free, fold(seed, 1), self._sweeps
+        self.chains = redraw(
+            model, self.chains, self._free, fold(seed, 1), self._sweeps
         )
-        self._calls += 1
 
-        simulated = self._statistics(self._chains)
+        simulated = self._statistics(self.chains)
         require_finite(simulated)
         by_block = simulated.reshape(-1, self._copies, len(point))
         expected = by_block.mean(axis=1)
         scores = expected - self._observed
         deviations = (by_block - expected[:, None]).reshape(-1, len(point))
         covariance = deviations.T @ deviations / (self._copies - 1)
-        span = min(self._calls, APPROXIMATION.memory)
+        self.averages.add(point, covariance - lost_in_gaps, scores)
+        span = min(self.averages.calls, APPROXIMATION.memory)
         self._covariance += (covariance - self._covariance) / span
-        if self._calls > self._burn_in:
-            self.path.append(point)
-            count = len(self.path)
-            self.information += (covariance - lost_in_gaps - self.information) / count
-            self.scores += (scores - self.scores) / count
         gradient = scores.sum(axis=0)
-        return Evaluation(0.0, gradient, self._safe_curvature(gradient))
-
-    def _safe_curvature(self, gradient: Host) -> Host:
-        """The chains lag, so no step may move a block by more than its own spread."""
         hessian = self._covariance + APPROXIMATION.pseudo_share * self._pseudo_hessian
-        step = curvature_of(hessian, rounding_of("float64")).solve(gradient)
-        allowed = max(len(self.scores), len(gradient))
-        excess = math.sqrt(max(float(gradient @ step), 0) / allowed)
-        return np.asarray(hessian * max(1.0, excess))
+        return Evaluation(0.0, gradient, safe_curvature(hessian, gradient, len(scores)))
 
     def _impute(self, model: AutoModel, seed: Words) -> Host:
         """Redraw the gaps. Returns the information that is lost in them."""
-        is_first = self._calls == 0
+        is_first = self.averages.calls == 0
         sweeps = self._sweeps
         if is_first:
             sweeps *= APPROXIMATION.first_imputation
@@ -163,18 +168,44 @@ class SimulatedLoss:
         # The chains take the new rims, and at first the new interiors too.
         copies = jnp.repeat(self._data, self._copies, axis=0)
         if not is_first:
-            copies = jnp.where(model.family.per_event(self._free), self._chains, copies)
-        self._chains = copies
+            copies = jnp.where(model.family.per_event(self._free), self.chains, copies)
+        self.chains = copies
         change = before - self._observed
         return np.asarray(change.T @ change / 2)
 
     def _statistics(self, fields: Array) -> Float[Host, "fields parameters"]:
-        """The statistic of each field that each entry of the point multiplies."""
-        by_term = jax.device_get(_statistics(self._blocks.model, fields))
-        flat = self._coordinates.free.flatten(by_term, (len(fields),))
-        return np.asarray(self._coordinates.normals(flat))
+        return flat_statistics(self._blocks.model, self._coordinates, fields, None)
+
+
+def safe_curvature(hessian: Host, gradient: Host, n_blocks: Numeric) -> Host:
+    """The chains lag, so no step may move a block by more than its own spread."""
+    step = curvature_of(hessian, rounding_of("float64")).solve(gradient)
+    allowed = max(float(n_blocks), len(gradient))
+    excess = math.sqrt(max(float(gradient @ step), 0) / allowed)
+    return np.asarray(hessian * max(1.0, excess))
+
+
+def flat_statistics(
+    model: AutoModel, coordinates: Coordinates, fields: AnyArray, seen: AnyArray | None
+) -> Float[Host, "fields parameters"]:
+    """The statistic of each field that each entry of the point multiplies."""
+    by_term = jax.device_get(observed_statistics(model, fields, seen))
+    flat = coordinates.free.flatten(by_term, (len(fields),))
+    return np.asarray(coordinates.normals(flat))
 
 
 @jax.jit
-def _statistics(model: AutoModel, fields: Array) -> dict[str, Array]:
-    return model.statistics(fields)
+def observed_statistics(
+    model: AutoModel,
+    fields: Float[Array, "replicates *field"],
+    seen: Bool[Array, "replicates *sites"] | None,
+) -> dict[str, Array]:
+    """Each term's statistic over the sites that are seen, and the edges between them."""
+
+    def at_sites() -> tuple[Array, ...]:
+        statistics = model.site_statistics(fields)
+        if seen is None:
+            return statistics
+        return tuple(jnp.where(seen, s, 0) for s in statistics)
+
+    return model.statistics_of(materialised(at_sites, fields.ravel()[0]))

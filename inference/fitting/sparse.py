@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Integer
 from scipy import sparse
 
 from mixedstate import limits
-from mixedstate.arrays import Count, Host, Numeric, detached
+from mixedstate.arrays import AnyArray, Count, Host, Numeric, detached
 from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
 from mixedstate.graphs.base import Edges
@@ -28,6 +28,7 @@ from mixedstate.inference.fitting.design import Design, packed, unpack
 from mixedstate.inference.fitting.loss import Scores, Standardised
 from mixedstate.inference.fitting.parts import in_parallel, n_threads
 from mixedstate.inference.fitting.projection import Point
+from mixedstate.inference.fitting.robust import Partition, RunScores
 from mixedstate.inference.fitting.scaling import Summary
 from mixedstate.inference.fitting.solver import Evaluation
 from mixedstate.inference.fitting.stored import STORED_FEATURES, Sites, fixed_offsets
@@ -80,6 +81,8 @@ class SparseLoss:
     components: tuple[int, ...]
     entries: Integer[Host, "sites columns"]
     chunks: list[_Chunk]
+    partition: Partition
+    weights: Float[AnyArray, "replicates *sites"]
 
     @classmethod
     def of(
@@ -127,7 +130,16 @@ class SparseLoss:
         )
         components = tuple(column.component for column in plan)
         entries = np.stack([column.entries for column in plan], axis=1)
-        return cls(model.family, standardised, dtype, components, entries, chunks)
+        return cls(
+            model.family,
+            standardised,
+            dtype,
+            components,
+            entries,
+            chunks,
+            sites.partitions[0],
+            sites.weights,
+        )
 
     def evaluate(self, point: Point, stride: Count = 1) -> Evaluation:
         """The loss of the standardised data."""
@@ -162,7 +174,20 @@ class SparseLoss:
             (size * n_runs, len(targets)),
         )
         root = (scatter @ by_group.reshape(-1, n_groups)).reshape(size, -1)[:-1]
-        return Scores(root=root)
+        return Scores(root=root, runs=(self._run_scores(scores, size),))
+
+    def _run_scores(
+        self, scores: Float[Host, "sites columns replicates"], size: int
+    ) -> RunScores:
+        count = self.partition.count
+        labels = np.broadcast_to(self.partition.labels, self.weights.shape)
+        runs = labels.reshape(len(labels), -1).T
+        sums = np.zeros(size * count)
+        for entries, column in zip(self.entries.T, scores.swapaxes(0, 1)):
+            cells = entries[:, None] * count + runs
+            sums += np.bincount(cells.ravel(), column.ravel(), len(sums))
+        weights = np.bincount(labels.ravel(), np.ravel(self.weights), count)
+        return RunScores(sums.reshape(size, count)[:-1].T, weights)
 
     def _by_site(
         self, of_design: Callable[[Design, Array], Array], point: Point

@@ -28,15 +28,16 @@ from mixedstate.arrays import (
 from mixedstate.families.base import AbstractFamily
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
+from mixedstate.inference.fitting import robust
 from mixedstate.inference.fitting.columns import Columns, Feature, fixed_parameters
 from mixedstate.inference.fitting.coordinates import Covariates
-from mixedstate.inference.fitting.design import LANE_GROUPS, lane_products
+from mixedstate.inference.fitting.design import CPU_TILE, LANE_GROUPS, lane_products
 from mixedstate.inference.fitting.scaling import SiteScaling
 from mixedstate.inference.fitting.tiles import AbstractTiles, Tile, add_up
 from mixedstate.model import AutoModel
 from mixedstate.natural import Matrix, apply, transposed
 
-_CPU_TILE = 2048
+_CHUNK = 8 * LANE_GROUPS  # entries; a tile holds whole chunks
 # A small traced field is often one of a batch, whose tiles must share the cache.
 _LEAST_TILES = 9
 _CPU_STRETCH = 2**17
@@ -59,6 +60,8 @@ class Stretch:
         weights: How much each site counts; zero in the padding.
         wrapped_weights: On a torus, the same with the padding wrapped around too.
         distances: How far ahead each offset's neighbour lies.
+        position: Where its first entry lies among all the data, in replicates.
+        pace: The share of a replicate that one entry is.
         used_tiles: How many tiles hold sites, or None if all do.
         tile_length: The number of entries in a tile.
         reach: At least the longest distance.
@@ -68,6 +71,8 @@ class Stretch:
     weights: Shaped[AnyArray, " entries"]
     wrapped_weights: Shaped[AnyArray, " entries"] | None
     distances: Shaped[AnyArray, " offsets"]
+    position: Numeric
+    pace: Numeric
     used_tiles: Count | None
     tile_length: int = dataclasses.field(metadata={"static": True})
     reach: int = dataclasses.field(metadata={"static": True})
@@ -92,6 +97,11 @@ class _Flattened(NamedTuple):
     distances: np.ndarray
 
 
+def suits_stretches(model: AutoModel, fields: Fields) -> bool:
+    """Whether a stencil serves these fields. It has no room for the user's groups."""
+    return suits_stencil(model) and fields.groups is None
+
+
 def fits_one_stretch(model: AutoModel, fields: Fields) -> bool:
     """Whether the fields, with their padding, fill no more than a standard stretch."""
     lattice = model.graph
@@ -111,7 +121,9 @@ def _padding(lattice: Lattice) -> list[tuple[int, int]]:
     return [(0, r) for r in lattice.reach]
 
 
-def stretches_of(model: AutoModel, fields: Fields, dtype: str) -> list[Stretch]:
+def stretches_of(
+    model: AutoModel, fields: Fields, dtype: str, replicates_before: int = 0
+) -> list[Stretch]:
     """Cut fields into stretches of a standard length; traced ones stay whole."""
     lattice = model.graph
     assert isinstance(lattice, Lattice)
@@ -119,16 +131,17 @@ def stretches_of(model: AutoModel, fields: Fields, dtype: str) -> list[Stretch]:
     n_entries = len(flat.weights)
     reach = int(abs(flat.distances).max())
     on_cpu = jax.default_backend() == "cpu"
-    tile_length = _CPU_TILE if on_cpu else _ACCELERATOR_TILE
+    tile_length = CPU_TILE if on_cpu else _ACCELERATOR_TILE
     traced = isinstance(flat.values, jax.Array)
     if traced:
         share = n_entries // _LEAST_TILES if on_cpu else n_entries
-        tile_length = min(tile_length, _round_up(share + 1, 8 * LANE_GROUPS))
+        tile_length = min(tile_length, _round_up(share + 1, _CHUNK))
         capacity = _round_up(n_entries, _score_length(tile_length, reach))
     else:
         reach = max(2 ** math.ceil(math.log2(reach)), _LEAST_REACH)
         capacity = max(_CPU_STRETCH, _score_length(tile_length, reach))
 
+    pace = len(fields.values) / n_entries
     stretches = []
     for start in range(0, n_entries, capacity):
         window = slice(start - reach, start + capacity + 2 * reach)
@@ -142,6 +155,8 @@ def stretches_of(model: AutoModel, fields: Fields, dtype: str) -> list[Stretch]:
                 _cut(flat.weights, window, 0.0),
                 wrapped_weights,
                 flat.distances,
+                np.float32(replicates_before + start * pace),
+                np.float32(pace),
                 None if traced else np.int32(used_tiles),
                 tile_length,
                 reach,
@@ -236,10 +251,13 @@ class Stencil(AbstractTiles):
 
     def tile(self, number: Array) -> Tile:
         length = self.stretch.tile_length
-        return self._run(number * length, length, self.stretch.weights)
+        return self._tile_at(number * length, length, self.stretch.weights)
 
     def score_sums(
-        self, scaling: SiteScaling, coefficients: Float[Array, " columns"]
+        self,
+        scaling: SiteScaling,
+        coefficients: Float[Array, " columns"],
+        n_replicates: Array,
     ) -> list[Array]:
         """K is Σᵢ uᵢ(uᵢ/2 + Σⱼ uⱼ)ᵀ, over the neighbours j that come after i."""
         stretch = self.stretch
@@ -250,7 +268,9 @@ class Stencil(AbstractTiles):
 
         def part(number: Array) -> list[Array]:
             start = number * length
-            read = functools.partial(self._run, start, length + stretch.reach, weights)
+            read = functools.partial(
+                self._tile_at, start, length + stretch.reach, weights
+            )
             scores = self.design(read, scaling, number).scores(coefficients)
 
             def with_later_neighbours() -> Array:
@@ -261,15 +281,27 @@ class Stencil(AbstractTiles):
 
             around = materialised(with_later_neighbours, number)
             own = scores[:, :length]
+            own_weights = _slice(stretch.weights, stretch.reach + start, length)[None]
             if stretch.wrapped_weights is not None:
-                is_site = _slice(stretch.weights, stretch.reach + start, length)
-                own = jnp.where(is_site[None].astype(bool), own, 0)
-            return [lane_products(own, around)]
+                own = jnp.where(own_weights.astype(bool), own, 0)
+            rows = jnp.concatenate([own, own_weights.astype(own.dtype)])
+            return [lane_products(own, around), self._by_run(rows, start, n_replicates)]
 
         count = (self.n_tiles * stretch.tile_length + length - 1) // length
         return add_up(count, part)
 
-    def _run(self, start: Array, length: int, weights: AnyArray) -> Tile:
+    def _by_run(
+        self, rows: Float[Array, "rows entries"], start: Array, n_replicates: Array
+    ) -> Float[Array, "runs rows"]:
+        """Sums over the runs. Each chunk of entries goes whole to that of its middle."""
+        chunks = rows.reshape(len(rows), -1, _CHUNK).sum(axis=-1)
+        middles = start + _CHUNK * jnp.arange(chunks.shape[1], dtype=start.dtype)
+        middles = (middles + _CHUNK // 2).astype(jnp.float32)
+        positions = self.stretch.position + self.stretch.pace * middles
+        runs = jnp.asarray(robust.run_at(positions, n_replicates))
+        return jax.ops.segment_sum(chunks.T, runs, robust.RUNS)
+
+    def _tile_at(self, start: Array, length: int, weights: AnyArray) -> Tile:
         """The entries from `start` on."""
         stretch = self.stretch
         dtype = stretch.values.dtype

@@ -17,7 +17,8 @@ from mixedstate.fields import Fields, neighbour_sums
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.inference.fitting.columns import Columns, Feature, fixed_parameters
 from mixedstate.inference.fitting.coordinates import Covariates
-from mixedstate.inference.fitting.design import LANE_GROUPS
+from mixedstate.inference.fitting.design import CPU_TILE, LANE_GROUPS
+from mixedstate.inference.fitting.robust import Partition, partitions_of
 from mixedstate.inference.fitting.scaling import SiteScaling
 from mixedstate.inference.fitting.tiles import AbstractTiles, Tile
 from mixedstate.model import AutoModel
@@ -26,20 +27,26 @@ from mixedstate.terms import EdgeTerm, Term
 
 STORED_FEATURES = 2**31
 """The most numbers that a fit stores."""
-_CPU_TILE = 2048
 
 
 class Sites(NamedTuple):
-    """Fields, and how much the conditional law of each of their sites counts."""
+    """Fields, how much the conditional law of each site counts, and their runs."""
 
     values: Float[AnyArray, "replicates ..."]
     weights: Float[AnyArray, "replicates *sites"]
+    partitions: tuple[Partition, ...]
 
     @classmethod
     def of(cls, model: AutoModel, fields: Fields, dtype: str) -> "Sites":
         """From checked fields."""
         weights = fields.conditional_weights(model.graph)
-        return cls(fields.values.astype(dtype), weights.astype(dtype))
+        partitions = partitions_of(model, fields)
+        return cls(fields.values.astype(dtype), weights.astype(dtype), partitions)
+
+    @property
+    def run_counts(self) -> tuple[int, ...]:
+        """How many runs each partition has."""
+        return tuple(partition.count for partition in self.partitions)
 
     @property
     def n_tiles(self) -> int:
@@ -55,6 +62,7 @@ class Stored(AbstractTiles):
     Attributes:
         graph: Who neighbours whom.
         sites: A tile with one more leading axis, which counts the tiles.
+        partitions: The ways of cutting the sites into runs.
         shape: The replicates and the sites, which the tiles hold in row-major order.
     """
 
@@ -62,6 +70,7 @@ class Stored(AbstractTiles):
     columns: Columns = dataclasses.field(metadata={"static": True})
     graph: AbstractGraph
     sites: Tile
+    partitions: tuple[Partition, ...]
     shape: Shape = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -105,7 +114,10 @@ class Stored(AbstractTiles):
         covariates = Covariates(
             jnp.array(centres, float), jnp.array(spreads, float), constants
         )
-        return cls(family, columns, model.graph, sites, weights.shape), covariates
+        stored = cls(
+            family, columns, model.graph, sites, data.partitions, weights.shape
+        )
+        return stored, covariates
 
     @property
     def n_tiles(self) -> int:
@@ -116,7 +128,10 @@ class Stored(AbstractTiles):
         return tile
 
     def score_sums(
-        self, scaling: SiteScaling, coefficients: Float[Array, " columns"]
+        self,
+        scaling: SiteScaling,
+        coefficients: Float[Array, " columns"],
+        n_replicates: Array,
     ) -> list[Array]:
         """K is Σᵢ uᵢ(uᵢ + Σⱼ uⱼ)ᵀ / 2."""
 
@@ -130,7 +145,19 @@ class Stored(AbstractTiles):
         around = with_neighbours(self.graph, scores.reshape(-1, *self.shape))
         half = around.reshape(scores.shape) / 2
         products = jnp.matmul(scores, half.T, precision=jax.lax.Precision.HIGHEST)
-        return [products[..., None]]
+        weights = self.sites.weights.ravel()[None, : scores.shape[1]]
+        rows = jnp.concatenate([scores, weights]).T.reshape(*self.shape, -1)
+        by_run = [sums_by_run(partition, rows) for partition in self.partitions]
+        return [products[..., None], jnp.concatenate(by_run)]
+
+
+def sums_by_run(
+    partition: Partition, rows: Float[Array, "replicates *sites columns"]
+) -> Float[Array, "runs columns"]:
+    """The sum of the sites' rows within each run."""
+    labels = jnp.broadcast_to(partition.labels, rows.shape[:-1]).ravel()
+    flat = rows.reshape(len(labels), -1).astype(float)
+    return jax.ops.segment_sum(flat, labels, partition.count)
 
 
 def with_neighbours(graph: AbstractGraph, values: Array) -> Array:
@@ -142,7 +169,7 @@ def with_neighbours(graph: AbstractGraph, values: Array) -> Array:
 def _tile_length(n_sites: int) -> int:
     length = math.ceil(n_sites / LANE_GROUPS) * LANE_GROUPS
     if jax.default_backend() == "cpu":
-        return min(length, _CPU_TILE)
+        return min(length, CPU_TILE)
     return length
 
 

@@ -60,12 +60,15 @@ class AbstractTiles(abc.ABC):
 
     @abc.abstractmethod
     def score_sums(
-        self, scaling: SiteScaling, coefficients: Float[Array, " columns"]
+        self,
+        scaling: SiteScaling,
+        coefficients: Float[Array, " columns"],
+        n_replicates: Array,
     ) -> list[Array]:
-        """Partial sums of a matrix K, such that K + Kᵀ is the gradient's covariance.
+        """Partial sums of a matrix K, and each run's sum of the scores and the weights.
 
-        That is Σᵢ uᵢ(uᵢ + Σⱼ uⱼ)ᵀ, for the score uᵢ of each site and those of its
-        neighbours. The scores of any other two sites are uncorrelated.
+        K + Kᵀ is Σᵢ uᵢ(uᵢ + Σⱼ uⱼ)ᵀ, for the score uᵢ of each site and those of its
+        neighbours. If the model is right, that is the gradient's covariance.
         """
 
     def summed(self, kernel: Kernel, stride: Count | None, *arguments: object) -> Array:
@@ -147,12 +150,13 @@ def statistic_totals(tiles: AbstractTiles, thinning: Thinning | None) -> Array:
 def summary_totals(
     tiles: AbstractTiles, thinning: Thinning | None, origin: Array
 ) -> Array:
-    """The weighted sums of 1, the weight, log k(x), and each statistic's size."""
+    """The weighted sums of 1, the weight, log k(x), each |S| and each S."""
 
     def of_sites(tile: Tile) -> list[Numeric]:
         log_base = tiles.family.log_base_measure(tile.values)
         magnitudes = map(jnp.abs, tiles.statistics(tile.values, origin))
-        return [1.0, tile.weights, log_base, *magnitudes]
+        statistics = tiles.family.site_statistics(tile.values)
+        return [1.0, tile.weights, log_base, *magnitudes, *statistics]
 
     return _weighted_totals(tiles, thinning, of_sites)
 
@@ -191,7 +195,12 @@ def derivative_totals(
 
 @jax.jit
 def score_totals(
-    tiles: AbstractTiles, thinning: None, scaling: SiteScaling, coefficients: Array
+    tiles: AbstractTiles,
+    thinning: None,
+    scaling: SiteScaling,
+    coefficients: Array,
+    n_replicates: Array,
 ) -> Array:
-    """The matrix K of `score_sums`."""
-    return packed(tiles.score_sums(scaling, coefficients))
+    """Both parts of `score_sums`, in one vector."""
+    products, by_run = tiles.score_sums(scaling, coefficients, n_replicates)
+    return jnp.append(packed([products]), by_run.astype(float))

@@ -11,7 +11,7 @@ density, which can therefore never exceed Σ δ + Σ (1 − γ · edges ahead) �
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -212,8 +212,13 @@ def _pass(
         return beliefs.at[block.later].add(new, mode="promise_in_bounds"), (new, peak)
 
     beliefs = _with_messages(network, messages, blocks.earlier)
-    inputs: Any = (blocks, messages)
-    beliefs, (messages, peaks) = lax.scan(send, beliefs, inputs, reverse=backward)
+    peaks: Array
+    beliefs, (messages, peaks) = lax.scan(
+        send,
+        beliefs,
+        (blocks, messages),
+        reverse=backward,  # type: ignore[arg-type]
+    )
     return messages, peaks, beliefs
 
 

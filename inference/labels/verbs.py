@@ -22,6 +22,7 @@ from mixedstate.inference.labels.rao_blackwell import RaoBlackwell
 from mixedstate.inference.restriction import existing
 from mixedstate.inference.results import Marginals, Mode
 from mixedstate.inference.sampling.chains import Sampler
+from mixedstate.inference.structure import require_auto_model
 from mixedstate.model import AutoModel
 from mixedstate.natural import NaturalParameters
 from mixedstate.terms import SiteTerm
@@ -78,6 +79,7 @@ def marginals(
         >>> round(float(inference.marginals(field).probabilities[0, 1, 0]), 3)
         0.7
     """
+    require_auto_model(model, "marginals")
     sites = _check_model(model, shape)
     if engine is None:
         return default_marginals(model, sites, key, init)
@@ -108,6 +110,7 @@ def mode(
         init: Labels to start from. A site with −1 starts from its best unary.
         key: A random key, for engines that draw.
     """
+    require_auto_model(model, "mode")
     family = model.family
     if not isinstance(family, AbstractFinite):
         raise ModelError(

@@ -39,10 +39,11 @@ from mixedstate.inference.sampling.chains import (
     Sampler,
     pair_log_density,
 )
+from mixedstate.inference.structure import tilted
 from mixedstate.model import AutoModel
 from mixedstate.natural import NaturalParameters
 from mixedstate.noise import Words, fold
-from mixedstate.terms import EdgeTerm, SiteTerm
+from mixedstate.terms import EdgeTerm
 
 # A Gaussian path starts where a whole field has an atom with a chance of about e⁻¹².
 _NO_ATOMS = 12.0
@@ -166,8 +167,8 @@ def _visit(
         chains = chains.advance(fold(seed, draw), sweeps)
         x = materialised(lambda: chains.fields(), seed[0])
         statistics = jnp.stack(model.family.site_statistics(x), axis=1)
-        tilted = (tilt[None] * statistics).reshape(len(x), -1).sum(1)
-        slopes = (1 - coupling) * pair_log_density(model, x) - tilted
+        of_tilt = (tilt[None] * statistics).reshape(len(x), -1).sum(1)
+        slopes = (1 - coupling) * pair_log_density(model, x) - of_tilt
         return chains, Visit(
             fields=x,
             slopes=jnp.asarray(seen.slopes).at[:, draw].set(slopes),
@@ -195,14 +196,12 @@ def _at(
     model: AutoModel, tilt: Float[Array, "statistics *sites"], coupling: Array
 ) -> AutoModel:
     """The model with a tilt added to α, and its couplings scaled."""
-    terms = []
-    for term in model.terms:
-        if isinstance(term, EdgeTerm):
-            term = term.holding(coupling * jnp.asarray(term.value))
-        terms.append(term)
-    for name, values in zip(model.family.names, tilt):
-        terms.append(SiteTerm(f"tilt of {name}", name, values, shared=False))
-    return AutoModel(model.family, model.graph, terms)
+    scaled = {
+        term.name: coupling * jnp.asarray(term.value)
+        for term in model.terms
+        if isinstance(term, EdgeTerm)
+    }
+    return tilted(model.holding(scaled), tilt)
 
 
 @jax.jit

@@ -24,7 +24,12 @@ from mixedstate.inference.phases.thermodynamic import ThermodynamicIntegration
 from mixedstate.inference.phases.weighing import Phases
 from mixedstate.inference.runaway import require_no_runaway
 from mixedstate.inference.sampling.burn_in import BurnIn, Round, still_drifting
-from mixedstate.inference.sampling.chains import AbstractChains, Observer, Sampler, statistic_totals
+from mixedstate.inference.sampling.chains import (
+    AbstractChains,
+    Observer,
+    Sampler,
+    statistic_totals,
+)
 from mixedstate.inference.sampling.clusters import SwendsenWang, cost_of_a_sweep
 from mixedstate.inference.sampling.gibbs import OVER_RELAXED, Gibbs
 from mixedstate.inference.sampling.layout import numbered
@@ -117,7 +122,9 @@ class Equilibrium(NamedTuple):
 
         return jax.tree.map(mixed, *by_phase)
 
-    def _chains_that_stayed(self, k: int, chains: AbstractChains) -> Int[Host, " chains"]:
+    def _chains_that_stayed(
+        self, k: int, chains: AbstractChains
+    ) -> Int[Host, " chains"]:
         """The chains that ended in phase k, repeated to make up their number.
 
         Crossings in the two directions cancel on average. But if they are rare, a run

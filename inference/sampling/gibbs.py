@@ -23,42 +23,54 @@ from mixedstate.inference.sampling.layout import (
     to_lanes,
 )
 from mixedstate.inference.sampling.planes import Planes
+from mixedstate.inference.scores import split_scores
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words
 from mixedstate.terms import EdgeTerm
 
 
 class GibbsChains(AbstractChains):
-    """A batch of Gibbs chains, in the layout that suits the model's graph."""
+    """A batch of Gibbs chains, in the layout that suits the model's graph.
+
+    Attributes:
+        clamped: If the layout holds normal scores, the free sites and the fields as they
+            came, since the way back from a score is not exact.
+    """
 
     model: AutoModel
     layout: AbstractLayout
     relaxation: float = eqx.field(static=True)
+    clamped: tuple[Array, Array] | None = None
 
     def fields(self) -> Float[Array, "chains *field"]:
-        return from_lanes(self.layout.read(), self.layout.shape)
+        values = from_lanes(self.layout.read(), self.layout.shape)
+        family, transform = split_scores(self.model.family)
+        if transform is None:
+            return values
+        if self.clamped is None:
+            return transform.inverse(values)
+        free, given = self.clamped
+        return jnp.where(family.per_event(free), transform.inverse(values), given)
 
     def sweep(
         self,
         seed: Words,
         *,
         coupling_scale: Float[Array, " chains"] | None = None,
-        alpha_shift: Float[Array, " chains"] | None = None,
+        alpha_shifts: dict[int, Float[Array, " chains"]] | None = None,
         placement: Placement | None = None,
     ) -> "GibbsChains":
         """Update every free site once. `SweepOptions` describes the options."""
         options = SweepOptions(
-            coupling_scale=self._in_lanes(coupling_scale),
-            alpha_shift=self._in_lanes(alpha_shift),
+            coupling_scale=jax.tree.map(self._in_lanes, coupling_scale),
+            alpha_shifts=jax.tree.map(self._in_lanes, alpha_shifts or {}),
             relaxation=self.relaxation,
             placement=placement or Placement(),
         )
         return dataclasses.replace(self, layout=self.layout.sweep(seed, options))
 
-    def _in_lanes(self, per_chain: Array | None) -> Array | None:
+    def _in_lanes(self, per_chain: Array) -> Array:
         """One number a chain, shaped to broadcast against the layout's sites."""
-        if per_chain is None:
-            return None
         sites = self.layout.shape
         with_site_axes = per_chain.reshape(-1, *[1] * len(sites))
         return to_lanes(with_site_axes, sites, len(per_chain))
@@ -104,7 +116,7 @@ def _start(
     engine: Gibbs, model: AutoModel, fields: Array, free: Array | None
 ) -> GibbsChains:
     model = cast(model, engine.dtype)
-    family = model.family
+    family, transform = split_scores(model.family)
     graph = model.graph
     n_chains = len(fields)
     shape = fields.shape[1 : 1 + graph.ndim]
@@ -115,6 +127,10 @@ def _start(
         exists = jnp.asarray(graph.mask)[None]
         fields = jnp.where(family.per_event(exists), fields, family.vacant)
         free = exists if free is None else free & exists
+    clamped = None
+    if transform is not None:
+        clamped = None if free is None else (free, fields)
+        fields = transform.forward(fields)
     fields = to_lanes(fields, shape, n_chains)
     if free is not None:
         free = to_lanes(free, shape, n_chains)
@@ -128,4 +144,4 @@ def _start(
         edge_terms = [term for term in model.terms if isinstance(term, EdgeTerm)]
         symmetric = all(term.symmetric for term in edge_terms)
         layout = Blocks.of(family, graph, natural, symmetric, fields, free)
-    return GibbsChains(model, layout, engine.relaxation)
+    return GibbsChains(model, layout, engine.relaxation, clamped)

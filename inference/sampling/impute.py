@@ -22,17 +22,15 @@ from mixedstate.inference.sampling.gibbs import OVER_RELAXED
 from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
 from mixedstate.inference.sampling.run import Run, begin, require_at_least
 from mixedstate.inference.sampling.starts import initial_fields
-from mixedstate.inference.tracing import host_error, is_compiling
+from mixedstate.inference.tracing import host_error, is_compiling, on_host
+from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 from mixedstate.noise import fold, key_words
-
-# Only the gaps are simulated, so the result may be larger than any batch of chains.
-_MOST_VALUES = 4 * limits.SITES
 
 
 def impute(
     key: PRNGKeyArray,
-    model: AutoModel,
+    model: AutoModel | LatentField,
     x: Data,
     *,
     draws: int = 1,
@@ -44,6 +42,7 @@ def impute(
     """Draw the missing sites given the rest.
 
     An ordinary call simulates only the missing sites, so its cost follows their number.
+    A latent field needs no sweeps and no engine, and runs outside `jit`.
 
     With `sweeps=`, this also runs under `jit` and `vmap`, where the key, the model, the
     data with its gaps and the mask may all be traced. It then sweeps the whole field
@@ -69,14 +68,39 @@ def impute(
         is a JAX array under a transformation, and otherwise a NumPy array, or for a
         `DataArray` one with the same coordinates and a leading dimension "draw".
     """
-    sampler = engine or OVER_RELAXED
-    if is_traced((key, model, x, mask, sweeps)) or is_compiling():
-        return _impute_traced(key, model, x, mask, draws, sweeps, sampler)
+    require_at_least(1, draws, "draws")
+    if isinstance(model, LatentField):
+        from mixedstate.inference.latent import verbs
 
+        verbs.refuse(sweeps=sweeps, engine=engine, burn_in=burn_in)
+        with on_host(model, key):
+            filled = verbs.impute(key, model, x, mask, draws)
+    elif is_traced((key, model, x, mask, sweeps)) or is_compiling():
+        sampler = engine or OVER_RELAXED
+        return _impute_traced(key, model, x, mask, draws, sweeps, sampler)
+    else:
+        filled = _impute_on_host(key, model, x, mask, draws, sweeps, engine, burn_in)
+
+    # A DataArray is known by its methods, so that xarray need not be installed.
+    if hasattr(x, "dims") and hasattr(x, "expand_dims"):
+        return x.expand_dims(draw=draws).copy(data=filled)
+    return filled
+
+
+def _impute_on_host(
+    key: PRNGKeyArray,
+    model: AutoModel,
+    x: Data,
+    mask: Data | None,
+    draws: int,
+    sweeps: Numeric | None,
+    engine: Sampler | None,
+    burn_in: GapBurnIn | None,
+) -> Float[Host, "draws ..."]:
+    sampler = engine or OVER_RELAXED
     data = as_numbers(x)
     fields = check_fields(model, data, mask)
-    require_at_least(1, draws, "draws")
-    limits.require(draws * data.size, _MOST_VALUES, "values in all draws")
+    limits.require(draws * data.size, limits.VALUES, "values in all draws")
     model.require_integrable(fields.shape)
 
     filled = np.repeat(data.reshape(1, *fields.values.shape), draws, axis=0)
@@ -92,12 +116,7 @@ def impute(
             else:
                 drawn = _run_on_gaps(key, gaps.model(), draws, sweeps, sampler)
         filled[:, fields.missing] = drawn
-    filled = filled.reshape(draws, *data.shape)
-
-    # A DataArray is known by its methods, so that xarray need not be installed.
-    if hasattr(x, "dims") and hasattr(x, "expand_dims"):
-        return x.expand_dims(draw=draws).copy(data=filled)
-    return filled
+    return filled.reshape(draws, *data.shape)
 
 
 def _draw_exactly(
@@ -144,7 +163,6 @@ def _impute_traced(
         raise sweeps_needed()
 
     fields = check_fields(model, data, mask)
-    require_at_least(1, draws, "draws")
     require_at_least(0, sweeps, "sweeps")
     n_sites = draws * math.prod((*fields.batch, *fields.shape))
     limits.require(n_sites, limits.SITES, "sites in all chains")

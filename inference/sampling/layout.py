@@ -43,13 +43,13 @@ class SweepOptions(NamedTuple):
 
     Attributes:
         coupling_scale: A factor on each chain's β, like an inverse temperature.
-        alpha_shift: What is added to each chain's α of the indicator `s`.
+        alpha_shifts: What is added to each chain's α, for some of the statistics.
         relaxation: The strength of over-relaxation.
         placement: Where the layout lies within the whole run.
     """
 
     coupling_scale: Array | None
-    alpha_shift: Array | None
+    alpha_shifts: dict[int, Array]
     relaxation: float
     placement: Placement
 
@@ -123,8 +123,8 @@ class AbstractLayout(eqx.Module):
                     coupled = options.coupling_scale * coupled
                 component = component + coupled
             theta.append(component)
-        if options.alpha_shift is not None:
-            theta[family.index("s")] += options.alpha_shift
+        for u, shift in options.alpha_shifts.items():
+            theta[u] += shift
 
         if options.relaxation:
             _, new = family.relax(noise, tuple(theta), old, options.relaxation)

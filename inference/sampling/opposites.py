@@ -2,6 +2,8 @@
 
 Each is a field that has one value at every site: a label, an atom, or a value at which
 the density of such uniform fields peaks. One more start has independent sites.
+States that repel have several chequerboards, and a sweep would lead all those starts to the
+same one, so they get a scrambled start too.
 """
 
 import functools
@@ -18,13 +20,17 @@ from mixedstate.families.categorical import AbstractFinite
 from mixedstate.families.mixed import MixedState
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.restriction import host_log_base_measure, host_statistics
+from mixedstate.inference.sampling.layout import numbered
 from mixedstate.inference.sampling.starts import independent_fields
+from mixedstate.inference.structure import acting_edge_terms
 from mixedstate.inference.support import continuous_part, is_discrete, whole_numbers
 from mixedstate.model import AutoModel
-from mixedstate.noise import Words
+from mixedstate.noise import Noise, Words, fold
 
 INDEPENDENT = math.nan
 """Stands for the start whose sites are drawn without the couplings."""
+SCRAMBLED = math.inf
+"""The same, with a random half of the sites put in the first state."""
 
 _MOST_LABELS = 16
 # Peaks are looked for among this many values, from 10⁻⁹ to 10⁹ away from zero or from
@@ -39,12 +45,13 @@ def opposite_values(model: AutoModel, shape: Shape) -> list[float]:
     """The value of each start. The first two are the most likely to disagree."""
     family = model.family
     alpha, beta = _averages(model, shape)
+    disordered = [SCRAMBLED, INDEPENDENT] if _states_repel(model) else [INDEPENDENT]
     if isinstance(family, AbstractFinite):
         densities = np.zeros(family.n_labels)
         densities[family.label_of(0) :] = alpha + beta.diagonal()
         best_first = np.argsort(-densities, kind="stable")[:_MOST_LABELS]
         labels = best_first.astype(float).tolist()
-        return [*labels[:2], INDEPENDENT, *labels[2:]]
+        return [*labels[:2], *disordered, *labels[2:]]
 
     values, statistics, log_weights = _grid(family)
     densities = log_weights + statistics @ alpha
@@ -52,7 +59,7 @@ def opposite_values(model: AutoModel, shape: Shape) -> list[float]:
     peaks = values[_peaks(densities)].tolist()
     if isinstance(family, MixedState):
         reference, *others = family.codes
-        return [reference, *peaks, *others, INDEPENDENT]
+        return [reference, *peaks, *others, *disordered]
     return [*peaks, INDEPENDENT]
 
 
@@ -79,6 +86,12 @@ def uniform_fields(
     drawn = independent_fields(seed, model, (len(values), *shape), dtype)
     wanted = values.astype(dtype).reshape(-1, *[1] * (drawn.ndim - 1))
     uniform = jnp.where(jnp.isnan(wanted), drawn, wanted)
+    first_state = 0.0 if isinstance(family, AbstractFinite) else family.vacant
+    sites = numbered((len(values), *shape))
+    coins = family.per_event(Noise(fold(seed, 1), sites, dtype).uniform() < 0.5)
+    uniform = jnp.where(
+        wanted == SCRAMBLED, jnp.where(coins, first_state, drawn), uniform
+    )
     if not isinstance(family, AbstractFinite):
         return uniform
     for u, alpha in model.natural_parameters().alpha.items():
@@ -87,6 +100,18 @@ def uniform_fields(
             is_forbidden & (uniform == family.label_of(u)), drawn, uniform
         )
     return uniform
+
+
+def _states_repel(model: AutoModel) -> bool:
+    """Whether any coupling between indicators can be negative."""
+    indicators = set(model.family.indicators)
+    for term in acting_edge_terms(model):
+        if term.table is not None:
+            return True
+        for pair, coefficient in term.statistics:
+            if set(pair) <= indicators and np.any(coefficient * term.strength < 0):
+                return True
+    return False
 
 
 def _averages(

@@ -43,7 +43,7 @@ from mixedstate.inference.sampling.conditional import draw_gaps
 from mixedstate.inference.sampling.equilibrium import equilibrate
 from mixedstate.inference.sampling.gaps import GapBurnIn
 from mixedstate.inference.sampling.gibbs import Gibbs
-from mixedstate.inference.sampling.held import HeldChains, Steering, check_share
+from mixedstate.inference.sampling.held import Goal
 from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
 from mixedstate.inference.sampling.starts import STARTS, Start, initial_fields
 from mixedstate.inference.tracing import is_compiling, on_host
@@ -79,8 +79,7 @@ class Run(eqx.Module):
         start: Where they begin otherwise.
         free: Which sites may change, or None if all may.
         is_default: Whether the engine may give way to one that suits the model better.
-        atom_share: The share of atoms to hold, if any.
-        steering: How to hold it.
+        goal: The statistics to hold, if any.
     """
 
     key: Array
@@ -92,8 +91,7 @@ class Run(eqx.Module):
     start: Start = eqx.field(static=True, default="half")
     free: Bool[AnyArray, "#chains *sites"] | None = None
     is_default: bool = eqx.field(static=True, default=False)
-    atom_share: Numeric | None = None
-    steering: Steering = eqx.field(static=True, default=Steering())
+    goal: Goal | None = None
 
     @classmethod
     def of(
@@ -106,8 +104,9 @@ class Run(eqx.Module):
         init: Data | Start,
         clamp: Data | None,
         engine: Sampler | None,
+        tapered: bool = False,
     ) -> "Run":
-        """Validate the arguments that `sample` and `trace` share."""
+        """Validate the verbs' arguments. A `tapered` model need not be integrable."""
         if not isinstance(key, jax.Array) or not isinstance(model, AutoModel):
             raise ModelError(
                 "the first two arguments are a key from jax.random.key, then an "
@@ -130,7 +129,8 @@ class Run(eqx.Module):
         else:
             given, batch, sites = _check_init(model, init, batch, shape)
         limits.require(math.prod((*batch, *sites)), limits.SITES, "sites in all chains")
-        model.require_integrable(sites)
+        if not tapered:
+            model.require_integrable(sites)
 
         free = None
         if clamp is not None:
@@ -148,15 +148,14 @@ class Run(eqx.Module):
             return False
         return self.given is None and self.start == "half"
 
-    def with_atom_share(self, share: Numeric, steering: Steering) -> "Run":
-        """The same run with the share of atoms held."""
-        check_share(self.model, self.engine, share)
+    def steered(self, goal: Goal) -> "Run":
+        """The same run with some statistics held."""
+        if not isinstance(self.engine, Gibbs):
+            raise ModelError("only the Gibbs engine can hold a field's statistics")
         start = self.start
         if start == "half":
             start = "continuous"  # With the share held, the bands would never go.
-        return dataclasses.replace(
-            self, start=start, atom_share=share, steering=steering
-        )
+        return dataclasses.replace(self, start=start, goal=goal)
 
     def begin(self) -> tuple[AbstractChains, Words]:
         """The chains at their start, and the seed to run them with."""
@@ -175,10 +174,27 @@ class Run(eqx.Module):
         else:
             event_shape = self.model.family.event_shape
             fields = jnp.broadcast_to(self.given, (*shape, *event_shape))
-        chains = self.engine.start(self.model, fields, self.free)
-        if self.atom_share is not None:
-            chains = HeldChains.of(chains, self.atom_share, self.steering)
+        if self.goal is None:
+            chains = self.engine.start(self.model, fields, self.free)
+        else:
+            assert isinstance(self.engine, Gibbs)
+            chains = self.goal.start(self.engine, self.model, fields, self.free)
         return chains, fold(seed, 1)
+
+    def fields(
+        self,
+        draws: int | None,
+        thin: Numeric,
+        sweeps: Numeric | None,
+        burn_in: BurnIn | None = None,
+    ) -> Real[AnyArray, "..."]:
+        """The last field of each chain, or so many draws of it along a further axis."""
+        if draws is None:
+            return self.trace(None, thin=thin, sweeps=sweeps, burn_in=burn_in).state
+        recorded: AnyArray = self.trace(
+            whole_fields, draws=draws, thin=thin, sweeps=sweeps, burn_in=burn_in
+        ).values
+        return recorded if self.batch else recorded[0]
 
     def trace(
         self,
@@ -198,8 +214,8 @@ class Run(eqx.Module):
         require_at_least(1, thin, "thin")
         recorder = _Recorder(draws, observe, average, self.batch)
         run = refuse_biased_derivative(self, self.model.family, self.engine)
-        if sweeps is None and self.atom_share is not None:
-            sweeps = self.steering.sweeps
+        if sweeps is None and self.goal is not None:
+            sweeps = self.goal.steering.sweeps
 
         if self.engine.guarantee is Guarantee.EXACT:
             sweeps = 1

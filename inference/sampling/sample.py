@@ -10,17 +10,18 @@ from mixedstate.inference.sampling.chains import (
     Observer,
     Sampler,
     sufficient_statistics,
-    whole_fields,
 )
-from mixedstate.inference.sampling.held import Steering
+from mixedstate.inference.sampling.held import Goal, Steering
 from mixedstate.inference.sampling.run import Run, Trace
 from mixedstate.inference.sampling.starts import Start
+from mixedstate.inference.structure import require_auto_model
+from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 
 
 def sample(
     key: PRNGKeyArray,
-    model: AutoModel,
+    model: AutoModel | LatentField,
     shape: Sequence[int] | None = None,
     *,
     sweeps: Numeric | None = None,
@@ -38,6 +39,8 @@ def sample(
 
     By default the draws follow the whole law. Chains run from opposite starts until
     they agree. If they settle in different phases, each draw takes one by its weight.
+    A model that was fitted to real data may then look nothing like it; `Fit.simulate`
+    holds it to the data's statistics. A latent field is drawn exactly, with no sweeps.
 
     With `sweeps=`, this runs under `jit` and `vmap`. Gibbs draws that are continuous in
     the parameters, such as a plain Gaussian's, also have a derivative in forward mode.
@@ -57,10 +60,8 @@ def sample(
             The last is bands of both for a fixed run, and otherwise stands for opposite
             starts. From any other start, and with no clamp, chains stay in its phase.
         clamp: True at the sites that keep their value in `init`.
-        atom_share: Hold the share of sites on atoms near this value. Fits to real data
-            often lie just off a phase transition, and left alone simulate to nearly all
-            atoms or none. Patches keep growing as such a run goes on, so `sweeps` (by
-            default 1000) sets their size.
+        atom_share: Hold the share of sites on atoms near this value. Patches keep
+            growing as such a run goes on, so `sweeps` (by default 1000) sets their size.
         engine: By default `Gibbs()`. Without `sweeps`, a very small model is drawn
             exactly, and one that mixes slowly gets over-relaxation or `SwendsenWang`.
         burn_in: The test of convergence when there is no `sweeps`. It is `BurnIn()` by
@@ -81,20 +82,20 @@ def sample(
         >>> inference.sample(jax.random.key(0), model, (16, 24), chains=3).shape
         (3, 16, 24)
     """
+    if isinstance(model, LatentField):
+        from mixedstate.inference.latent import verbs
+
+        verbs.refuse(sweeps=sweeps, clamp=clamp, atom_share=atom_share, engine=engine)
+        verbs.refuse(init=None if isinstance(init, str) else init)
+        return verbs.sample(key, model, shape, chains, draws, hold=False)
+
     run = Run.of(
         key, model, shape, chains=chains, init=init, clamp=clamp, engine=engine
     )
     if atom_share is not None:
-        run = run.with_atom_share(atom_share, steering or Steering())
-    if draws is None:
-        return run.trace(None, thin=thin, sweeps=sweeps, burn_in=burn_in).state
-
-    fields: AnyArray = run.trace(
-        whole_fields, draws=draws, thin=thin, sweeps=sweeps, burn_in=burn_in
-    ).values
-    if run.batch:
-        return fields
-    return fields[0]
+        goal = Goal.of_atom_share(model.family, atom_share, steering or Steering())
+        run = run.steered(goal)
+    return run.fields(draws, thin, sweeps, burn_in)
 
 
 def trace(
@@ -123,6 +124,8 @@ def trace(
             term's statistic.
         average: Keep only the running mean over the draws, in constant memory.
     """
+    if isinstance(model, LatentField):
+        require_auto_model(model, "trace")
     run = Run.of(
         key, model, shape, chains=chains, init=init, clamp=clamp, engine=engine
     )

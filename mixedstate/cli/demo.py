@@ -1,7 +1,7 @@
 """`mixedstate demo`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Figure = Annotated[Path, typer.Option("--output", "-o", help="The figure.")]
 
 _SCENE_FRAMES = 25
-# The figure's second row shows these frames of the scene.
+# The figure's last row shows these frames of the scene.
 _SHOWN_FRAMES = (0, 8, 16, 23)
 
 
@@ -24,13 +24,14 @@ def demo(
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Render a synthetic clip, fit it, simulate from the fit, and follow a moving
-    texture.
+    """Render a synthetic clip, fit two models, simulate from them, and follow a
+    moving texture.
 
     Example: mixedstate demo -o demo.png
     """
     import numpy as np
 
+    from mixedstate import inference, models
     from mixedstate.models import motion_texture
 
     outputs.claim([], overwrite, figure=output)
@@ -38,6 +39,8 @@ def demo(
     clip = motion_texture.render("waves", seed=seed)
     fitted = motion_texture.fit_clip(clip)
     runtime.show(fitted)
+    maps = motion_texture.normal_flow(clip)
+    fits: list[inference.Fit[Any]] = [inference.fit(models.LatentField(), maps), fitted]
 
     scene, truth = motion_texture.render_scene(frames=_SCENE_FRAMES, seed=seed)
     labels = motion_texture.segment(scene, n_textures=2, seed=seed).labels
@@ -47,10 +50,12 @@ def demo(
         f"{error_rate:.1%} of pixels are mislabelled."
     )
 
-    first_map = motion_texture.normal_flow(clip[:2])[0]
-    with outputs.figure(output, rows=2, columns=4, size=(3.8, 2.8)) as axes:
-        outputs.draw_fit(axes[:4], clip[0], first_map, fitted.model, seed)
-        _draw_segmentation(axes[4:], scene, labels, truth)
+    with outputs.figure(output, rows=3, columns=4, size=(3.8, 3.0)) as axes:
+        for row, fit in enumerate(fits):
+            frame_ax, *fit_axes = axes[4 * row : 4 * row + 4]
+            outputs.draw_frame(frame_ax, clip[row])
+            outputs.draw_fit(fit_axes, maps[row], fit, seed, outputs.MOTION_MAP)
+        _draw_segmentation(axes[8:], scene, labels, truth)
     runtime.tell(f"Saved {output}")
 
 

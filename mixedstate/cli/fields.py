@@ -2,72 +2,58 @@
 
 import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mixedstate.cli import options, outputs, runtime
+from mixedstate.cli import options, outputs, runtime, templates
 
 if TYPE_CHECKING:
     from mixedstate import AutoModel, Table
     from mixedstate.arrays import Data, Host, Shape
     from mixedstate.inference import Fit
+    from mixedstate.models import LatentField
 
-Model = Annotated[
-    str | None,
-    Option(
-        metavar="NAME|MODEL.json",
-        help="For fields: motion-texture, rainfall, or a saved model. "
-        "By default, rainfall if no value is negative.",
-    ),
-]
 Sweeps = Annotated[
     int | None,
-    Option(min=0, help="Run exactly this many sweeps; by default, until converged."),
+    Option(min=0, help="Run an auto-model for exactly this many sweeps."),
 ]
 
-_MOTION_TEXTURE = "motion-texture"
-_RAINFALL = "rainfall"
 # Each side of a simulated field, if neither the user nor the model gives its shape.
 _DEFAULT_SIDE = 256
 
 
 def fit_field(
     path: str, data: "Data", model: str | None, seed: int, mask: "Host | None" = None
-) -> "Fit":
+) -> "Fit[Any]":
     """Fit a named or saved model to the field from a file."""
     import jax
     import numpy as np
 
-    from mixedstate import inference, io, models
+    from mixedstate import inference
     from mixedstate.io.files import naming
 
+    model = model or templates.LATENT_FIELD
+    template, engine = templates.template_and_engine(model, min(np.ndim(data), 2))
     with naming(path):
-        if not model:
-            model = _default_model(data)
         runtime.tell(
             f"Reading {path} as fields of shape {np.shape(data)}, for the model {model}"
         )
-        engine = None
-        if model == _RAINFALL:
-            template = models.Rainfall()
-            engine = inference.BlockLikelihood()
-        elif model == _MOTION_TEXTURE:
-            template = models.MotionTexture()
-        else:
-            template = io.load(model)
-
         key = jax.random.key(seed)
         with runtime.progress("Fitting"):
             return inference.fit(template, data, mask=mask, engine=engine, key=key)
 
 
-def _default_model(data: "Data") -> str:
-    from mixedstate.fields import as_numbers
+def _sweeps_for(model: "AutoModel | LatentField", sweeps: int | None) -> int | None:
+    """The option, unless the model has no use for it."""
+    from mixedstate.models import LatentField
 
-    if (as_numbers(data) < 0).any():
-        return _MOTION_TEXTURE
-    return _RAINFALL
+    if sweeps is not None and isinstance(model, LatentField):
+        runtime.tell(
+            "A latent field is drawn without sweeps, so --sweeps has no effect"
+        )
+        return None
+    return sweeps
 
 
 def simulate(
@@ -83,12 +69,12 @@ def simulate(
     plot: options.Plot = None,
     sweeps: Sweeps = None,
     atom_share: Annotated[
-        float | None, Option(help="Hold the share of zeros at this value.")
+        float | None, Option(help="Hold an auto-model's share of zeros at this value.")
     ] = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Draw a field from a saved model.
+    """Draw a field from a saved model. That of a fit has the statistics of its data.
 
     Example: mixedstate simulate river.json --shape 240x320 -o field.npy
     --plot field.png
@@ -103,33 +89,54 @@ def simulate(
     outputs.claim([model], overwrite, output, figure=plot)
     loaded = ms.io.load(model)
     sites = _shape_to_simulate(shape, loaded)
+    target = ms.io.load_target(model)
+    atoms, event_shape = _atoms_and_event_shape(loaded)
     if output:
-        check_format(output, len(sites) + len(loaded.family.event_shape))
+        check_format(output, len(sites) + len(event_shape))
 
     key = jax.random.key(seed)
     with naming(model), runtime.progress("Sampling"):
-        draw = ms.inference.sample(
-            key, loaded, sites, sweeps=sweeps, atom_share=atom_share
+        draw = ms.inference.simulate(
+            key,
+            loaded,
+            sites,
+            target=target,
+            sweeps=_sweeps_for(loaded, sweeps),
+            atom_share=atom_share,
         )
         field = np.asarray(draw)
 
-    atoms = loaded.family.codes if isinstance(loaded.family, ms.MixedState) else ()
     runtime.show(_summary(field, atoms, f"A field of shape {sites}"))
     if output:
         ms.io.write_field(output, field, overwrite=overwrite)
     if plot:
         with outputs.figure(plot, rows=1, columns=1, size=(6, 5)) as (ax,):
             ms.plot.field(field, ax, atoms=atoms)
+            title = outputs.simulation_title(loaded, target)
+            if atom_share is not None:
+                title = f"Simulation, with the share of zeros held at {atom_share:g}"
+            ax.set_title(title)
     if not output and not plot:
         runtime.tell("To keep the field, add -o FIELD.npy or --plot FIGURE.png")
 
 
-def _shape_to_simulate(option: str | None, model: "AutoModel") -> "Shape":
+def _atoms_and_event_shape(
+    model: "AutoModel | LatentField",
+) -> "tuple[tuple[float, ...], Shape]":
+    import mixedstate as ms
+
+    if isinstance(model, ms.models.LatentField):
+        return model.atoms, ()
+    family = model.family
+    return family.codes if isinstance(family, ms.MixedState) else (), family.event_shape
+
+
+def _shape_to_simulate(option: str | None, model: "AutoModel | LatentField") -> "Shape":
     if option:
         return options.whole_numbers(option, "--shape")
     if model.shape:
         return model.shape
-    return (_DEFAULT_SIDE,) * model.graph.ndim
+    return (_DEFAULT_SIDE,) * model.ndim
 
 
 def _summary(field: "Host", atoms: tuple[float, ...], title: str) -> "Table":
@@ -155,7 +162,8 @@ def compare(
     json: options.Json = False,
     seed: options.Seed = 0,
 ) -> None:
-    """The symmetrised Kullback-Leibler divergence per site between saved models.
+    """The symmetrised Kullback-Leibler divergence between saved models: that of a site
+    given the rest, on fields like their data.
 
     Example: mixedstate compare river.json sea.json
     """
@@ -172,8 +180,10 @@ def compare(
     for i, j in pairs:
         require_same_settings(settings[i], settings[j], f"{paths[i]} and {paths[j]}")
 
+    key = jax.random.key(seed)
+    targets = [ms.io.load_target(path) for path in paths]
     with runtime.progress("Simulating"):
-        divergences = ms.inference.divergence_matrix(jax.random.key(seed), models)
+        divergences = ms.inference.conditional_divergences(key, models, targets)
 
     values = np.asarray(divergences.value)
     errors = np.asarray(divergences.stderr)
@@ -204,7 +214,7 @@ def fill(
     output: Annotated[
         Path, Option("--output", "-o", help="Where to save the completed field.")
     ],
-    model: Model = None,
+    model: templates.Model = None,
     draws: Annotated[
         int, Option(min=1, help="More than one are saved along a new first axis.")
     ] = 1,
@@ -218,7 +228,7 @@ def fill(
     """Draw the missing values of a field given the rest. A saved model is used as it
     is; a named one is fitted first.
 
-    Example: mixedstate fill radar.nc --variable rain --model rainfall -o filled.nc
+    Example: mixedstate fill radar.nc --variable rain -o filled.nc
     """
     import jax
     import numpy as np
@@ -232,13 +242,15 @@ def fill(
     keeps_draw_axis = draws > 1
     check_format(output, data.ndim + 1 if keeps_draw_axis else data.ndim)
 
-    if model is None or model in (_MOTION_TEXTURE, _RAINFALL):
+    if model is None or model in templates.NAMES:
         fitted = fit_field(str(field), data, model, seed).model
     else:
         fitted = io.load(model)
     key = jax.random.key(seed)
     with naming(field), runtime.progress("Filling"):
-        filled = inference.impute(key, fitted, data, draws=draws, sweeps=sweeps)
+        filled = inference.impute(
+            key, fitted, data, draws=draws, sweeps=_sweeps_for(fitted, sweeps)
+        )
 
     result = filled if keeps_draw_axis else filled[0]
     io.write_field(output, result, like=field, header=header, overwrite=overwrite)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from mixedstate.cli import fields, options, outputs, runtime
+from mixedstate.cli import fields, options, outputs, runtime, templates
 from mixedstate.errors import DataError
 
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ class _Report:
     seed: int
     overwrite: bool
 
-    def show_and_save(self, fitted: "Fit", settings: Mapping[str, Any] | None) -> None:
+    def show_and_save(
+        self, fitted: "Fit[Any]", settings: Mapping[str, Any] | None
+    ) -> None:
         """Print a fit, and save its model with the settings of its measurement."""
         from mixedstate import io
 
@@ -48,7 +50,7 @@ class _Report:
         if self.output:
             io.save(
                 self.output,
-                fitted.model,
+                fitted,
                 measurement=settings,
                 overwrite=self.overwrite,
             )
@@ -82,7 +84,7 @@ def fit(
             help="Whether an array file holds frames, or fields to fit as they are.",
         ),
     ] = None,
-    model: fields.Model = None,
+    model: templates.Model = None,
     variable: options.Variable = None,
     header: options.Header = None,
     results: options.Results = None,
@@ -90,7 +92,7 @@ def fit(
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Fit the 11-parameter motion-texture model to video, or a model to a field.
+    """Fit a model to video or to a field. For video it has 11 parameters by default.
 
     Example: mixedstate fit river.mp4 --downscale 2 -o river.json --plot river.png
     """
@@ -118,10 +120,10 @@ def fit(
         _report_fields(fitted, data, report)
         return
 
-    if model is not None:
-        raise typer.BadParameter(
-            "--model is for fields; video is fitted with the motion-texture model"
-        )
+    if model == templates.MOTION_TEXTURE:
+        model = None
+    if model is not None and many_fits:
+        raise typer.BadParameter("another --model needs one file, fitted as a whole")
     measurement = motion_texture.Measurement(dead_band=dead_band)
     if is_batch:
         job = motion_texture.FitJob(selection, measurement, per_frame)
@@ -130,7 +132,7 @@ def fit(
     elif per_frame:
         _fit_each_pair(clips[0], selection, measurement, json)
     else:
-        _fit_whole_clip(clips[0], selection, measurement, report)
+        _fit_whole_clip(clips[0], selection, measurement, model, report)
 
 
 def _kind_of(
@@ -152,28 +154,45 @@ def _kind_of(
     return Kind.fields
 
 
-def _report_fields(fitted: "Fit", data: "Host", report: _Report) -> None:
+def _report_fields(fitted: "Fit[Any]", data: "Host", report: _Report) -> None:
     report.show_and_save(fitted, settings=None)
     if report.plot:
         first_field = data.reshape(-1, *data.shape[-2:])[0]
         with outputs.figure(report.plot, rows=1, columns=3) as axes:
-            outputs.draw_fit(axes, None, first_field, fitted.model, report.seed)
+            outputs.draw_fit(axes, first_field, fitted, report.seed, "Data")
 
 
 def _fit_whole_clip(
-    clip: "Clip", selection: "Selection", measurement: "Measurement", report: _Report
+    clip: "Clip",
+    selection: "Selection",
+    measurement: "Measurement",
+    model: str | None,
+    report: _Report,
 ) -> None:
+    import jax
+
+    from mixedstate import inference
     from mixedstate.models import motion_texture
     from mixedstate.models.motion_texture.fitting import settings_of
 
     with runtime.counted(selection.frames(clip)) as frames:
         mask = selection.region(clip)
-        fitted = motion_texture.fit_clip(frames, mask=mask, measurement=measurement)
+        fitted: Fit[Any]
+        if model is None:
+            fitted = motion_texture.fit_clip(frames, mask=mask, measurement=measurement)
+        else:
+            template, engine = templates.template_and_engine(model)
+            maps = motion_texture.some_maps(frames, measurement)
+            key = jax.random.key(report.seed)
+            fitted = inference.fit(template, maps, mask=mask, engine=engine, key=key)
     report.show_and_save(fitted, settings_of(frames, measurement))
     if report.plot:
         frame, motion_map = _first_motion(frames, measurement)
         with outputs.figure(report.plot, rows=1, columns=4) as axes:
-            outputs.draw_fit(axes, frame, motion_map, fitted.model, report.seed)
+            outputs.draw_frame(axes[0], frame)
+            outputs.draw_fit(
+                axes[1:], motion_map, fitted, report.seed, outputs.MOTION_MAP
+            )
 
 
 def _first_motion(frames: "Frames", measurement: "Measurement") -> "tuple[Host, Host]":

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mixedstate.cli import runtime
 from mixedstate.errors import DataError
@@ -15,14 +15,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from mixedstate.arrays import Host
+    from mixedstate.inference import Fit
     from mixedstate.io.files import PathLike
+    from mixedstate.latent.field import LatentField
     from mixedstate.model import AutoModel
+    from mixedstate.target import Target
 
+MOTION_MAP = "Data: a motion map\n(black where still)"
+"""The title of one."""
 _FIGURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
-# The sweeps of the simulation that a figure shows beside the data.
-_FIGURE_SWEEPS = 200
-# The sampler cannot hold the share of atoms at exactly 0 or 1.
-_ATOM_SHARE_RANGE = (0.001, 0.999)
 
 
 def claim(
@@ -141,37 +142,43 @@ def figure(
         canvas.savefig(temporary, dpi=100)
 
 
-def draw_fit(
-    axes: "Sequence[Axes]",
-    frame: "Host | None",
-    field: "Host",
-    model: "AutoModel",
-    seed: int,
-) -> None:
-    """Draw a field, its histogram, and a simulation with the same share of atoms.
-
-    These take the last three axes. A frame, if there is one, takes the first.
-    """
-    import jax
+def draw_frame(ax: "Axes", frame: "Host") -> None:
+    """Draw a frame of video."""
     import numpy as np
 
-    from mixedstate import inference, plot
+    from mixedstate import plot
 
-    field_ax, histogram_ax, simulation_ax = axes[-3:]
-    field_title = "Data"
-    if frame is not None:
-        no_labels = np.full(frame.shape, -1)
-        plot.overlay(frame, no_labels, axes[0])
-        axes[0].set_title("Frame")
-        field_title = "Motion map (black: still)"
+    plot.overlay(frame, np.full(frame.shape, -1), ax)
+    ax.set_title("Frame")
 
-    observed = field[np.isfinite(field)]
-    atom_share = float(np.clip(np.mean(observed == 0), *_ATOM_SHARE_RANGE))
-    key = jax.random.key(seed)
-    simulated = inference.sample(
-        key, model, field.shape, sweeps=_FIGURE_SWEEPS, atom_share=atom_share
-    )
+
+def draw_fit(
+    axes: "Sequence[Axes]", field: "Host", fitted: "Fit[Any]", seed: int, title: str
+) -> None:
+    """Draw a field under a title, a simulation of its fit, and its histogram."""
+    import jax
+
+    from mixedstate import plot
+
+    field_ax, simulation_ax, histogram_ax = axes
+    simulated = fitted.simulate(jax.random.key(seed), field.shape)
     plot.comparison(field, simulated, [field_ax, simulation_ax])
-    field_ax.set_title(field_title)
-    plot.histogram(field, model, histogram_ax)
+    field_ax.set_title(title)
+    simulation_ax.set_title(simulation_title(fitted.model, fitted.target))
+    plot.histogram(field, fitted.model, histogram_ax)
     histogram_ax.set_title("Histogram and fitted law")
+
+
+def simulation_title(model: "AutoModel | LatentField", target: "Target | None") -> str:
+    """A title that says what a simulation was held to."""
+    from mixedstate.latent.field import LatentField
+    from mixedstate.plot.axes import plain
+
+    held = "left alone"
+    if isinstance(model, LatentField):
+        held = "with the data's histogram"
+    elif target is not None and target.taper is not None:
+        held = "tapered, with the data's share of zeros"
+    elif target is not None:
+        held = "held to the data's share of zeros"
+    return plain(f"Simulated {model.name},") + f"\n{held}"

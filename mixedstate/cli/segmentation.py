@@ -10,6 +10,7 @@ from typer import Option
 
 from mixedstate.cli import options, outputs, runtime
 from mixedstate.cli.options import PresetName
+from mixedstate.errors import DataError
 
 if TYPE_CHECKING:
     from mixedstate.arrays import Host
@@ -77,7 +78,6 @@ def segment(
 
     Example: mixedstate segment pond.avi -n 2 -o pond/
     """
-    from mixedstate import io
     from mixedstate.io import files
     from mixedstate.models import motion_texture
     from mixedstate.models.motion_texture import fitting, space_time
@@ -90,7 +90,7 @@ def segment(
     measure = measurement or motion_texture.Measurement()
     settings = fitting.settings_of(clip, measure)
     known = _known_models(model, settings, clip.name) if model else None
-    flow_model = io.load(template) if template else None
+    flow_model = _auto_model(template) if template else None
     namer = motion_texture.Recognizer.load(recognizer) if recognizer else None
     pattern = r"labels_\d+\.png|region_\d+\.json|overlay\.mp4|history\.csv"
     inputs = runtime.flattened([source], recognizer, model, template)
@@ -130,7 +130,7 @@ def _known_models(
     from mixedstate import io
     from mixedstate.models.motion_texture.fitting import require_same_settings
 
-    models = [io.load(path) for path in paths]
+    models = [_auto_model(path) for path in paths]
     for path in paths:
         saved = io.load_measurement(path)
         require_same_settings(saved, settings, f"{path} and {clip_name}")
@@ -259,3 +259,15 @@ def _draw_layers(path: Path, clip: "Frames", labels: "Host", flow: "Host") -> No
         title = f"Layers in frame {clip.numbers[0]}"
         plot.overlay(next(iter(clip)), labels, left).set_title(title)
         plot.flow(flow, right).set_title("Flow")
+
+
+def _auto_model(path: Path) -> "AutoModel":
+    from mixedstate import io
+    from mixedstate.model import AutoModel
+
+    model = io.load(path)
+    if not isinstance(model, AutoModel):
+        raise DataError(
+            f"{path}: this holds a latent field, but classes are auto-models"
+        )
+    return model

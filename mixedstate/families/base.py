@@ -15,6 +15,7 @@ from mixedstate.arrays import (
     AnyArray,
     Components,
     Data,
+    Host,
     Numeric,
     SameArray,
     Shape,
@@ -132,6 +133,15 @@ class AbstractFamily(eqx.Module):
         """
         return {}
 
+    @property
+    def is_calibrated(self) -> bool:
+        """False if the family has a part that `fit` must first learn from the data."""
+        return True
+
+    def calibrated(self, x: Host) -> "AbstractFamily":
+        """The family with that part learnt from some values, which may be NaN."""
+        return self
+
     def typical(self) -> tuple[float, ...]:
         """A valid parameter for values of about unit size, where fits start."""
         degrees = self.degrees or (1,) * len(self.names)
@@ -223,6 +233,11 @@ class AbstractContinuous(AbstractFamily):
         if self.event_shape:
             inside = namespace(x).all(inside, self.event_axes)
         return inside
+
+    @property
+    def untransformed(self) -> "AbstractContinuous":
+        """The family without any change of variable, which has the same Ψ."""
+        return self
 
     @property
     def interior(self) -> float:

@@ -256,7 +256,19 @@ class MixedState(AbstractFamily):
         return super().couplings() | self.continuous.couplings()
 
     def typical(self) -> tuple[float, ...]:
-        return _even_odds(self)
+        inner = self.continuous.untransformed
+        # The atoms' odds are even, and so are those of the continuous state.
+        odds = (0.0,) * (len(self.atoms) - 1) + (-_typical_log_mass(inner),)
+        return (*odds, *inner.typical())
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.continuous.is_calibrated
+
+    def calibrated(self, x: Host) -> "MixedState":
+        continuous = self.continuous.calibrated(x[~self.is_atom(x)])
+        assert isinstance(continuous, AbstractContinuous)
+        return MixedState(continuous, self.atoms)
 
     def unit_shift(self, log_unit: float) -> tuple[float, ...]:
         # The Jacobian of the change of unit scales the continuous state's mass only.
@@ -280,13 +292,10 @@ class MixedState(AbstractFamily):
 
 
 @functools.cache
-def _even_odds(family: MixedState) -> tuple[float, ...]:
-    """The θ at which all states are equally likely, and continuous values typical."""
-    inner = family.continuous.typical()
+def _typical_log_mass(family: AbstractContinuous) -> float:
+    theta = tuple(np.array(family.typical(), np.float32))
     with jax.ensure_compile_time_eval():
-        log_normalizer = jax.jit(family.continuous.log_normalizer)
-        log_mass = float(log_normalizer(tuple(np.array(inner, np.float32))))
-    return (0.0,) * (len(family.atoms) - 1) + (-log_mass, *inner)
+        return float(jax.jit(family.log_normalizer)(theta))
 
 
 # Softplus and its first two derivatives are written with the same exponential, which

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mixedstate.arrays import Components, Shape
+from mixedstate.arrays import Components, Host, Shape
 from mixedstate.errors import ModelError
 from mixedstate.families.base import (
     AbstractContinuous,
@@ -39,6 +39,19 @@ class AbstractTransform(eqx.Module):
     @abc.abstractmethod
     def inverse(self, y: Values) -> Values:
         """From the scale that the family describes back to a datum."""
+
+    def domain(self, image: Interval) -> Interval:
+        """The data whose values fill an interval. This raises unless it is one-to-one."""
+        return _domain(image, self)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """False if `fit` must first learn the transform from its data."""
+        return True
+
+    def calibrated(self, x: Host) -> "AbstractTransform":
+        """The transform as learnt from some values, which may be NaN."""
+        return self
 
 
 class Power(AbstractTransform):
@@ -124,11 +137,22 @@ class Transformed(AbstractContinuous):
                 "add atoms afterwards"
             )
         # This raises unless the transform is one-to-one.
-        _support(self.base.support, self.transform)
+        self.transform.domain(self.base.support)
 
     @property
     def support(self) -> Interval:
-        return _support(self.base.support, self.transform)
+        return self.transform.domain(self.base.support)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.transform.is_calibrated
+
+    def calibrated(self, x: Host) -> "Transformed":
+        return Transformed(self.base, self.transform.calibrated(x))
+
+    @property
+    def untransformed(self) -> AbstractContinuous:
+        return self.base.untransformed
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -184,7 +208,7 @@ class Transformed(AbstractContinuous):
 
 
 @functools.lru_cache(maxsize=64)
-def _support(base: Interval, transform: AbstractTransform) -> Interval:
+def _domain(base: Interval, transform: AbstractTransform) -> Interval:
     """The image of the base's support, on which the transform must be one-to-one."""
     lower, upper = base
     start = lower

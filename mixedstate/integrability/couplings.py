@@ -215,6 +215,31 @@ class Couplings:
             return [*signs, dataclasses.replace(definite, unless=dominant)]
         return [*signs, definite]
 
+    def two_sided(self, *, square: str, value: str, size: str) -> list[Condition]:
+        """For statistics −y², y and |y|: the square outweighs both kinds of coupling.
+
+        Since y and |y| have one length, it is enough that the largest eigenvalues of
+        the two couplings add up to less than the diagonal.
+        """
+        signs = self.repulsive(square, free=[(value, value), (size, size)])
+        diagonal = self.worst(square)
+        of_values = self.beta(value, value)
+        of_sizes = self.beta(size, size)
+        if self.is_stationary(diagonal, of_values, of_sizes):
+            definite = self._definite([[diagonal]], [[of_values]])
+            _, loads = self._definite([[diagonal]], [[of_sizes]]).sides()
+            load = definite.load + self._xp.maximum(loads.max(), 0)
+            return [*signs, dataclasses.replace(definite, load=load)]
+        per_edge = (self._xp.abs(of_values) + self._xp.maximum(of_sizes, 0)) / 2
+        dominant = Condition(
+            f"the parameter of {square!r} must exceed half the summed couplings of "
+            f"{value!r} and of {size!r} around a site",
+            bound=diagonal,
+            load=self.around(per_edge, per_edge),
+            entries="sites",
+        )
+        return [*signs, dominant]
+
     def vector_gaussian(
         self, *, squares: Mapping[tuple[int, int], str], values: Sequence[str]
     ) -> list[Condition]:

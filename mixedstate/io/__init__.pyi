@@ -9,6 +9,7 @@ from .images import write_flo as write_flo
 from .images import write_labels as write_labels
 from .saved import load as load
 from .saved import load_measurement as load_measurement
+from .saved import load_target as load_target
 from .saved import save as save
 from .selection import Selection as Selection
 from .video import video_writer as video_writer

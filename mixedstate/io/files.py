@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from mixedstate.errors import DataError, MixedStateError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -130,6 +132,17 @@ def to_json(content: object, indent: int | None = None) -> str:
     return json.dumps(
         content, indent=indent, allow_nan=False, default=lambda value: value.tolist()
     )
+
+
+def describe_numbers(values: object) -> object:
+    """Nested lists in which infinities are strings, as strict JSON needs."""
+    if values is None:
+        return None
+    array = np.asarray(values)
+    if array.dtype.kind != "f" or np.isfinite(array).all():
+        return array.tolist()
+    cells = np.where(np.isfinite(array), array.astype(object), array.astype(str))
+    return cells.tolist()
 
 
 def write_document(

@@ -6,7 +6,7 @@ Loading builds only the library's own classes, so it runs no code from the file.
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import equinox as eqx
 import numpy as np
@@ -16,21 +16,40 @@ from mixedstate.errors import DataError
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.graph import Graph
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.io.files import PathLike, read_document, write_document
+from mixedstate.io import saved_latent
+from mixedstate.io.files import (
+    PathLike,
+    describe_numbers,
+    read_document,
+    write_document,
+)
+from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
+from mixedstate.target import Target
 from mixedstate.terms import EdgeTerm, SiteTerm, Term
 
 VERSION = 2
-"""Version 2 adds the `table` of an edge term. A model without one is saved as 1."""
+"""Version 2 adds tables of labels and latent fields. Any other model is saved as 1."""
 
 # These mark a user's own class or function, which a file can name but not rebuild.
 _CUSTOM = "custom "
 _CUSTOM_FUNCTION = "custom function"
 
 
+@runtime_checkable
+class Fitted(Protocol):
+    """What `save` needs of a fit."""
+
+    @property
+    def model(self) -> AutoModel | LatentField: ...
+
+    @property
+    def target(self) -> Target | None: ...
+
+
 def save(
     path: PathLike,
-    model: AutoModel,
+    model: AutoModel | LatentField | Fitted,
     *,
     measurement: Mapping[str, Any] | None = None,
     overwrite: bool = False,
@@ -39,29 +58,46 @@ def save(
 
     Args:
         path: Where to write.
-        model: The model, such as the `model` of a fit.
+        model: A model; or a fit, of which the model is saved with its `target`, so
+            that it can be simulated as the fit can.
         measurement: The settings with which its data was measured. Fits can be compared
             only at equal settings.
         overwrite: Whether to replace an existing file.
     """
-    if not isinstance(model, AutoModel):
+    target = None
+    if isinstance(model, Fitted):
+        target = model.target
+        model = model.model
+    content: dict[str, Any]
+    if isinstance(model, LatentField):
+        content = {"latent_field": saved_latent.describe(model)}
+        version = 2
+    elif isinstance(model, AutoModel):
+        content = _describe_model(model)
+        version = 2 if any("table" in term for term in content["terms"]) else 1
+    else:
         raise DataError(
-            "save takes a path and then an AutoModel, such as fit.model, "
-            f"not {type(model).__name__}"
+            f"save takes a path and then a model or a fit, not {type(model).__name__}"
         )
-    terms = [_describe_term(term) for term in model.terms]
-    content = {
-        "name": model.name,
-        "family": _describe_family(model.family),
-        "graph": _describe_graph(model.graph),
-        "terms": terms,
-        "measurement": None if measurement is None else dict(measurement),
-    }
-    version = VERSION if any("table" in term for term in terms) else 1
+    content["measurement"] = None if measurement is None else dict(measurement)
+    if target is not None:
+        content["target"] = {
+            "means": describe_numbers(target.means),
+            "taper": describe_numbers(target.taper),
+        }
     write_document(path, "model", version, content, overwrite)
 
 
-def load(path: PathLike, like: AutoModel | None = None) -> AutoModel:
+def _describe_model(model: AutoModel) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "family": _describe_family(model.family),
+        "graph": _describe_graph(model.graph),
+        "terms": [_describe_term(term) for term in model.terms],
+    }
+
+
+def load(path: PathLike, like: AutoModel | None = None) -> AutoModel | LatentField:
     """Read a model.
 
     Args:
@@ -69,6 +105,8 @@ def load(path: PathLike, like: AutoModel | None = None) -> AutoModel:
         like: Any model of the same family. It is needed if that family is your own.
     """
     with read_document(path, "model", VERSION) as document:
+        if "latent_field" in document:
+            return saved_latent.build(document["latent_field"])
         if like is None:
             family = _build_family(document["family"])
         else:
@@ -82,6 +120,16 @@ def load(path: PathLike, like: AutoModel | None = None) -> AutoModel:
         terms = [_build_term(term) for term in document["terms"]]
         graph = _build_graph(document["graph"])
         return AutoModel(family, graph, terms, name=str(document["name"]))
+
+
+def load_target(path: PathLike) -> Target | None:
+    """Read what `inference.simulate` needs of a saved fit, or None for a bare model."""
+    with read_document(path, "model", VERSION) as document:
+        if "target" not in document:
+            return None
+        means = np.array(document["target"]["means"], float)
+        taper = document["target"]["taper"]
+        return Target(means, None if taper is None else np.array(taper, float))
 
 
 def load_measurement(path: PathLike) -> dict[str, Any] | None:
@@ -108,7 +156,7 @@ def _describe_family(part: object) -> object:
         return part
     if callable(part):
         return _CUSTOM_FUNCTION
-    return _describe_numbers(part)
+    return describe_numbers(part)
 
 
 def _build_family(description: object) -> Any:
@@ -144,17 +192,6 @@ def _is_library_family(kind: type) -> bool:
     return kind.__module__.startswith("mixedstate.families.")
 
 
-def _describe_numbers(values: object) -> object:
-    """Nested lists in which infinities are strings, as strict JSON needs."""
-    if values is None:
-        return None
-    array = np.asarray(values)
-    if array.dtype.kind != "f" or np.isfinite(array).all():
-        return array.tolist()
-    cells = np.where(np.isfinite(array), array.astype(object), array.astype(str))
-    return cells.tolist()
-
-
 def _describe_graph(graph: AbstractGraph) -> dict[str, object]:
     if isinstance(graph, Graph):
         return {"type": "Graph", "sites": graph.n_sites, "edges": graph.pairs}
@@ -187,19 +224,19 @@ def _build_graph(description: Mapping[str, Any]) -> AbstractGraph:
 def _describe_term(term: Term) -> dict[str, object]:
     description = {
         "name": term.name,
-        "value": _describe_numbers(term.value),
+        "value": describe_numbers(term.value),
         "on": "sites" if isinstance(term, SiteTerm) else "edges",
         "statistics": term.statistics,
     }
     if isinstance(term, EdgeTerm):
         description["offsets"] = term.offsets
         if term.table is not None:
-            description["table"] = _describe_numbers(term.table)
+            description["table"] = describe_numbers(term.table)
     # An infinite bound is written as null.
     bounds = [float(end) if math.isfinite(end) else None for end in term.bounds]
     return {
         **description,
-        "weight": _describe_numbers(term.weight),
+        "weight": describe_numbers(term.weight),
         "bounds": bounds,
         "shared": bool(term.shared),
         "fixed": bool(term.fixed),

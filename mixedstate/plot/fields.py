@@ -2,36 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
 from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError, ModelError
-from mixedstate.families.mixed import MixedState
 from mixedstate.fields import as_numbers
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference import Trace
+from mixedstate.inference.structure import require_auto_model
 from mixedstate.model import AutoModel
 from mixedstate.plot.axes import NEAR_BLACK, axes_or_new, new_axes, picture, plain
 from mixedstate.terms import EdgeTerm
 
 ATOM_COLOURS = (NEAR_BLACK, "#e69f00", "#009e73", "#cc79a7")
 _MISSING_COLOUR = "#b8b8b8"
-_DATA_COLOUR = "#9ecae1"
-_FITTED_COLOUR = "#d55e00"
 _DIVERGING = "RdBu_r"
 # Scales span these quantiles, so that a few outliers do not flatten the rest.
 _COLOUR_QUANTILES = (0.02, 0.98)
-_HISTOGRAM_QUANTILES = (0.005, 0.995)
-# The fitted density is drawn through this many points.
-_CURVE_POINTS = 200
-# It is averaged over about this many sites, which bounds its cost on a large field.
-_CURVE_SITES = 4000
 # Beyond this share of the colour scale, a cell is too dark for black text.
 _DARK_CELL = 0.6
 
@@ -101,99 +92,6 @@ def comparison(
     return axes
 
 
-def histogram(
-    x: Data, model: AutoModel | None = None, ax: Axes | None = None, *, bins: int = 60
-) -> Axes:
-    """Draw the density of the continuous values, and a stem for each atom's share.
-
-    The stems have a scale of their own, on the right.
-
-    Args:
-        x: The field.
-        model: A model whose law is drawn too, as the mean of each site's conditional
-            law given the data around it. Without one, the only atom is zero.
-        ax: Where to draw.
-        bins: The number of bins.
-    """
-    values = as_numbers(x)
-    ax = axes_or_new(ax)
-    atoms, codes = _atoms_and_codes(model)
-    observed = values[np.isfinite(values)]
-    continuous = observed[~np.isin(observed, codes)]
-    # Both parts are shares of all observed sites, so that their masses add up to one.
-    n_observed = max(observed.size, 1)
-
-    edges = _bin_edges(continuous, bins)
-    counts, _ = np.histogram(continuous, edges)
-    density = counts / np.diff(edges) / n_observed
-    ax.stairs(density, edges, fill=True, color=_DATA_COLOUR, label="data")
-    ax.set(xlabel="value", ylabel="density")
-
-    shares = [np.count_nonzero(observed == atom) / n_observed for atom in atoms]
-    atom_ax = ax.twinx()
-    atom_ax.vlines(atoms, 0, shares, color=NEAR_BLACK, linewidth=3, label="atom, data")
-    atom_ax.set(ylim=(0, 1.02), ylabel="share at the atom")
-
-    if model is not None:
-        points = np.linspace(edges[0], edges[-1], _CURVE_POINTS)
-        masses, curve = _fitted_law(model, values, atoms, points)
-        ax.plot(points, curve, color=_FITTED_COLOUR, label="fitted")
-        atom_ax.plot(atoms, masses, "o", color=_FITTED_COLOUR, label="atom, fitted")
-
-    density_handles, _ = ax.get_legend_handles_labels()
-    atom_handles, _ = atom_ax.get_legend_handles_labels()
-    handles = density_handles + atom_handles
-    atom_ax.legend(handles=handles, frameon=False, fontsize="small", loc="upper right")
-    return ax
-
-
-def _atoms_and_codes(model: AutoModel | None) -> tuple[list[float], list[float]]:
-    """The atoms that lie on the axis of values, and the codes of all the atoms."""
-    if model is None:
-        return [0.0], [0.0]
-    family = model.family
-    if not isinstance(family, MixedState) or family.event_shape:
-        raise ModelError("the histogram shows a MixedState family of scalars")
-    numeric_atoms = [atom for atom in family.atoms if not isinstance(atom, str)]
-    return numeric_atoms, list(family.codes)
-
-
-def _bin_edges(values: Float[Host, " values"], bins: int) -> Float[Host, " edges"]:
-    if values.size == 0:
-        return np.histogram_bin_edges(values, bins)
-    low, high = np.quantile(values, _HISTOGRAM_QUANTILES)
-    return np.histogram_bin_edges(values, bins, range=(low, high))
-
-
-def _fitted_law(
-    model: AutoModel, values: Host, atoms: list[float], points: Float[Host, " points"]
-) -> tuple[Float[Host, " atoms"], Float[Host, " points"]]:
-    """A model's mass at each atom, and its continuous density at each point."""
-    atoms_and_points = np.array([*atoms, *points], np.float32)
-    law = _mean_conditional_law(model, values.astype(np.float32), atoms_and_points)
-    masses, density = np.split(np.asarray(law), [len(atoms)])
-    # At a point that falls on an atom, the law gave the mass. Leave a gap there.
-    return masses, np.where(np.isin(points, atoms), np.nan, density)
-
-
-@jax.jit
-def _mean_conditional_law(
-    model: AutoModel, x: Float[Array, "*sites"], points: Float[Array, " points"]
-) -> Float[Array, " points"]:
-    """The mean over sites i of p(point | the neighbours of i), at each point."""
-    # The stride is odd, so that an even width does not keep it to the same columns.
-    stride = max(x.size // _CURVE_SITES, 1)
-    if stride % 2 == 0:
-        stride += 1
-    theta = jnp.stack([jnp.ravel(part)[::stride] for part in model.conditionals(x)])
-
-    # The axes are (point, site).
-    log_density = model.family.log_prob(points[:, None], tuple(theta[:, None, :]))
-    undefined = jnp.isnan(theta).any(axis=0, keepdims=True)
-    density = jnp.where(undefined, jnp.nan, jnp.exp(log_density))
-    return jnp.nanmean(density, axis=1)
-
-
 def couplings(
     model: AutoModel, statistics: tuple[str, str] | None = None, ax: Axes | None = None
 ) -> Axes:
@@ -206,6 +104,7 @@ def couplings(
         ax: Where to draw.
     """
     ax = axes_or_new(ax)
+    require_auto_model(model, "plot.couplings")
     graph = model.graph
     has_edge_terms = any(isinstance(term, EdgeTerm) for term in model.terms)
     if not isinstance(graph, Lattice) or graph.ndim != 2 or not has_edge_terms:

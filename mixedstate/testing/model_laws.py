@@ -12,9 +12,10 @@ from jaxtyping import Array, Bool, Float
 
 from mixedstate.inference.sampling.gibbs import Gibbs
 from mixedstate.io.saved import load, save
+from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 from mixedstate.table import Table
-from mixedstate.testing import density_laws, strategies
+from mixedstate.testing import density_laws, latent_laws, strategies
 from mixedstate.testing.cases import ModelCase, Patch, cases
 from mixedstate.testing.laws import Broken, require, require_close, require_mean, verify
 
@@ -25,7 +26,7 @@ _OTHER_TERMS = 0.1
 
 
 def check_model(
-    model: AutoModel,
+    model: AutoModel | LatentField,
     shape: Sequence[int] | None = None,
     *,
     examples: int = 8,
@@ -36,7 +37,7 @@ def check_model(
 
     Args:
         model: The model. Valid values are drawn for its unset terms, up to the edge of
-            integrability.
+            integrability. A latent field has laws of its own, on its draws and gaps.
         shape: The shape of the sites; by default the model's own, or a small one.
         examples: How many examples each law is tried on.
         seed: Chooses them.
@@ -49,6 +50,10 @@ def check_model(
         LawViolation: With the law in words and a shrunk counterexample.
         NotIntegrableError: If the model's own values fail its family's condition.
     """
+    if isinstance(model, LatentField):
+        fields = latent_laws.cases(model, shape)
+        title = f"{model.name} obeys every law"
+        return verify(latent_laws.LAWS, fields, title, examples, seed, only)
     strategy = cases(model, shape)
     if all(term.value is not None for term in model.terms):
         sites = model.resolve_shape(shape or strategies.small_shape(model))
@@ -117,6 +122,7 @@ def _round_trip(case: ModelCase) -> None:
         path = Path(folder) / "model.json"
         save(path, case.model)
         loaded = load(path, like=case.model)
+    assert isinstance(loaded, AutoModel)
     for term, copy in zip(case.model.terms, loaded.terms, strict=True):
         same = bool(eqx.tree_equal(term, copy))
         require(same, f"Term {term.name!r} came back as {copy}.")

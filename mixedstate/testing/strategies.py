@@ -46,6 +46,7 @@ def continuous_families() -> st.SearchStrategy[ms.AbstractContinuous]:
         [
             ms.Gaussian(),
             ms.PositiveGaussian(),
+            ms.TwoSidedGaussian(),
             ms.Exponential(),
             ms.TruncatedExponential(2.0),
             ms.Gamma(),

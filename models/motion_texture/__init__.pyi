@@ -5,6 +5,7 @@ from .channels import Channel as Channel
 from .fitting import PairFit as PairFit
 from .fitting import fit_clip as fit_clip
 from .fitting import fit_pairs as fit_pairs
+from .fitting import some_maps as some_maps
 from .jobs import ChangesJob as ChangesJob
 from .jobs import DescribeJob as DescribeJob
 from .jobs import FitJob as FitJob

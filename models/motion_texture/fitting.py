@@ -1,14 +1,17 @@
 """Fitting the motion-texture model to a clip."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.inference.fitting.fit import Stream, fit
+from mixedstate.inference.fitting.parts import EvenSample
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.io.frames import Frames, FrameSource, read_frames
 from mixedstate.models.motion_texture.measurement import Measurement
@@ -50,22 +53,35 @@ def fit_clip(
         measurement: How motion is measured.
     """
     clip = read_frames(frames)
-    measure = measurement or Measurement()
-
-    def maps() -> Iterator[Host]:
-        moved = False
-        for pair in pairs_of(clip):
-            if pair.repeated or pair.uneven:
-                continue
-            flow = measure(pair)
-            moved |= bool(flow.any())
-            yield flow
-        if not moved:
-            raise DataError(_NOTHING_MOVES.format(clip.name))
-
+    maps = functools.partial(_usable_maps, clip, measurement or Measurement())
     if clip.repeatable:
         return fit(MotionTexture(), Stream(lambda: prefetched(maps())), mask=mask)
     return fit(MotionTexture(), np.stack(list(maps())), mask=mask)
+
+
+def some_maps(
+    frames: FrameSource, measurement: Measurement | None = None, *, most: int = 16
+) -> Float[Host, "pairs rows cols"]:
+    """Up to `most` motion maps from all over a clip, to fit another model to.
+
+    Pairs are left out as in `fit_clip`.
+    """
+    sample = EvenSample[Host](most)
+    for flow in _usable_maps(read_frames(frames), measurement or Measurement()):
+        sample.add(flow)
+    return np.stack(sample.items)
+
+
+def _usable_maps(clip: Frames, measure: Measurement) -> Iterator[Host]:
+    moved = False
+    for pair in pairs_of(clip):
+        if pair.repeated or pair.uneven:
+            continue
+        flow = measure(pair)
+        moved |= bool(flow.any())
+        yield flow
+    if not moved:
+        raise DataError(_NOTHING_MOVES.format(clip.name))
 
 
 def fit_pairs(

@@ -1,0 +1,1 @@
+"""The latent field: a Gaussian field seen through a monotone map."""
