@@ -25,5 +25,5 @@ plugins:
 nav:
   - Quick start: index.md
   - Tutorials: [tutorials/define.md, tutorials/verify.md, tutorials/video.md]
-  - How to: [engines.md, fitting.md, extending.md, scaling.md]
+  - How to: [engines.md, fitting.md, realism.md, extending.md, scaling.md]
   - Reference: [theory.md, methods.md, formats.md, commands.md, api.md, benchmarks.md]

@@ -122,6 +122,8 @@ def nowcast(data):
         for t in training + TESTING:
             moved[t] = advected(rain[t - 2], rain[t - 1])
         scores = ms.Marginal.of(rain[training]).normal_scores(moved)
+        # The finest detail does not last from one frame to the next.
+        scores = ndimage.gaussian_filter(scores, (0, 1, 1))
 
         began = time.perf_counter()
         model = models.LatentField(covariates={"previous": scores[training]})
@@ -161,7 +163,8 @@ def gauges(data):
     scored = np.isfinite(truth)
     test[:, hidden] = np.nan
 
-    # The latent field learns most from the last ten years, so the regression tries both.
+    # The latent field learns most from the last ten years, so the regression tries
+    # both.
     for method, most in (("hurdle regression", len(train)), ("on ten years", 3650)):
         began = time.perf_counter()
         by_station = []

@@ -22,6 +22,7 @@ BENCHMARKS = {
     "intervals": ["coverage"],
     "rain": ["radar", "nowcast", "gauges", "edges"],
     "realism": ["latent", "textures", "speed"],
+    "errors": ["clips", "covariate"],
     "clusters": ["accuracy", "ablation", "speed"],
     "textures": [
         "segmentation",

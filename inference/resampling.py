@@ -192,8 +192,8 @@ def _resampled_replicates(
     replicates = data.reshape(-1, *data.shape[-n_axes:])
     if len(replicates) < robust.LEAST_REPLICATES or varies:
         raise ModelError(
-            f"this fit can resample only whole replicates: {robust.LEAST_REPLICATES} or "
-            "more, which share their mask and covariates. Pass simulate=True"
+            f"this fit can resample only whole replicates: {robust.LEAST_REPLICATES} "
+            "or more, which share their mask and covariates. Pass simulate=True"
         )
     blocks = _blocks(np.ones(len(replicates)))
     for _ in range(samples):

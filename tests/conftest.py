@@ -73,6 +73,7 @@ GROUPS = {
         "test_fit_models",
         "test_fit_assessment",
         "test_estimators",
+        "test_honest_errors",
         "test_least_squares",
         "test_devices",
     ],

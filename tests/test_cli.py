@@ -156,7 +156,7 @@ def test_arrays_are_frames_or_fields_and_gaps_are_filled(run):
     flow = mt.normal_flow("sea.mp4")
     np.save("flow.npy", flow)
     assert "--as frames or --as fields" in run("fit flow.npy", status=1).err
-    as_fields = run("fit flow.npy --as fields --json").record()
+    as_fields = run("fit flow.npy --as fields --model motion-texture --json").record()
     as_video = run("fit sea.mp4 --json").record()
     assert as_fields["params"] == pytest.approx(as_video["params"], abs=1e-3)
 
@@ -167,6 +167,17 @@ def test_arrays_are_frames_or_fields_and_gaps_are_filled(run):
     known = np.isfinite(flow[0])
     assert np.isfinite(filled).all()
     np.testing.assert_array_equal(filled[known], io.read_field("gaps.csv")[known])
+
+
+def test_video_takes_a_latent_field_that_simulates_and_compares(run):
+    run("fit sea.mp4 --model latent-field -o latent.json --plot latent.png")
+    run("simulate latent.json --shape 40x50 -o field.npy")
+    share = np.mean(mt.normal_flow("sea.mp4") == 0)
+    assert np.mean(np.load("field.npy") == 0) == pytest.approx(share, abs=0.02)
+    assert run("compare latent.json latent.json --json").record()["divergence"] == 0
+    assert (
+        "--model is motion-texture" in run("fit sea.mp4 --model latent", status=1).err
+    )
 
 
 def test_train_and_recognize_with_awkward_names(run):

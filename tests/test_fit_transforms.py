@@ -117,7 +117,7 @@ def test_gradients_at_a_constrained_optimum_equal_differences():
 
     def results(change, h_d):
         model = TEMPLATE.fix(h_D=h_d)
-        fitted = inference.fit(model, x + change * direction)
+        fitted = inference.fit(model, x + change * direction, errors="model")
         return [*fitted.params.values(), fitted.stderr["a"]]
 
     assert "b" in inference.fit(TEMPLATE.fix(h_D=0.5), x).constrained

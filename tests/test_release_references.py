@@ -1,6 +1,7 @@
 """Labels, descriptors and fits, against what release 0.1.0 gave on the same inputs.
 
-`data/release-0.1.0.npz` was written by running this file as a script at that release.
+`data/release-0.1.0.npz` was written by running this file as a script at that release,
+where `errors="model"` was the only kind and had no option.
 """
 
 from pathlib import Path
@@ -37,25 +38,27 @@ def estimates(fitted):
 
 
 def fit_waves():
-    return estimates(mt.fit_clip(clip("waves")))
+    return estimates(mt.fit_clip(clip("waves"), errors="model"))
 
 
 def fit_leaves():
-    return estimates(mt.fit_clip(clip("leaves")))
+    return estimates(mt.fit_clip(clip("leaves"), errors="model"))
 
 
 def fit_rainfall():
-    return estimates(inference.fit(models.Rainfall(), showers()))
+    return estimates(inference.fit(models.Rainfall(), showers(), errors="model"))
 
 
 def fit_gamma():
     model = ms.AutoModel(ms.MixedState(ms.Gamma()), ms.Lattice.within(1))
-    return estimates(inference.fit(model, showers()))
+    return estimates(inference.fit(model, showers(), errors="model"))
 
 
 def fit_gauges():
     line = ms.Graph.from_edges([[i, i + 1] for i in range(5)])
-    return estimates(inference.fit(models.Rainfall(line), showers((800, 6))))
+    return estimates(
+        inference.fit(models.Rainfall(line), showers((800, 6)), errors="model")
+    )
 
 
 def describe_clips():

@@ -73,7 +73,7 @@ class Run:
         return cold_start.holds_by_itself(key, model, self._fields.shape, self.target)
 
     def plain(self, chosen: Blocks, sweeps: int, method: str) -> Fit:
-        """Maximise the likelihood of some blocks, with chains that start at the data."""
+        """Maximise the likelihood of blocks, with chains that start at the data."""
         n_sites = int((chosen.free & ~chosen.missing).sum())
         estimator = self._estimator(integrable=True)
         loss = SimulatedLoss(

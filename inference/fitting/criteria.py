@@ -30,8 +30,8 @@ def checksum_of(graph: AbstractGraph, fields: Fields) -> int:
 class Criterion(float):
     """A number that refuses to be compared with the criterion of other sites.
 
-    A model that reaches further loses more sites around each gap, and fewer sites make a
-    lower criterion, whichever model is better.
+    A model that reaches further loses more sites around each gap, and fewer sites make
+    a lower criterion, whichever model is better.
     """
 
     sites: SiteSet
@@ -49,7 +49,7 @@ class Criterion(float):
             raise DataError(
                 f"these fits add up different sites ({self.sites.size:,} and "
                 f"{other.sites.size:,}), so their criteria cannot be compared. Fit "
-                "both with weights= of 1 at the sites that both can use, and 0 elsewhere"
+                "both with weights= of 1 where both can use a site, and 0 elsewhere"
             )
         return other
 

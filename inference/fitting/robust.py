@@ -1,9 +1,10 @@
 """The scatter of scores between blocks, by which errors allow for a wrong model.
 
-If the conditionals are right, only neighbours' scores are correlated. On real data those
-of distant sites and of successive replicates are too. The sums of the scores over a few
-large blocks show that, but they are too few to estimate it precisely. So they add to the
-model's own covariance, and only in so far as they scatter more than chance allows.
+If the conditionals are right, only neighbours' scores are correlated. On real data
+those of distant sites and of successive replicates are too. The sums of the scores over
+a few large blocks show that, but they are too few to estimate it precisely. So they add
+to the model's own covariance, and only in so far as they scatter more than chance
+allows.
 
 A block is a run of whole replicates, or if those are few, a band of consecutive sites.
 """
@@ -14,7 +15,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Integer
+from jaxtyping import Float, Integer, Shaped
 
 from mixedstate.arrays import AnyArray, Host, Numeric, is_traced, namespace
 from mixedstate.errors import ModelError
@@ -125,7 +126,7 @@ def by_replicate(
     groups = fields.groups.reshape(len(fields.groups), -1)
     if not is_whole or np.ptp(groups, axis=1).any():
         raise ModelError(
-            "this engine scores whole fields, so its groups must be of whole replicates; "
+            "this engine scores whole fields, so its groups must be whole replicates; "
             "PseudoLikelihood takes any"
         )
     return summed(scores, groups[:, 0], weights)
@@ -136,7 +137,7 @@ def by_replicate(
 class Partition:
     """The run of each site, or its group if the user gave them."""
 
-    labels: Integer[AnyArray, "#replicates *sites"]
+    labels: Shaped[AnyArray, "#replicates *sites"]
     count: int = dataclasses.field(metadata={"static": True})
 
 

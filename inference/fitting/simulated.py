@@ -200,7 +200,7 @@ def observed_statistics(
     fields: Float[Array, "replicates *field"],
     seen: Bool[Array, "replicates *sites"] | None,
 ) -> dict[str, Array]:
-    """Each term's statistic over the sites that are seen, and the edges between them."""
+    """Each term's statistic over the seen sites, and the edges between them."""
 
     def at_sites() -> tuple[Array, ...]:
         statistics = model.site_statistics(fields)

@@ -293,7 +293,7 @@ class Stencil(AbstractTiles):
     def _by_run(
         self, rows: Float[Array, "rows entries"], start: Array, n_replicates: Array
     ) -> Float[Array, "runs rows"]:
-        """Sums over the runs. Each chunk of entries goes whole to that of its middle."""
+        """Sums over the runs. A chunk of entries goes whole to that of its middle."""
         chunks = rows.reshape(len(rows), -1, _CHUNK).sum(axis=-1)
         middles = start + _CHUNK * jnp.arange(chunks.shape[1], dtype=start.dtype)
         middles = (middles + _CHUNK // 2).astype(jnp.float32)

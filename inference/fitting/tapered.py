@@ -47,7 +47,7 @@ _CONDENSED = 4.0
 
 
 def has_tiles(model: AutoModel, fields: Fields) -> bool:
-    """Whether the model is the same everywhere, on data of several tiles a parameter."""
+    """Whether the model is stationary, and has several tiles for each parameter."""
     n_tiles = fields.observed.sum() / _TILE_SITES
     return suits_stencil(model) and bool(n_tiles > 2 * len(model.terms))
 

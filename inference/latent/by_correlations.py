@@ -106,7 +106,7 @@ class LatentCorrelations:
 
 
 class _Form(eqx.Module):
-    """A point holds the two kernels, and then the logits of σ and of the shared part."""
+    """A point holds the two kernels, then the logits of σ and of the shared part."""
 
     of_z: KernelCoordinates
     of_w: KernelCoordinates
@@ -245,7 +245,7 @@ def _lags(shape: Shape, reach: float) -> Int[Host, "lags axes"]:
 def _variogram(
     bins: _Bins, shape: Shape, lags: Host, most_sites: int, rng: np.random.Generator
 ) -> tuple[Float[Host, "features lags"], RunScores]:
-    """1 − Ĉ, as half the mean squared difference; and each block's part in its error."""
+    """1 − Ĉ, as half the mean squared difference; and each block's error in it."""
     fields = bins.of_sites.reshape(-1, *shape)
     anchors = np.flatnonzero(fields < _N_BINS)
     if len(anchors) > most_sites:

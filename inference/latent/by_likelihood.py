@@ -192,7 +192,7 @@ def _maximise(
     last_gain = math.inf
     with jax.enable_x64(True):
         evidence = _first_evidence(sets)
-        for steps in range(1, max_steps + 1):  # noqa: B007
+        for steps in range(1, max_steps + 1):
             last = _step(form, sets, point, evidence)
             evidence = last.evidence
             gradient = np.asarray(last.scores).sum((0, 1)) - prior @ (point - start)
@@ -287,9 +287,9 @@ def _simulated_scores(
 ) -> Float[Host, "columns simulations"]:
     """A root of the covariance of the coefficients' scores, from simulated fields.
 
-    Every set spans its field, so blocks of sets cannot show the error in the effect of a
-    smooth covariate. One that is the same in all replicates may meet a pattern that is
-    too, so for its sake they all share a field.
+    Every set spans its field, so blocks of sets cannot show the error in the effect of
+    a smooth covariate. One that is the same in all replicates may meet a pattern that
+    is too, so for its sake they all share a field.
     """
     key = jax.random.key(rng.integers(2**31))
     drawn = drawing.residuals(key, model, readings.shape, _SIMULATIONS)

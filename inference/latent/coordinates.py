@@ -30,7 +30,7 @@ _MOST_SITES_IN_REACH = 2**16
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class KernelCoordinates:
-    """Each component has a log weight, log lengths, shears, and a logit of its exponent.
+    """A component has a log weight, a logit of its exponent, log lengths and shears.
 
     The kernels have unit variance, and the log weight of their nugget is zero.
     """

@@ -19,6 +19,8 @@ from mixedstate.latent.kernel import Kernel
 # So smooth a function needs only this many orders.
 _EDGES = np.linspace(-4, 4, 81)
 _ORDERS = 40
+# The expansion is summed at so many lags at a time, which stay in the cache.
+_BATCH = 1024
 
 
 @runtime_checkable
@@ -99,5 +101,10 @@ def _table(kernel: Kernel, varying: amplitude.Amplitude | None) -> Array:
         varying.sigma, varying.offset, edges, mean_scores[None]
     )
     of_w = varying.correlation(lags)
-    found = amplitude.correlations(spectrum[:, :_ORDERS], of_z.ravel(), of_w.ravel())
+
+    def at(rho: Float[Array, " 2"]) -> Array:
+        return amplitude.correlations(spectrum[:, :_ORDERS], rho[:1], rho[1:])
+
+    pairs = jnp.column_stack([of_z.ravel(), of_w.ravel()])
+    found: Array = jax.lax.map(at, pairs, batch_size=_BATCH)
     return found.reshape(of_z.shape)

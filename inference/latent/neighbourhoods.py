@@ -1,7 +1,7 @@
 """Cutting gaps into pieces, and choosing the sites that each piece is drawn from.
 
-The pieces are drawn in turn. Each is given the nearest sites that are known by then, and
-a thinning sample of further ones (Vecchia 1988), so the cost is linear in the gap.
+The pieces are drawn in turn. Each is given the nearest sites that are known by then,
+and a thinning sample of further ones (Vecchia 1988), so the cost is linear in the gap.
 """
 
 import functools
@@ -125,7 +125,7 @@ class Neighbourhoods:
 
 
 def _some_of(numbers: Sites, most: int) -> list[int]:
-    """Up to so many of some numbers, in order. A regular stride could follow a column."""
+    """Up to so many of some numbers, in order. A stride could follow one column."""
     rng = np.random.default_rng(0)
     return sorted(rng.choice(numbers, min(most, len(numbers)), replace=False).tolist())
 
@@ -144,7 +144,7 @@ def _box(places: Host) -> tuple[Host, Host]:
 
 
 def _cutting_point(positions: Host) -> float:
-    """The start of a wide void, so that no gap is cut needlessly; or else the middle."""
+    """The start of a wide void, so that no gap is cut needlessly; else the middle."""
     distinct = np.unique(positions)
     voids = np.diff(distinct)
     extent = distinct[-1] - distinct[0]

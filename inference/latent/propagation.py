@@ -1,9 +1,10 @@
 """Expectation propagation, for a Gaussian vector whose entries lie within intervals.
 
 Each interval is replaced by a pseudo-observation ỹ with a noise of variance V. With
-P = (sK + V)⁻¹ and a = P(ỹ − mean), the law of one entry given all the other readings has
-the mean ỹ − a / Pᵢᵢ and the variance 1 / Pᵢᵢ − V. A pass chooses ỹ and V so that this
-law times the pseudo-observation has the moments of the same law cut to the interval.
+P = (sK + V)⁻¹ and a = P(ỹ − mean), the law of one entry given all the other readings
+has the mean ỹ − a / Pᵢᵢ and the variance 1 / Pᵢᵢ − V. A pass chooses ỹ and V so that
+this law times the pseudo-observation has the moments of the same law cut to the
+interval.
 """
 
 import math

@@ -1,7 +1,7 @@
 """What a long record says about each station and each pair of them.
 
-Gauges differ in their climate and in the hour at which they are read, and no function of
-distance knows that.
+Gauges differ in their climate and in the hour at which they are read, and no function
+of distance knows that.
 """
 
 import jax
@@ -58,8 +58,8 @@ def refined(
     """The model with a covariance for each pair of stations.
 
     Stations move and change their habits, so their history can mislead. It is therefore
-    blended with the kernel, in the share that best predicts the later half of the record
-    from the earlier one.
+    blended with the kernel, in the share that best predicts the later half of the
+    record from the earlier one.
     """
     _, kernel = model.parts()
     assert model.coordinates is not None

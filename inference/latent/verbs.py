@@ -21,7 +21,8 @@ from mixedstate.latent.marginal import Intervals
 from mixedstate.noise import generator, key_words
 from mixedstate.threads import one_blas_thread
 
-# Data counts as signed if each side of the first atom has this share of the other values.
+# Data counts as signed if each side of the first atom has this share of the other
+# values.
 _SIGNED_SHARE = 0.05
 # Fewer readings than this say too little about a marginal and a kernel.
 _LEAST_READINGS = 10
@@ -63,8 +64,8 @@ def fit(
     engine = engine or _default_engine(model, readings)
     if not isinstance(engine, LatentFitter):
         raise ModelError(
-            f"{type(engine).__name__} does not fit a latent field; LatentLikelihood and "
-            "LatentCorrelations do"
+            f"{type(engine).__name__} does not fit a latent field; LatentLikelihood "
+            "and LatentCorrelations do"
         )
     return engine.fit_latent(
         model, readings, settings.max_steps, generator(key_words(key))

@@ -33,8 +33,8 @@ class GibbsChains(AbstractChains):
     """A batch of Gibbs chains, in the layout that suits the model's graph.
 
     Attributes:
-        clamped: If the layout holds normal scores, the free sites and the fields as they
-            came, since the way back from a score is not exact.
+        clamped: If the layout holds normal scores, the free sites and the fields as
+            they came, since the way back from a score is not exact.
     """
 
     model: AutoModel

@@ -1,8 +1,9 @@
 """Simulation that holds some statistics at given values.
 
-A fit to real data often lies just off a phase transition, or at the edge of integrability.
-Left alone it then simulates to nearly all atoms or none, or to values far too large. Here
-a controller shifts the α of those statistics until they stay where the data has them.
+A fit to real data often lies just off a phase transition, or at the edge of
+integrability. Left alone it then simulates to nearly all atoms or none, or to values
+far too large. Here a controller shifts the α of those statistics until they stay where
+the data has them.
 """
 
 import dataclasses
@@ -33,8 +34,8 @@ class Steering:
     """The proportional–integral controller that holds a statistic.
 
     After each sweep, a Newton step gives the shift in its α that would cancel the
-    deficit: deficit / (changes / 2 + damping). Here `changes` sums the squared change of
-    the statistic at each site, and half of it estimates what a unit shift adds.
+    deficit: deficit / (changes / 2 + damping). Here `changes` sums the squared change
+    of the statistic at each site, and half of it estimates what a unit shift adds.
 
     Args:
         sweeps: How many sweeps run if the verb is given no number.

@@ -2,8 +2,8 @@
 
 Each is a field that has one value at every site: a label, an atom, or a value at which
 the density of such uniform fields peaks. One more start has independent sites.
-States that repel have several chequerboards, and a sweep would lead all those starts to the
-same one, so they get a scrambled start too.
+States that repel have several chequerboards, and a sweep would lead all those starts to
+the same one, so they get a scrambled start too.
 """
 
 import functools

@@ -61,7 +61,8 @@ def sample(
             starts. From any other start, and with no clamp, chains stay in its phase.
         clamp: True at the sites that keep their value in `init`.
         atom_share: Hold the share of sites on atoms near this value. Patches keep
-            growing as such a run goes on, so `sweeps` (by default 1000) sets their size.
+            growing as such a run goes on, so `sweeps` (by default 1000) sets their
+            size.
         engine: By default `Gibbs()`. Without `sweeps`, a very small model is drawn
             exactly, and one that mixes slowly gets over-relaxation or `SwendsenWang`.
         burn_in: The test of convergence when there is no `sweeps`. It is `BurnIn()` by

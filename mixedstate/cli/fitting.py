@@ -37,16 +37,12 @@ class _Report:
     seed: int
     overwrite: bool
 
-    def show_and_save(
+    def save_and_show(
         self, fitted: "Fit[Any]", settings: Mapping[str, Any] | None
     ) -> None:
-        """Print a fit, and save its model with the settings of its measurement."""
+        """Save a fit with the settings of its measurement, and print it."""
         from mixedstate import io
 
-        if self.as_json:
-            runtime.show({**fitted.to_record(), "measurement": settings}, as_json=True)
-        else:
-            runtime.show(fitted)
         if self.output:
             io.save(
                 self.output,
@@ -54,6 +50,10 @@ class _Report:
                 measurement=settings,
                 overwrite=self.overwrite,
             )
+        if self.as_json:
+            runtime.show({**fitted.to_record(), "measurement": settings}, as_json=True)
+        else:
+            runtime.show(fitted)
 
 
 def fit(
@@ -155,7 +155,7 @@ def _kind_of(
 
 
 def _report_fields(fitted: "Fit[Any]", data: "Host", report: _Report) -> None:
-    report.show_and_save(fitted, settings=None)
+    report.save_and_show(fitted, settings=None)
     if report.plot:
         first_field = data.reshape(-1, *data.shape[-2:])[0]
         with outputs.figure(report.plot, rows=1, columns=3) as axes:
@@ -185,7 +185,7 @@ def _fit_whole_clip(
             maps = motion_texture.some_maps(frames, measurement)
             key = jax.random.key(report.seed)
             fitted = inference.fit(template, maps, mask=mask, engine=engine, key=key)
-    report.show_and_save(fitted, settings_of(frames, measurement))
+    report.save_and_show(fitted, settings_of(frames, measurement))
     if report.plot:
         frame, motion_map = _first_motion(frames, measurement)
         with outputs.figure(report.plot, rows=1, columns=4) as axes:

@@ -41,7 +41,7 @@ class AbstractTransform(eqx.Module):
         """From the scale that the family describes back to a datum."""
 
     def domain(self, image: Interval) -> Interval:
-        """The data whose values fill an interval. This raises unless it is one-to-one."""
+        """The data whose values fill an interval. It must be one-to-one there."""
         return _domain(image, self)
 
     @property

@@ -23,8 +23,8 @@ _HALF = PositiveGaussian()
 class TwoSidedGaussian(AbstractContinuous):
     """Density ∝ exp(−b·x² + c·x + g·|x|) on the real line.
 
-    Each half-line holds a Gaussian that is cut off at zero. Coupling |x| lets neighbours
-    agree in size whatever their signs, as speeds do.
+    Each half-line holds a Gaussian that is cut off at zero. Coupling |x| lets
+    neighbours agree in size whatever their signs, as speeds do.
     """
 
     names = ("-x^2", "x", "|x|")

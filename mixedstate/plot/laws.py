@@ -106,7 +106,7 @@ def _atoms_and_codes(
 
 
 def _hole(distinct: Float[Host, " values"], atom: float) -> tuple[float, float] | None:
-    """The values on either side of an atom, if they lie further apart than by chance."""
+    """The values on either side of an atom, if chance cannot explain their gap."""
     count = _VALUES_BESIDE_A_HOLE
     below = distinct[distinct < atom][-count:]
     above = distinct[distinct > atom][:count]

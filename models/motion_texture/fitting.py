@@ -42,6 +42,7 @@ def fit_clip(
     *,
     mask: Data | None = None,
     measurement: Measurement | None = None,
+    errors: str = "robust",
 ) -> Fit:
     """One model for a whole clip. A long file is read a few times, not held in memory.
 
@@ -51,12 +52,12 @@ def fit_clip(
         frames: An array (time, rows, cols), a path, or an iterable of frames.
         mask: True at the pixels to use.
         measurement: How motion is measured.
+        errors: "robust" or "model", as in `inference.fit`.
     """
     clip = read_frames(frames)
     maps = functools.partial(_usable_maps, clip, measurement or Measurement())
-    if clip.repeatable:
-        return fit(MotionTexture(), Stream(lambda: prefetched(maps())), mask=mask)
-    return fit(MotionTexture(), np.stack(list(maps())), mask=mask)
+    data = Stream(lambda: prefetched(maps())) if clip.repeatable else maps()
+    return fit(MotionTexture(), data, mask=mask, errors=errors)
 
 
 def some_maps(
