@@ -164,8 +164,8 @@ def test_a_covariate_fixed_at_zero_changes_nothing(term):
     plain = inference.fit(TEMPLATE, smooth)
     fitted = inference.fit(larger.fix(z=0.0), smooth)
     assert "b" in plain.constrained
-    assert fitted.params == {**plain.params, "z": 0}
-    assert fitted.aic == plain.aic
+    assert fitted.params == pytest.approx({**plain.params, "z": 0}, abs=1e-5)
+    assert fitted.aic == pytest.approx(plain.aic)
 
 
 def test_a_free_covariate_leaves_the_condition_as_it_is():

@@ -31,9 +31,9 @@ def test_the_histogram_draws_the_fitted_law(ax):
     field = np.random.default_rng(0).normal(size=(20, 20)).round()
     plot.histogram(field, model, ax)
 
-    x, density = ax.lines[0].get_data()
-    expected = 0.7 * stats.norm(1, 2).pdf(x)
-    np.testing.assert_allclose(density[x != 0], expected[x != 0], rtol=1e-4)
+    edges = ax.patches[0].get_data().edges
+    expected = 0.7 * np.diff(stats.norm(1, 2).cdf(edges)) / np.diff(edges)
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), expected, rtol=3e-3)
     atom_ax = ax.figure.axes[1]
     assert atom_ax.lines[0].get_ydata() == pytest.approx([0.3])
 

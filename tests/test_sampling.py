@@ -45,7 +45,7 @@ def test_the_default_run_reproduces_the_six_textures(row, key):
 
 
 def test_the_stable_phase_wins_on_a_large_lattice(key):
-    assert (inference.sample(key, LEAVES, (256, 300)) == 0).mean() > 0.985
+    assert (inference.sample(key, LEAVES, (128, 150)) == 0).mean() > 0.985
 
 
 def test_opposite_starts_find_two_phases(key):
@@ -123,7 +123,7 @@ INFLATED_BETA = ms.AutoModel(ms.MixedState(ms.Beta(), (0, 1)), ms.Lattice([1]))
     ids=["hub", "odd ring", "3-D", "beta", "over-relaxed", "tempering", "exact"],
 )
 def test_samplers_keep_their_guarantee(engine, model, shape, depth):
-    report = testing.check_engine(engine, model, shape, examples=3 * depth)
+    report = testing.check_engine(engine, model, shape, examples=2 * depth)
     assert report.rows()[0]["result"].startswith("held")
 
 

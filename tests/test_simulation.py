@@ -88,7 +88,7 @@ def test_a_true_model_needs_no_taper(key):
 def test_a_tapered_fit_matches_the_data_from_a_cold_start(key, tmp_path):
     model = ms.AutoModel(SCORES, ms.Lattice.within(1))
     fitted = inference.fit(
-        model, waves(), engine=inference.MaximumLikelihood(taper=True)
+        model, waves(), engine=inference.MaximumLikelihood(taper=True), max_steps=120
     )
     assert "tapered" in fitted.method
     io.save(tmp_path / "fit.json", fitted)
@@ -98,7 +98,7 @@ def test_a_tapered_fit_matches_the_data_from_a_cold_start(key, tmp_path):
     x = np.asarray(inference.simulate(key, loaded, SHAPE, target=target, chains=8))
     assert np.mean(x == 0) == pytest.approx(np.mean(waves() == 0), abs=0.02)
     assert np.mean((x != 0) & (np.abs(x) < 0.29)) < 0.01
-    found, expected = (loaded.statistics(fields) for fields in (x, waves()))
+    found, expected = jax.device_get([loaded.statistics(y) for y in (x, waves())])
     for name in ("alpha[-x^2]", "alpha[|x|]", "beta[x,x](0,1)", "beta[x,x](1,0)"):
         assert np.mean(found[name]) == pytest.approx(np.mean(expected[name]), rel=0.15)
 
@@ -112,7 +112,7 @@ def test_the_wide_texture_is_only_a_declaration():
 def test_a_fit_on_normal_scores_reports_in_the_datas_units():
     model = ms.AutoModel(SCORES, ms.Lattice.within(1))
     fitted = inference.fit(model, waves())
-    direct = np.sum(fitted.model.conditional_log_prob(waves()), dtype=float)
+    direct = np.asarray(fitted.model.conditional_log_prob(waves()), float).sum()
     assert fitted.log_likelihood == pytest.approx(direct, rel=1e-4)
 
     values = waves()[waves() != 0]
