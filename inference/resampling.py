@@ -17,6 +17,7 @@ from mixedstate.inference.fitting.cold_start import holds_by_itself
 from mixedstate.inference.fitting.fit import fit
 from mixedstate.inference.fitting.least_squares import LeastSquares
 from mixedstate.inference.fitting.pseudo import PseudoLikelihood
+from mixedstate.inference.fitting.result import Model
 from mixedstate.inference.fitting.targets import target_of
 from mixedstate.inference.progress import Progress
 from mixedstate.latent.field import LatentField
@@ -71,7 +72,7 @@ class Bootstrap(Tabular):
 
 def bootstrap(
     key: PRNGKeyArray,
-    model: AutoModel | LatentField,
+    model: Model,
     x: Data,
     *,
     samples: int = 100,

@@ -184,6 +184,28 @@ def test_the_log_score_is_that_of_each_site_given_the_others(key):
     assert found.value == pytest.approx(expected, abs=0.01)
 
 
+def test_a_station_that_is_always_dry_stays_dry(key):
+    rng = np.random.default_rng(0)
+    x = np.maximum(rng.normal(size=(400, 8)) + rng.normal(size=(400, 1)), 0)
+    x[:, 0] = 0
+    fitted = inference.fit(models.LatentField(coordinates=rng.random((8, 2))), x)
+    days = fitted.simulate(key, chains=400)
+    assert not days[:, 0].any()
+    assert days[:, 1:].any(axis=0).all()
+
+
+@pytest.mark.parametrize("offset", [1e3, 1e9])
+def test_an_offset_changes_neither_scores_nor_draws(offset, key):
+    marginal = ms.Marginal(PLAIN.marginal.scores, PLAIN.marginal.values + offset)
+    shifted = models.LatentField((), marginal=marginal, kernel=KERNEL)
+    x = np.array(inference.sample(key, PLAIN, (14, 14), chains=8), float)
+    drawn = np.array(inference.sample(key, shifted, (14, 14), chains=8), float)
+    np.testing.assert_allclose(drawn - offset, x, atol=1e-3)
+    expected = inference.log_score(PLAIN, x).value
+    found = inference.log_score(shifted, x + offset).value
+    assert found == pytest.approx(expected, abs=0.01)
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -229,6 +251,8 @@ def test_the_histogram_of_a_fit_follows_the_data():
         (lambda key: inference.impute(key, RAIN, [[-1, np.nan]]), "ends at the atom 0"),
         (lambda key: inference.fit(RAIN, np.zeros((9, 9))), "all 0"),
         (lambda key: inference.fit(RAIN, np.eye(2)), "too few"),
+        (lambda key: inference.fit(RAIN, [np.eye(8), np.eye(9)]), "one shape"),
+        (lambda key: inference.fit(RAIN, np.eye(9), errors=3), "not 3"),
         (lambda key: inference.fit(RAIN, np.full((9, 9), np.inf)), "infinite"),
         (
             lambda key: inference.fit(RAIN, showers(), engine=inference.Exact()),

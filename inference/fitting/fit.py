@@ -126,15 +126,14 @@ def fit(
         fields = check_fields(model, x, mask, weights)
         return fields.grouped(errors) if settings.errors == "groups" else fields
 
-    fitted: Fit[Any]
     if isinstance(model, LatentField):
         from mixedstate.inference.latent import verbs
 
         if weights is not None or init is not None or isinstance(x, Stream | Iterator):
             raise ModelError("a latent field takes no weights, no init and no stream")
-        fitted = verbs.fit(model, x, mask, engine, settings, default_key(key))
-    else:
-        fitted = _fit_auto_model(model, init, x, check, engine, settings, key)
+        latent: Fit[Any] = verbs.fit(model, x, mask, engine, settings, default_key(key))
+        return latent
+    fitted: Fit[Any] = _fit_auto_model(model, init, x, check, engine, settings, key)
     return fitted
 
 
@@ -174,7 +173,7 @@ def _fit_auto_model(
 
 
 def _kind_of(errors: str | Data) -> Errors:
-    if not isinstance(errors, str):
+    if np.ndim(errors) > 0:
         return "groups"
     if errors not in ("robust", "model"):
         raise DataError(f"errors is 'robust', 'model' or some groups, not {errors!r}")

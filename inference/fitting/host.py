@@ -4,6 +4,7 @@ They evaluate the same designs and take the same steps as a fit that is compiled
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
@@ -22,6 +23,7 @@ from mixedstate.inference.fitting.parts import Parts
 from mixedstate.inference.fitting.region import Region
 from mixedstate.inference.fitting.scaling import should_centre
 from mixedstate.inference.fitting.settings import Settings
+from mixedstate.inference.fitting.solver import Evaluation
 from mixedstate.inference.fitting.stages import SCHEDULE, Optimum, Stages
 from mixedstate.inference.fitting.stencil import (
     Stencil,
@@ -31,6 +33,7 @@ from mixedstate.inference.fitting.stencil import (
 )
 from mixedstate.inference.fitting.stored import Sites, Stored
 from mixedstate.inference.fitting.tiles import AbstractTiles
+from mixedstate.inference.progress import Progress
 from mixedstate.model import AutoModel
 from mixedstate.terms import Term
 
@@ -179,6 +182,18 @@ class HostFit:
     solution: Solution
 
 
+def _reporting(evaluate: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
+    """The same objective, which shows progress if the fit takes a while."""
+    progress = Progress("Fitting")
+    passes = itertools.count(1)
+
+    def reported(*arguments: object) -> Evaluation:
+        progress.report(f"pass {next(passes)} over the data")
+        return evaluate(*arguments)
+
+    return reported
+
+
 def solve(
     template: Template, data: FieldReader, settings: Settings, dtype: str
 ) -> HostFit:
@@ -193,7 +208,7 @@ def solve(
             pilots = SCHEDULE.pilot_strides(parts.n_tiles, parts.least_stride)
         stages = Stages.of(pilots, settings, template.tolerance)
         start = estimator.start(template.given)
-        problem = estimator.problem(loss.evaluate)
+        problem = estimator.problem(_reporting(loss.evaluate))
         optimum = problem.solve(stages, start, estimator.region.first_rows())
         solution = estimator.pseudo_solution(optimum, loss.scores(optimum.point))
     if solution.imprecise and dtype != "float64":

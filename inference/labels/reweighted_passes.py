@@ -214,10 +214,7 @@ def _pass(
     beliefs = _with_messages(network, messages, blocks.earlier)
     peaks: Array
     beliefs, (messages, peaks) = lax.scan(
-        send,
-        beliefs,
-        (blocks, messages),
-        reverse=backward,  # type: ignore[arg-type]
+        send, beliefs, (blocks, messages), reverse=backward
     )
     return messages, peaks, beliefs
 

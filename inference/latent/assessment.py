@@ -13,13 +13,11 @@ from mixedstate.inference.latent.neighbourhoods import Neighbourhoods
 from mixedstate.inference.latent.propagation import propagate
 from mixedstate.inference.latent.readings import Readings, places_of
 from mixedstate.latent.field import LatentField
-from mixedstate.latent.marginal import Intervals, slack_of
+from mixedstate.latent.marginal import FAR, Intervals
 from mixedstate.threads import one_blas_thread
 
 # A score is taken over at most this many patches.
 _PATCHES = 256
-# An interval of normal scores that is wider than this belongs to a flat part.
-_FLAT = 1e-4
 _LAGS = (1, 4, 16)
 
 
@@ -49,13 +47,14 @@ def site_scores(
     if resolution is not None:
         return np.asarray(log_masses[scored])
 
-    step = model.parts()[0].resolution
-    values = readings.values[scored]
+    marginal, _ = model.parts()
+    values = readings.values
     on_atom = np.isin(values, np.array(model.atoms, values.dtype))
-    if not step:
-        on_atom |= (upper - lower)[scored] > _FLAT
-    log_widths = np.log(2 * slack_of(values.astype(float), step))
-    return np.asarray(log_masses[scored] - np.where(on_atom, 0, log_widths))
+    if not marginal.resolution:
+        # A value past the last knots has the whole tail's probability.
+        on_atom |= marginal.is_flat(values) | (lower == -FAR) | (upper == FAR)
+    log_widths = np.log(2 * marginal.slack(values))
+    return np.asarray((log_masses - np.where(on_atom, 0, log_widths))[scored])
 
 
 @jax.jit

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.fft import next_fast_len
 
 from mixedstate import limits
-from mixedstate.arrays import AnyArray, Shape, add_batch_axes, cast
+from mixedstate.arrays import AnyArray, Shape, add_batch_axes, cast, is_traced
+from mixedstate.errors import ModelError
 from mixedstate.inference.latent.covariances import lags_within
 from mixedstate.inference.latent.filling import draw_residuals
 from mixedstate.inference.sampling.layout import numbered
@@ -39,6 +40,13 @@ def draw(
     limits.require(math.prod(axes), limits.SITES, "sites in all fields")
     count = math.prod(axes[: -model.ndim])
     drawn = residuals(key, model, shape, count, hold).reshape(axes)
+    if not is_traced(marginal) and not marginal.survives(drawn.dtype):
+        if is_traced(drawn):
+            raise ModelError(
+                f"{drawn.dtype} cannot tell this field's values apart; draw it outside "
+                "jit, or enable float64"
+            )
+        drawn = np.asarray(drawn, float)
     if isinstance(drawn, np.ndarray):
         return marginal.quantile(drawn + model.mean())
     values: Array = _values(marginal, drawn, model.mean())

@@ -16,11 +16,11 @@ from mixedstate.arrays import Host
 
 PIECE = 256
 """The most sites within the cube around a piece."""
-_NEAREST = 288
+_NEAREST = 224
 # Each further level keeps this share of the sites, and adds at most so many of them.
 _THINNING = 1 / 8
 _PER_LEVEL = 12
-_MOST_KNOWN = 320
+_MOST_KNOWN = 256
 # A patch is the inner third of so many sites.
 _AROUND_A_PATCH = 160
 

@@ -34,6 +34,8 @@ class Readings(NamedTuple):
             raise ModelError(
                 "a latent field reads its data on the host, outside jit, vmap and grad"
             )
+        if isinstance(x, list | tuple) and len(set(map(np.shape, x))) > 1:
+            raise DataError("the replicates of a latent field must all have one shape")
         values = as_numbers(x)
         if values.ndim < model.ndim or not values.size:
             raise DataError(

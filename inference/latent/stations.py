@@ -47,8 +47,12 @@ def marginal_of(model: LatentField, readings: Readings) -> Marginal:
     laws = []
     for record in readings.values.T:
         values = record[np.isfinite(record)][-_MOST_READINGS:]
-        is_enough = len(values) >= _LEAST_READINGS and np.ptp(values) > 0
-        laws.append(Marginal.of(values, model.atoms) if is_enough else pooled)
+        if len(values) < _LEAST_READINGS:
+            laws.append(pooled)
+        elif np.ptp(values) == 0:
+            laws.append(Marginal.constant(float(values[0])))
+        else:
+            laws.append(Marginal.of(values, model.atoms))
     return Marginal.stacked(laws, pooled.resolution)
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
+from numpy.typing import DTypeLike
 
 from mixedstate.arrays import AnyArray, Data, Host, namespace
 from mixedstate.errors import DataError
@@ -26,6 +27,8 @@ _TAIL_KNOTS = 8
 _COMMON_SHARE = 1e-3
 # Values count as equal within this relative distance, which covers float32.
 _ROUNDING = 2e-7
+# Rounding to a type may move a value by this share of the range of all values.
+_TOLERATED_ERROR = 1e-5
 
 
 class Intervals(NamedTuple):
@@ -87,6 +90,11 @@ class Marginal(eqx.Module):
         return cls(scores, knots, _resolution(distinct, counts))
 
     @classmethod
+    def constant(cls, value: float) -> "Marginal":
+        """The law of a site that always has one value."""
+        return cls(np.array([-_LAST_SCORE, _LAST_SCORE]), np.array([value, value]))
+
+    @classmethod
     def stacked(cls, laws: Sequence["Marginal"], resolution: float) -> "Marginal":
         """One marginal from that of each station."""
         length = max(len(law.scores) for law in laws)
@@ -120,6 +128,13 @@ class Marginal(eqx.Module):
         rounded: AnyArray = namespace(values).round(values * per_unit) / per_unit + 0.0
         return rounded
 
+    def survives(self, dtype: DTypeLike) -> bool:
+        """Whether the values stay apart when they are rounded to this type."""
+        values = np.asarray(self.values, float)
+        with np.errstate(over="ignore"):
+            errors = np.abs(values.astype(dtype) - values)
+        return bool(errors.max() <= _TOLERATED_ERROR * np.ptp(values))
+
     def normal_scores(self, x: Data) -> Float[Host, "..."]:
         """The normal score at the middle of each value's share, as for a covariate."""
         from scipy.special import ndtr, ndtri
@@ -133,8 +148,7 @@ class Marginal(eqx.Module):
     ) -> Intervals:
         """The normal scores that give each reading, at this or the law's own step."""
         readings = np.asarray(x, float)
-        step = self.resolution if resolution is None else resolution
-        slack = slack_of(readings, step)
+        slack = self.slack(readings, resolution)
         scores = np.asarray(self.scores, float)
         values = np.asarray(self.values, float)
         lower = np.asarray(_interpolate(readings - slack, values, scores))
@@ -145,11 +159,29 @@ class Marginal(eqx.Module):
             np.where(upper >= _LAST_SCORE, FAR, upper),
         )
 
+    def slack(
+        self, x: Float[Host, "..."], resolution: float | None = None
+    ) -> Float[Host, "..."]:
+        """How far the true value may lie on either side of each reading."""
+        step = self.resolution if resolution is None else resolution
+        sizes = np.abs(np.asarray(x, float))
+        # Values that lie close together, far from zero, must not count as equal.
+        rounding = _ROUNDING * np.minimum(sizes, np.ptp(np.asarray(self.values)))
+        least = np.maximum(np.spacing(sizes), max(step / 2, 1e-100))
+        # The sum and difference leave a slack that can be added without error.
+        return np.asarray((sizes + np.maximum(rounding, least)) - sizes)
 
-def slack_of(readings: Float[Host, "..."], resolution: float) -> Float[Host, "..."]:
-    """How far the true value may lie on either side of each reading."""
-    least = max(resolution / 2, 1e-100)
-    return np.asarray(np.maximum(_ROUNDING * np.abs(readings), least))
+    def is_flat(self, x: Float[Host, "..."]) -> Bool[Host, "..."]:
+        """Which readings lie on a flat part, and so have a probability of their own."""
+        readings = np.asarray(x, float)
+        slack = self.slack(readings, 0.0)
+        values = np.asarray(self.values, float)
+        repeats = np.diff(values, prepend=np.nan) == 0
+        advances = np.diff(np.asarray(self.scores), prepend=np.nan) > 0
+        flats_so_far = np.cumsum(repeats & advances, axis=-1)
+        before = _interpolate(readings - slack, values, flats_so_far)
+        after = _interpolate(readings + slack, values, flats_so_far)
+        return np.asarray(after > before)
 
 
 def _interpolate(
