@@ -168,6 +168,10 @@ def family_cases():
             mixed_model(ms.Beta(), (1, 2), ["log x"], -0.3),
             scalar_loop(loops.beta, loops.log),
         ),
+        "Poisson": (
+            mixed_model(ms.Poisson(), (1,), ["x"], -0.05),
+            scalar_loop(loops.poisson),
+        ),
         "vector Gaussian": (
             mixed_model(ms.VectorGaussian(), (1, 0, 1, 0, 0), ["x0", "x1"], 0.3),
             vector_loop,

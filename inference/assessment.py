@@ -21,6 +21,7 @@ from mixedstate.inference.latent.readings import Readings
 from mixedstate.inference.results import Estimate
 from mixedstate.inference.sampling.sample import sample
 from mixedstate.inference.simulation import simulate
+from mixedstate.inference.support import continuous_part, is_discrete
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 from mixedstate.table import Table
@@ -164,8 +165,10 @@ def _scores_of_usable_sites(
     family = model.family
     fields = check_fields(model, x)
     has_bins = isinstance(family, MixedState) and not family.event_shape
-    if resolution is not None and not has_bins:
-        raise ModelError("a resolution needs a MixedState family of scalars")
+    if resolution is not None and (not has_bins or is_discrete(family)):
+        raise ModelError(
+            "a resolution needs a MixedState family of scalars, not counts"
+        )
     values = np.asarray(fields.values)
     if fields.missing is not None:
         values = np.where(family.per_event(fields.missing), np.nan, values)
@@ -195,7 +198,7 @@ def _site_scores(
     family = model.family
     assert isinstance(family, MixedState)
     theta = model.conditionals(x)
-    lower, upper = family.continuous.support
+    lower, upper = continuous_part(family).support
     bin_start = jnp.clip(x - resolution / 2, lower, upper)
     bin_width = jnp.clip(x + resolution / 2, lower, upper) - bin_start
 

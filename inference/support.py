@@ -13,16 +13,21 @@ from mixedstate.families.mixed import MixedState
 _DISCRETE_REACH = 2**16
 
 
+def off_atoms(family: AbstractFamily) -> AbstractFamily:
+    """The family itself, or the law of a mixed state off its atoms."""
+    return family.continuous if isinstance(family, MixedState) else family
+
+
 def is_discrete(family: AbstractFamily) -> bool:
-    """Whether a family is a user's own, whose base measure is on whole numbers."""
-    return not isinstance(family, AbstractContinuous | MixedState | AbstractFinite)
+    """Whether the values off any atoms are whole numbers, and not labels."""
+    return not isinstance(off_atoms(family), AbstractContinuous | AbstractFinite)
 
 
 def whole_numbers(family: AbstractFamily) -> Float[Host, " values"]:
-    """The values of a discrete family, up to a great distance from zero."""
+    """The values of a discrete family off any atom, up to a great distance from 0."""
     candidates = np.arange(-_DISCRETE_REACH, _DISCRETE_REACH + 1, dtype=float)
     if not family.event_shape:
-        values: Host = candidates[np.asarray(family.contains(candidates))]
+        values: Host = candidates[np.asarray(off_atoms(family).contains(candidates))]
         if len(values):
             return values
     raise ModelError(
@@ -32,7 +37,7 @@ def whole_numbers(family: AbstractFamily) -> Float[Host, " values"]:
 
 
 def continuous_part(family: AbstractFamily) -> AbstractContinuous:
-    """The family itself, or the law of a mixed state off its atoms."""
-    law = family.continuous if isinstance(family, MixedState) else family
+    """The law off any atoms, which must be continuous."""
+    law = off_atoms(family)
     assert isinstance(law, AbstractContinuous)
     return law

@@ -15,6 +15,11 @@ from .families.base import AbstractFamily as AbstractFamily
 from .families.beta import Beta as Beta
 from .families.categorical import Bernoulli as Bernoulli
 from .families.categorical import Categorical as Categorical
+from .families.counts import Binomial as Binomial
+from .families.counts import NegativeBinomial as NegativeBinomial
+from .families.counts import Poisson as Poisson
+from .families.discrete import AbstractCounts as AbstractCounts
+from .families.discrete import ZeroTruncated as ZeroTruncated
 from .families.exponential import Exponential as Exponential
 from .families.gamma import Gamma as Gamma
 from .families.gaussian import Gaussian as Gaussian

@@ -1,6 +1,7 @@
 """Checking the fields that users pass in."""
 
 import functools
+import math
 import operator
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from mixedstate.arrays import (
 from mixedstate.errors import DataError
 from mixedstate.families.base import AbstractContinuous, AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
+from mixedstate.families.discrete import AbstractCounts, ZeroTruncated
 from mixedstate.families.mixed import MixedState
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.model import AutoModel
@@ -263,6 +265,8 @@ def _outside_support(
         law = family.continuous
     if isinstance(law, AbstractContinuous):
         allowed.append("values in ({:g}, {:g})".format(*law.support))
+    elif isinstance(law, ZeroTruncated | AbstractCounts):
+        allowed = [_counts_allowed(law)]
     elif isinstance(law, AbstractFinite):
         allowed.append(f"the labels 0 to {law.n_labels - 1}")
     kind = "negative value" if np.all(value < 0) else "value"
@@ -270,3 +274,10 @@ def _outside_support(
     if allowed:
         message += f": the family allows {' and '.join(allowed)}"
     return message
+
+
+def _counts_allowed(law: ZeroTruncated | AbstractCounts) -> str:
+    whole = law.base if isinstance(law, ZeroTruncated) else law
+    if isinstance(whole, AbstractCounts) and math.isfinite(whole.most):
+        return f"counts, which are whole numbers up to {whole.most}"
+    return "counts, which are whole numbers"

@@ -161,6 +161,20 @@ def beta(logit, total):
 
 
 @compiled
+def poisson(logit, total):
+    # One uniform draw passes the hurdle, and then inverts the distribution.
+    mean = math.exp(1 - 0.05 * total)
+    weight = math.exp(logit)
+    level = np.random.random() * (1 + weight * math.expm1(mean)) - 1
+    count = 0.0
+    while level > 0 and count < 100:
+        count += 1
+        weight *= mean / count
+        level -= weight
+    return count
+
+
+@compiled
 def vector_gaussian(x, sweeps):
     """The same model for two independent components, whose linear terms are u and v."""
     sd = math.sqrt(0.5)

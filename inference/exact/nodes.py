@@ -97,9 +97,12 @@ def all_values(family: AbstractFamily) -> Nodes | None:
 
 
 def _discrete_nodes(family: AbstractFamily, values: Float[Host, " values"]) -> Nodes:
-    log_weights = host_log_base_measure(family, values)
-    statistics = host_statistics(family, values)
-    return Nodes(values, log_weights, statistics, 0, values[:, None])
+    """Any atom, followed by these values."""
+    atoms = family.codes if isinstance(family, MixedState) else ()
+    with_atoms = np.append(atoms, values)
+    log_weights = host_log_base_measure(family, with_atoms)
+    statistics = host_statistics(family, with_atoms)
+    return Nodes(with_atoms, log_weights, statistics, len(atoms), values[:, None])
 
 
 def nodes_of(family: AbstractFamily, window: Window, count: int) -> Nodes:

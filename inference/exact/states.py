@@ -24,7 +24,7 @@ from mixedstate.inference.exact.solution import Solved
 from mixedstate.inference.factors import Factors
 from mixedstate.inference.restriction import Restriction
 from mixedstate.inference.structure import couples_only_indicators
-from mixedstate.inference.support import continuous_part, is_discrete
+from mixedstate.inference.support import is_discrete, off_atoms
 from mixedstate.model import AutoModel
 
 
@@ -41,15 +41,21 @@ def count(law: Restriction) -> int | None:
     family = law.family
     if isinstance(family, AbstractFinite):
         return family.n_labels
-    if is_discrete(family):
-        nodes = all_values(family)
-        return None if nodes is None else len(nodes.values)
-    n_atoms = len(family.atoms) if isinstance(family, MixedState) else 0
+    if not _couples_values(law):
+        return _n_atoms(family) + 1
+    nodes = all_values(family) if is_discrete(family) else None
+    return None if nodes is None else len(nodes.values)
+
+
+def _n_atoms(family: AbstractFamily) -> int:
+    return len(family.atoms) if isinstance(family, MixedState) else 0
+
+
+def _couples_values(law: Restriction) -> bool:
+    """Whether any coupling sees more of a site than which atom it is on."""
     # A mixed state's indicators come first, and there is one for each atom.
-    for pair, value in law.beta.items():
-        if max(pair) >= n_atoms and value.any():
-            return None
-    return n_atoms + 1
+    n_atoms = _n_atoms(law.family)
+    return any(max(pair) >= n_atoms and value.any() for pair, value in law.beta.items())
 
 
 def plan_for(law: Restriction) -> Plan | None:
@@ -76,7 +82,7 @@ class ByElimination(Solved):
             self._values = np.arange(family.n_labels, dtype=float)
             self._statistics = np.eye(family.n_labels)[:, family.label_of(0) :]
             factors = Factors.of_labels(law)
-        elif is_discrete(family):
+        elif _couples_values(law):
             nodes = all_values(family)
             assert nodes is not None
             self._values = nodes.values
@@ -92,7 +98,7 @@ class ByElimination(Solved):
         family = law.family
         codes = family.codes if isinstance(family, MixedState) else ()
         n_atoms = len(codes)
-        self._continuous = continuous_part(family)
+        self._continuous = off_atoms(family)
         self._values = np.array([*codes, np.nan])
         self._statistics = np.zeros((n_atoms + 1, len(family.names)))
         self._statistics[1:, :n_atoms] = np.eye(n_atoms)
@@ -114,9 +120,10 @@ class ByElimination(Solved):
 
     @property
     def probabilities(self) -> Float[Host, "sites states"]:
-        if isinstance(self._law.family, AbstractFinite | MixedState):
+        if isinstance(self._law.family, AbstractFinite):
             return self._shares
-        return np.ones((len(self._shares), 1))
+        on_atoms, others = np.split(self._shares, [_n_atoms(self._law.family)], axis=1)
+        return np.column_stack([on_atoms, others.sum(axis=1)])
 
     @property
     def means(self) -> Float[Host, "sites statistics"]:

@@ -130,6 +130,9 @@ class Estimator:
         summary, scaling, _ = self.standardised
         loss = optimum.value - self.penalty.value(optimum.point, optimum.use_prior)
         log_likelihood = scaling.log_likelihood_gain(self.model.family, summary) - loss
+        # Only a loss with very many parameters has no whole Hessian to stand in.
+        if self.settings.by_information and optimum.hessian.ndim == 2:
+            scores = Scores()
         return self.solution(optimum, scores, log_likelihood)
 
     def solution(

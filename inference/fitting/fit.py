@@ -30,6 +30,7 @@ from mixedstate.inference.restriction import host_log_base_measure
 from mixedstate.inference.scores import split_scores
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
+from mixedstate.terms import EdgeTerm
 
 
 @runtime_checkable
@@ -193,6 +194,10 @@ def _fit_model(
         return _fit_stream(model, data, check, engine, settings)
     model = calibrated(model, data)
     fields = check(model, data)
+    # Without edges or weights, pseudo-likelihood is the likelihood itself.
+    is_regression = not any(isinstance(term, EdgeTerm) for term in model.terms)
+    if is_regression and fields.weights is None and settings.errors == "model":
+        settings = dataclasses.replace(settings, by_information=True)
     if not isinstance(engine, PseudoLikelihood) and is_traced((model, fields, key)):
         raise ModelError(
             f"{type(engine).__name__} runs on the host, so it cannot be placed under "

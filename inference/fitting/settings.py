@@ -30,12 +30,15 @@ class Settings:
             sites.
         errors: Whether standard errors allow for a wrong model, or trust it, or come
             from the `groups` of the fields.
+        by_information: Whether they come from the Hessian alone, as befits a true
+            likelihood that is trusted.
     """
 
     optimizer: Optimiser | None = None
     max_steps: int | None = None
     ridge: float = 0.0
     errors: Errors = "robust"
+    by_information: bool = False
 
     def __post_init__(self) -> None:
         too_few_steps = self.max_steps is not None and self.max_steps < 1

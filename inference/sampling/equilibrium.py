@@ -17,7 +17,6 @@ from jaxtyping import Array, Float, Int, PyTree
 from mixedstate.arrays import AnyArray, Host, Shape, to_host
 from mixedstate.errors import ConvergenceError
 from mixedstate.families.base import AbstractFamily
-from mixedstate.families.mixed import MixedState
 from mixedstate.inference.budget import Budget
 from mixedstate.inference.phases.groups import nearer, telling_statistics
 from mixedstate.inference.phases.thermodynamic import ThermodynamicIntegration
@@ -39,6 +38,7 @@ from mixedstate.inference.sampling.opposites import (
     uniform_fields,
 )
 from mixedstate.inference.structure import couples_only_indicators, forbids_pairs
+from mixedstate.inference.support import off_atoms
 from mixedstate.model import AutoModel
 from mixedstate.noise import Noise, Words, fold
 
@@ -211,8 +211,7 @@ def _default_samplers(model: AutoModel) -> list[Sampler]:
 
 
 def _can_relax(family: AbstractFamily) -> bool:
-    law = family.continuous if isinstance(family, MixedState) else family
-    return type(law).relax is not AbstractFamily.relax
+    return type(off_atoms(family)).relax is not AbstractFamily.relax
 
 
 def _until_converged_or_split(rounds: Iterator[Round]) -> tuple[Round, bool]:

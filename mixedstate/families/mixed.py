@@ -1,4 +1,4 @@
-"""Atoms added to a continuous family."""
+"""Atoms added to a continuous family, or a hurdle to one of counts."""
 
 import functools
 import math
@@ -30,6 +30,8 @@ from mixedstate.families.base import (
     Statistics,
     Values,
 )
+from mixedstate.families.categorical import AbstractFinite
+from mixedstate.families.discrete import ZeroTruncated
 from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
 
@@ -45,7 +47,8 @@ class MixedState(AbstractFamily):
     on the atoms. The first atom is the reference: all its statistics are zero.
 
     Args:
-        continuous: The law of the values that are not atoms.
+        continuous: The law of the values that are not atoms. A family of counts makes
+            a hurdle model: its one atom is 0, and the family is truncated there.
         atoms: Numbers, or strings for symbolic states. Fields hold a symbolic atom as a
             reserved number, which `encode` and `decode` translate. A vector is at an
             atom when all its coordinates are.
@@ -56,23 +59,20 @@ class MixedState(AbstractFamily):
         ('x=1', 's', 'log x', 'log(1-x)')
     """
 
-    continuous: AbstractContinuous
+    continuous: AbstractContinuous | ZeroTruncated
     atoms: tuple[float | str, ...] = eqx.field(static=True)
 
     def __init__(
         self,
-        continuous: AbstractContinuous,
+        continuous: AbstractFamily,
         atoms: Iterable[Numeric | str] = (0.0,),
     ) -> None:
-        self.continuous = continuous
+        self.continuous = _law_off_atoms(continuous)
         self.atoms = tuple(z if isinstance(z, str) else float(z) for z in atoms)
 
     def __check_init__(self) -> None:
-        if not isinstance(self.continuous, AbstractContinuous):
-            raise ModelError(
-                "MixedState needs a continuous family such as Gaussian(), "
-                f"not {self.continuous!r}"
-            )
+        if isinstance(self.continuous, ZeroTruncated) and self.atoms != (0.0,):
+            raise ModelError(f"the one atom of a hurdle is 0, not {self.atoms}")
         if not self.atoms:
             raise ModelError(
                 "MixedState needs an atom; "
@@ -267,7 +267,6 @@ class MixedState(AbstractFamily):
 
     def calibrated(self, x: Host) -> "MixedState":
         continuous = self.continuous.calibrated(x[~self.is_atom(x)])
-        assert isinstance(continuous, AbstractContinuous)
         return MixedState(continuous, self.atoms)
 
     def unit_shift(self, log_unit: float) -> tuple[float, ...]:
@@ -291,8 +290,20 @@ class MixedState(AbstractFamily):
         return field
 
 
+def _law_off_atoms(family: object) -> AbstractContinuous | ZeroTruncated:
+    if isinstance(family, AbstractContinuous | ZeroTruncated):
+        return family
+    has_atoms = isinstance(family, MixedState | AbstractFinite)
+    if has_atoms or not isinstance(family, AbstractFamily):
+        raise ModelError(
+            "MixedState needs a continuous family such as Gaussian(), or counts such "
+            f"as Poisson(), not {family!r}"
+        )
+    return ZeroTruncated(family)
+
+
 @functools.cache
-def _typical_log_mass(family: AbstractContinuous) -> float:
+def _typical_log_mass(family: AbstractFamily) -> float:
     theta = tuple(np.array(family.typical(), np.float32))
     with jax.ensure_compile_time_eval():
         return float(jax.jit(family.log_normalizer)(theta))

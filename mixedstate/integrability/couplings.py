@@ -163,6 +163,16 @@ class Couplings:
             for u in names
         ]
 
+    def negative(self, u: str) -> list[Condition]:
+        """The parameter of u is negative, whichever neighbours are atoms."""
+        opposite = tuple(
+            part._replace(strength=-part.strength, sign=-part.sign)
+            for part in self.contributions
+        )
+        (condition,) = dataclasses.replace(self, contributions=opposite).positive(u)
+        text = condition.description.replace("be positive", "be negative")
+        return [dataclasses.replace(condition, description=text)]
+
     def repulsive(
         self, *names: str, free: Sequence[tuple[str, str]] = ()
     ) -> list[Condition]:

@@ -10,6 +10,7 @@ from mixedstate.arrays import Data, Host
 from mixedstate.errors import ModelError
 from mixedstate.families.mixed import MixedState
 from mixedstate.fields import as_numbers
+from mixedstate.inference.support import is_discrete
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 from mixedstate.plot.axes import NEAR_BLACK, axes_or_new
@@ -164,6 +165,8 @@ def _fitted_law(
 
     within = (np.arange(_POINTS_IN_A_BIN) + 0.5) / _POINTS_IN_A_BIN
     points = edges[:-1, None] + np.diff(edges)[:, None] * within
+    if is_discrete(model.family):
+        points = np.round(points)
     atoms_and_points = np.append(atoms, points).astype(np.float32)
     law = _mean_conditional_law(model, values.astype(np.float32), atoms_and_points)
     masses, density = np.split(np.asarray(law), [len(atoms)])
