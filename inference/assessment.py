@@ -111,17 +111,19 @@ def simulated_data(
         # Covariates may already give a draw the axes of some of the replicates.
         one_draw = np.broadcast_shapes(model.shape_of_mean, shape)
         draw = functools.partial(sample, sweeps=sweeps)
+        dtype = None
     else:
         shape = check_fields(model, data).shape
         one_draw = (*shape, *model.family.event_shape)
         draw = functools.partial(simulate, target=target, sweeps=sweeps)
+        dtype = np.float32
     draws_in_a_set = data.size // math.prod(one_draw)
     batch_size = Budget(sites=_BATCH_SITES, least=1, most=samples).count(data.shape)
     for first in range(0, samples, batch_size):
         # `bootstrap` folds the numbers below `samples` into the key for its fits.
         batch_key = jax.random.fold_in(key, samples + first)
         drawn = draw(batch_key, model, shape, chains=batch_size * draws_in_a_set)
-        batch = np.asarray(drawn, np.float32).reshape(batch_size, *data.shape)
+        batch = np.asarray(drawn, dtype).reshape(batch_size, *data.shape)
         for values in batch[: samples - first]:
             yield np.where(np.isnan(data), np.nan, values)
 

@@ -124,6 +124,12 @@ def test_without_edges_a_binary_fit_is_statsmodels_logit():
     fitted = inference.fit(model, x, errors="model")
     require_same(fitted, ["x: one", "x: age"], reference)
 
+    table = fitted.to_table().columns
+    np.testing.assert_allclose(table["z"], reference.tvalues, rtol=1e-3)
+    np.testing.assert_allclose(np.log(table["p"]), np.log(reference.pvalues), rtol=5e-3)
+    intervals = np.column_stack([table["2.5%"], table["97.5%"]])
+    np.testing.assert_allclose(intervals, reference.conf_int(), atol=1e-3)
+
 
 def test_without_edges_a_poisson_fit_with_an_exposure_is_statsmodels():
     rng = np.random.default_rng(0)

@@ -1,11 +1,11 @@
 import itertools
 
+import libpysal
 import networkx
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import sparse
 
 import mixedstate as ms
 from mixedstate.testing import strategies
@@ -67,12 +67,22 @@ def test_every_way_in_gives_the_same_properly_coloured_graph(source):
     np.testing.assert_array_equal(both_ways.pairs, edges)
 
 
-def test_libpysal_weights_are_read_by_their_pattern():
-    class Weights:
-        __module__ = "libpysal.weights"
-        sparse = sparse.csr_matrix([[0, 1, 0], [0.5, 0, 0.5], [0, 1, 0]])
+@pytest.mark.parametrize("convert", [lambda w: w, libpysal.graph.Graph.from_W])
+def test_libpysal_weights_keep_their_values(convert):
+    weights = libpysal.weights.lat2W(1, 3)
+    weights.transform = "r"
+    graph = ms.Graph(convert(weights))
+    assert graph.pairs.tolist() == [[0, 1], [1, 2]]
+    # An end gives its one neighbour 1, and the middle gives each of its two ½.
+    assert graph.edge_values(convert(weights)).tolist() == [0.75, 0.75]
 
-    assert ms.Graph(Weights()).pairs.tolist() == [[0, 1], [1, 2]]
+
+def test_directed_nearest_neighbours_are_symmetrised_on_request():
+    points = np.array([[0.0, 0], [1, 0], [3, 0], [7, 0]])
+    nearest = libpysal.weights.KNN(points, k=1)
+    with pytest.raises(ms.ModelError, match="symmetrise=True"):
+        ms.Graph(nearest)
+    assert ms.Graph(nearest, symmetrise=True).pairs.tolist() == [[0, 1], [1, 2], [2, 3]]
 
 
 def test_nearest_neighbours_match_brute_force():

@@ -12,6 +12,7 @@ from jaxtyping import Float, PRNGKeyArray, PyTree
 from typing_extensions import TypeVar
 
 from mixedstate.arrays import AnyArray, Flag, Numeric, is_traced, namespace
+from mixedstate.inference.fitting import wald
 from mixedstate.inference.fitting.criteria import Criterion, SiteSet
 from mixedstate.inference.status import Status
 from mixedstate.latent.field import LatentField
@@ -208,8 +209,13 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
             "std. error": [
                 describe(stderr[n]) if n in stderr else None for n in params
             ],
-            "note": list(notes.values()),
         }
+        tests = [
+            wald.BLANK if notes[name] else wald.cells(value, stderr[name])
+            for name, value in params.items()
+        ]
+        columns |= dict(zip(wald.HEADINGS, map(list, zip(*tests))))
+        columns["note"] = list(notes.values())
         footnotes = [
             f"{n}: {text}" for n, text in _NOTES.items() if n in notes.values()
         ]

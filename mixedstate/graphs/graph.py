@@ -26,6 +26,8 @@ class Graph(AbstractGraph):
             libpysal weights. Non-zero entries are edges; to use their values, pass
             `edge_values(matrix)` as a term's weight. Sites follow the object's own
             order of nodes.
+        symmetrise: Join two sites if either has the other as a neighbour, as directed
+            nearest neighbours need. The edges' values are then ignored.
 
     Example:
         >>> import mixedstate as ms
@@ -42,12 +44,17 @@ class Graph(AbstractGraph):
     classes = ("",)
     mask = None
 
-    def __init__(self, adjacency: Any) -> None:
+    def __init__(self, adjacency: Any, *, symmetrise: bool = False) -> None:
         matrix = None
         if isinstance(adjacency, _EdgeList):
             edges = adjacency
         else:
             matrix = _as_matrix(adjacency)
+            if symmetrise:
+                matrix = _as_matrix(abs(matrix) + abs(matrix.T) != 0)
+            elif _library_of(adjacency) == "libpysal":
+                # Row-standardised weights are symmetric only in their pattern.
+                matrix = matrix != 0
             edges = _upper_triangle(matrix)
         self.heads = edges.heads
         self.tails = edges.tails
@@ -129,8 +136,19 @@ class Graph(AbstractGraph):
         return np.column_stack([self.heads, self.tails])
 
     def edge_values(self, matrix: Any) -> Float[Host, " edges"]:
-        """The entries of a dense or sparse matrix on this graph's edges."""
-        entries = _as_matrix(matrix)[np.asarray(self.heads), np.asarray(self.tails)]
+        """The entries of a dense or sparse matrix on this graph's edges.
+
+        Of libpysal weights, which often differ between an edge's two directions, it is
+        the mean of both.
+        """
+        weights = _as_matrix(matrix)
+        if weights.shape[0] != self.n_sites:
+            raise ModelError(
+                f"the graph has {self.n_sites} sites, and the matrix {weights.shape[0]}"
+            )
+        if _library_of(matrix) == "libpysal":
+            weights = (weights + weights.T) / 2
+        entries = weights[np.asarray(self.heads), np.asarray(self.tails)]
         return np.asarray(entries, float)
 
     @property
@@ -215,18 +233,21 @@ def _upper_triangle(matrix: SparseArray) -> _EdgeList:
     return _EdgeList(rows[upper], columns[upper], n_sites)
 
 
+def _library_of(adjacency: object) -> str:
+    return type(adjacency).__module__.partition(".")[0]
+
+
 def _as_matrix(adjacency: Any) -> SparseArray:
     """A square CSR array with sorted, non-zero entries."""
     from scipy import sparse
 
-    library, _, _ = type(adjacency).__module__.partition(".")
+    library = _library_of(adjacency)
     if library == "networkx":
         import networkx
 
         adjacency = networkx.to_scipy_sparse_array(adjacency)
     elif library == "libpysal":
-        # Its weights are often row-standardised, so only their pattern is symmetric.
-        adjacency = adjacency.sparse != 0
+        adjacency = adjacency.sparse
 
     if sparse.issparse(adjacency):
         n_stored_edges = adjacency.size // 2
@@ -293,5 +314,6 @@ def _check_symmetry(matrix: SparseArray, schedule: Schedule) -> None:
         i, j = min(zip(lower, higher))
         raise ModelError(
             f"the adjacency is not symmetric: site {i} has {matrix[i, j]:g} for "
-            f"site {j}, which has {matrix[j, i]:g} for it"
+            f"site {j}, which has {matrix[j, i]:g} for it; "
+            "symmetrise=True joins the sites in either case"
         )
