@@ -85,6 +85,18 @@ def test_probabilities_and_draws_are_scipys(family, thetas, truncated, key):
         assert (np.abs(shares - above) < 4.5 * errors).all()
 
 
+@pytest.mark.parametrize("theta", [-200.0, -50.0, -12.0, -8.0, -3.0])
+def test_a_count_that_rarely_passes_one_keeps_its_moments(theta):
+    counts = np.arange(1, 30)
+    log_weights = theta * counts - special.gammaln(counts + 1)
+    chances = special.softmax(log_weights)
+    variance = chances @ (counts - chances @ counts) ** 2
+
+    law, at = ms.ZeroTruncated(ms.Poisson()), (np.float32(theta),)
+    assert law.log_normalizer(at) == pytest.approx(special.logsumexp(log_weights))
+    assert law.fisher(at)[0][0] == pytest.approx(variance, rel=0.01)
+
+
 @pytest.mark.parametrize("hurdle", [False, True])
 @pytest.mark.parametrize("family", FAMILIES, ids=name_of)
 def test_counts_obey_the_laws(family, hurdle, depth):
@@ -241,6 +253,7 @@ def test_neighbours_cannot_lift_a_negative_binomial_to_infinite_mass(lift, integ
         (lambda: ms.MixedState(ms.Poisson(), atoms=(0, 1)), "one atom of a hurdle"),
         (lambda: ms.MixedState(ms.Bernoulli()), "or counts such as"),
         (lambda: ms.ZeroTruncated(ms.Gaussian()), "Gaussian is not one"),
+        (lambda: ms.MixedState(ms.Binomial(1)), "to at least 2"),
         (lambda: ms.Binomial(0), "whole number from 1"),
         (lambda: ms.NegativeBinomial(-1), "must be positive"),
         (

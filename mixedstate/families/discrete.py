@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from mixedstate.arrays import AnyArray, Components, Numeric, namespace
@@ -23,6 +24,8 @@ from mixedstate.families.base import (
 from mixedstate.integrability import Condition, Couplings
 from mixedstate.noise import Noise
 
+# Below this chance of passing zero, and of passing 1 given that, two counts make a sum.
+_RARE = 1e-4
 # The search for a draw above zero gives up at this count.
 _LONGEST_SEARCH = 2**16
 # It also ends once only this share of its level is left, and a count is this unlikely.
@@ -64,10 +67,10 @@ class ZeroTruncated(AbstractFamily):
 
     def __check_init__(self) -> None:
         with jax.ensure_compile_time_eval():
-            has = np.asarray(self.base.contains(np.array([-1, 0, 0.5, 1]))).tolist()
+            has = np.asarray(self.base.contains(np.array([-1, 0, 0.5, 2]))).tolist()
         if has != [False, True, False, True]:
             raise ModelError(
-                "a hurdle needs a family on the counts 0, 1, 2, …, and "
+                "a hurdle needs a family on the counts from 0 to at least 2, and "
                 f"{type(self.base).__name__} is not one"
             )
 
@@ -100,11 +103,22 @@ class ZeroTruncated(AbstractFamily):
 
     def log_normalizer(self, theta: Components) -> PerSite:
         whole = self.base.log_normalizer(theta)
-        zero = jnp.zeros((), whole.dtype)
-        log_weight = jnp.asarray(self.base.log_base_measure(zero), whole.dtype)
-        for parameter, statistic in zip(theta, self.base.statistics(zero)):
-            log_weight = log_weight + parameter * statistic
-        return whole + jnp.log(-jnp.expm1(log_weight - whole))
+        zero, one, two = (self._log_weight(n, theta, whole.dtype) for n in range(3))
+        # Where hardly any count passes 1, the whole less zero would lose its digits.
+        is_rare = (whole - zero < _RARE) & (two - one < math.log(_RARE))
+        from_first_two = one + jnp.exp(jnp.where(is_rare, two - one, 0))
+        log_chance_of_zero = jnp.where(is_rare, -1, zero - whole)
+        from_whole = whole + jnp.log(-jnp.expm1(log_chance_of_zero))
+        return jnp.where(is_rare, from_first_two, from_whole)
+
+    def _log_weight(self, count: int, theta: Components, dtype: DTypeLike) -> PerSite:
+        """The log of a count's unnormalised probability."""
+        x = jnp.asarray(count, dtype)
+        log_base_measure = self.base.log_base_measure(x)
+        total = jnp.where(self.base.contains(x), log_base_measure, -jnp.inf)
+        for parameter, statistic in zip(theta, self.base.statistics(x)):
+            total = total + parameter * statistic
+        return total.astype(dtype)
 
     def sample(self, noise: Noise, theta: Components) -> Values:
         if isinstance(self.base, AbstractCounts):

@@ -14,6 +14,7 @@ from mixedstate.arrays import Host, Shape, detached
 from mixedstate.errors import ConvergenceError, ModelError, NotIntegrableError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
+from mixedstate.families.mixed import MixedState
 from mixedstate.inference.exact.engine import Exact
 from mixedstate.inference.exact.solution import Solved
 from mixedstate.inference.restriction import Restriction, existing, host_statistics
@@ -176,10 +177,22 @@ class Patch(NamedTuple):
         statistics = flat.reshape(*values.shape[:2], -1)
 
         what = f"The mean over (site, statistic of {family.names})"
-        require_mean(what, statistics, self.truth.means)
+        sizes = sizes_off_atoms(family, self.truth.means)
+        require_mean(what, statistics, self.truth.means, sizes)
         numbers = np.flatnonzero(self.free)
         for (i, j), expected in zip(self.law.pairs, self.truth.products):
             sites = f"sites {numbers[i]} and {numbers[j]}"
             products = statistics[:, i, :, None] * statistics[:, j, None]
             what = f"The mean product of {family.names} at {sites}"
-            require_mean(what, products, expected)
+            require_mean(what, products, expected, np.outer(sizes[i], sizes[j]))
+
+
+def sizes_off_atoms(
+    family: AbstractFamily, means: Float[Host, "sites statistics"]
+) -> Float[Host, "sites statistics"]:
+    """The size of each statistic's mean given that its site is off atoms, from 1 up."""
+    if not isinstance(family, MixedState):
+        return np.ones_like(means)
+    chances = np.maximum(means[:, [family.index("s")]], np.finfo(float).tiny)
+    is_indicator = np.isin(family.names, family.indicators)
+    return np.where(is_indicator, 1, np.maximum(np.abs(means) / chances, 1))

@@ -30,7 +30,14 @@ from mixedstate.model import AutoModel
 from mixedstate.noise import fold, key_words
 from mixedstate.table import Table
 from mixedstate.terms import EdgeTerm
-from mixedstate.testing.cases import ModelCase, Patch, cases, oracle_sites, solved
+from mixedstate.testing.cases import (
+    ModelCase,
+    Patch,
+    cases,
+    oracle_sites,
+    sizes_off_atoms,
+    solved,
+)
 from mixedstate.testing.laws import (
     Broken,
     NotApplicable,
@@ -236,7 +243,8 @@ def _converged_draws(engine: Sampler, case: ModelCase) -> None:
     by_site = np.stack(model.site_statistics(np.asarray(fields, float)), axis=-1)
     statistics = by_site[:, existing(model, case.shape)]
     what = f"The mean over (site, statistic of {model.family.names})"
-    require_mean(what, statistics, truth.means)
+    sizes = sizes_off_atoms(model.family, truth.means)
+    require_mean(what, statistics, truth.means, sizes)
 
 
 def _require_claim(

@@ -215,12 +215,17 @@ def require_within(what: str, found: Data, expected: Data, stderr: Data) -> None
         )
 
 
-def require_mean(what: str, draws: Float[Host, "draws ..."], expected: Data) -> None:
-    """Break the current law if the mean of independent draws is too far from truth."""
+def require_mean(
+    what: str, draws: Float[Host, "draws ..."], expected: Data, size: Data = 1.0
+) -> None:
+    """Break the current law if the mean of independent draws is too far from truth.
+
+    `size` is how large a value may be that is too rare to have been drawn.
+    """
     n_draws = len(draws)
     # By the rule of three, an event that was never seen may have probability 3/n.
     largest = np.abs(draws - np.asarray(expected)).max(0)
-    unseen = 3 * np.maximum(largest, 1) / n_draws
+    unseen = 3 * np.maximum(largest, np.asarray(size)) / n_draws
     stderr = draws.std(0) / np.sqrt(n_draws) + unseen
     require_within(what, draws.mean(0), expected, stderr)
 

@@ -136,7 +136,8 @@ def _is_representable(law: AbstractFamily, theta: Host) -> bool:
     with jax.enable_x64(True):
         draws = np.asarray(draw_sites(law, jax.random.key(0), np.tile(theta, (64, 1))))
     if is_discrete(law):
-        return bool(np.abs(draws).max() < _LARGEST_COUNT)
+        # Draws that hardly ever vary say nothing about the moments.
+        return bool(np.ptp(draws) > 0 and np.abs(draws).max() < _LARGEST_COUNT)
     size = np.median(np.abs(draws))
     return not (size > _LARGEST_DRAW or 0 < size < 1 / _LARGEST_DRAW)
 
