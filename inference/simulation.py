@@ -59,8 +59,7 @@ def simulate(
     if isinstance(model, LatentField):
         from mixedstate.inference.latent import verbs
 
-        verbs.refuse(sweeps=sweeps, clamp=clamp, atom_share=atom_share, engine=engine)
-        verbs.refuse(init=None if isinstance(init, str) else init)
+        verbs.refuse_chain(init, sweeps, clamp, atom_share, engine)
         is_large = math.prod(model.resolve_shape(shape)) >= LEAST_HELD_SITES
         return verbs.sample(key, model, shape, chains, draws, hold=is_large)
     if target is None:

@@ -219,11 +219,12 @@ def _log_normalizer(family: AbstractFamily, theta: AnyArray) -> Numeric:
     if namespace(theta) is jnp:
         return family.log_normalizer(tuple(theta))
     with jax.enable_x64(True):
-        return float(_compiled_log_normalizer(family, theta.copy()))
+        return float(compiled_log_normalizer(family, theta.copy()))
 
 
 @jax.jit
-def _compiled_log_normalizer(family: AbstractFamily, theta: Array) -> Array:
+def compiled_log_normalizer(family: AbstractFamily, theta: Array) -> Array:
+    """Ψ, for a θ whose components lie along the first axis."""
     return family.log_normalizer(tuple(theta))
 
 

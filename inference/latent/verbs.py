@@ -104,6 +104,14 @@ def refuse(**options: object) -> None:
         )
 
 
+def refuse_chain(
+    init: object, sweeps: object, clamp: object, atom_share: object, engine: object
+) -> None:
+    """The same for `sample` and `simulate`, whose `init` may name a start."""
+    refuse(sweeps=sweeps, clamp=clamp, atom_share=atom_share, engine=engine)
+    refuse(init=None if isinstance(init, str) else init)
+
+
 def sample(
     key: PRNGKeyArray,
     model: LatentField,

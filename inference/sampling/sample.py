@@ -86,8 +86,7 @@ def sample(
     if isinstance(model, LatentField):
         from mixedstate.inference.latent import verbs
 
-        verbs.refuse(sweeps=sweeps, clamp=clamp, atom_share=atom_share, engine=engine)
-        verbs.refuse(init=None if isinstance(init, str) else init)
+        verbs.refuse_chain(init, sweeps, clamp, atom_share, engine)
         return verbs.sample(key, model, shape, chains, draws, hold=False)
 
     run = Run.of(

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from hypothesis import strategies as st
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 import mixedstate as ms
 from mixedstate.arrays import AnyArray, Host, Shape
@@ -20,9 +20,9 @@ from mixedstate.inference.fitting.columns import Columns
 from mixedstate.inference.fitting.coordinates import Covariates, FreeTerms
 from mixedstate.inference.fitting.loss import Standardised
 from mixedstate.inference.fitting.region import Region
-from mixedstate.inference.fitting.scaling import Summary
+from mixedstate.inference.fitting.scaling import Summary, compiled_log_normalizer
 from mixedstate.inference.restriction import existing
-from mixedstate.inference.support import is_discrete
+from mixedstate.inference.support import is_discrete, off_atoms
 from mixedstate.model import AutoModel
 from mixedstate.terms import EdgeTerm, SiteTerm
 from mixedstate.testing.strong import state_couplings, with_phases
@@ -100,7 +100,7 @@ def small_shape(model: AutoModel) -> Shape:
 @st.composite
 def natural_parameters(draw: Draw, family: AbstractFamily) -> tuple[float, ...]:
     """A valid θ for one site, from typical to far into the tails."""
-    law = family.continuous if isinstance(family, ms.MixedState) else family
+    law = off_atoms(family)
     direction = np.array([draw(_unit) for _ in law.names])
     typical = np.array(law.typical())
     for share in 0.5 ** np.arange(12):
@@ -108,7 +108,7 @@ def natural_parameters(draw: Draw, family: AbstractFamily) -> tuple[float, ...]:
         # A tenth further out must be valid too.
         both = np.stack([theta, 1.1 * theta - 0.1 * typical], axis=1)
         with jax.enable_x64(True):
-            log_mass, further = np.asarray(_log_normalizer(law, both))
+            log_mass, further = np.asarray(compiled_log_normalizer(law, both))
         if math.isfinite(log_mass + further) and _is_representable(law, theta):
             break
     if not isinstance(family, ms.MixedState):
@@ -140,11 +140,6 @@ def _is_representable(law: AbstractFamily, theta: Host) -> bool:
         return bool(np.ptp(draws) > 0 and np.abs(draws).max() < _LARGEST_COUNT)
     size = np.median(np.abs(draws))
     return not (size > _LARGEST_DRAW or 0 < size < 1 / _LARGEST_DRAW)
-
-
-@jax.jit
-def _log_normalizer(law: AbstractFamily, theta: Array) -> Array:
-    return law.log_normalizer(tuple(theta))
 
 
 def parameters(
