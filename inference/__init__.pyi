@@ -1,9 +1,17 @@
 from .assessment import log_score as log_score
 from .assessment import simulation_check as simulation_check
+from .bayes.adjusted import AdjustedPseudoLikelihood as AdjustedPseudoLikelihood
+from .bayes.exchange import Exchange as Exchange
+from .bayes.verb import Posterior as Posterior
+from .bayes.verb import posterior as posterior
 from .budget import Budget as Budget
 from .clamped_site import ClampedSite as ClampedSite
 from .clamped_site import ClampingWindow as ClampingWindow
 from .comparison import conditional_divergences as conditional_divergences
+from .cross_validation import CrossValidation as CrossValidation
+from .cross_validation import cross_validate as cross_validate
+from .dependence import DependenceTest as DependenceTest
+from .dependence import dependence_test as dependence_test
 from .diagnostics import PhaseTest as PhaseTest
 from .diagnostics import diagnose as diagnose
 from .diagnostics import phase_test as phase_test
@@ -12,6 +20,7 @@ from .divergences import divergence as divergence
 from .divergences import divergence_matrix as divergence_matrix
 from .divergences import site_divergence as site_divergence
 from .exact.engine import Exact as Exact
+from .fitting.effects import Effects as Effects
 from .fitting.fit import Stream as Stream
 from .fitting.fit import fit as fit
 from .fitting.least_squares import LeastSquares as LeastSquares
@@ -23,6 +32,7 @@ from .fitting.pseudo import PseudoLikelihood as PseudoLikelihood
 from .fitting.result import Fit as Fit
 from .fitting.selection import EdgePath as EdgePath
 from .fitting.selection import select_edges as select_edges
+from .forecasting import forecast as forecast
 from .guarantee import Guarantee as Guarantee
 from .labels.graph_cut import GraphCut as GraphCut
 from .labels.local import ICM as ICM
@@ -41,8 +51,11 @@ from .mixtures import ModelClasses as ModelClasses
 from .mixtures import alternate as alternate
 from .partition import log_partition as log_partition
 from .phases.thermodynamic import ThermodynamicIntegration as ThermodynamicIntegration
+from .prediction import Prediction as Prediction
+from .prediction import predict as predict
 from .resampling import Bootstrap as Bootstrap
 from .resampling import bootstrap as bootstrap
+from .residual import residuals as residuals
 from .results import Estimate as Estimate
 from .results import Marginals as Marginals
 from .results import Mode as Mode

@@ -13,7 +13,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mixedstate.arrays import Data, Host, detached
 from mixedstate.errors import DataError, ModelError
 from mixedstate.families.mixed import MixedState
-from mixedstate.fields import as_numbers, check_fields
+from mixedstate.fields import (
+    as_numbers,
+    check_fields,
+    for_each_replicate,
+    in_site_order,
+)
 from mixedstate.inference.budget import Budget
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.simulated import observed_statistics
@@ -64,6 +69,8 @@ def simulation_check(
     if isinstance(model, Fit):
         target = model.target
         model = model.model
+    if isinstance(model, AutoModel):
+        x = in_site_order(model, x)
     observed_by_name = _summaries(model, x)
     observed = np.array(list(observed_by_name.values()))
     data_sets = simulated_data(key, model, x, samples, sweeps, target)
@@ -91,7 +98,7 @@ def _summaries(model: AutoModel | LatentField, x: Data) -> dict[str, float]:
         from mixedstate.inference.latent import assessment
 
         return assessment.summaries(model, x)
-    fields = check_fields(model, x)
+    model, fields = for_each_replicate(model, check_fields(model, x))
     statistics = observed_statistics(model, fields.values, fields.observed)
     return {name: float(np.sum(statistics[name], dtype=float)) for name in model.params}
 
@@ -105,17 +112,26 @@ def simulated_data(
     target: Target | None = None,
 ) -> Iterator[Host]:
     """Data sets from the model, each with the shape and the gaps of `x`."""
-    data = as_numbers(x)
     if isinstance(model, LatentField):
+        data = as_numbers(x)
         shape = Readings.of(model, data).shape
         # Covariates may already give a draw the axes of some of the replicates.
         one_draw = np.broadcast_shapes(model.shape_of_mean, shape)
         draw = functools.partial(sample, sweeps=sweeps)
         dtype = None
     else:
-        shape = check_fields(model, data).shape
-        one_draw = (*shape, *model.family.event_shape)
+        data = in_site_order(model, x)
+        fields = check_fields(model, data)
+        shape = fields.shape
         draw = functools.partial(simulate, target=target, sweeps=sweeps)
+        replicates = model.replicates
+        if model.lags and not replicates:
+            replicates = fields.batch[-1:]
+            draw = functools.partial(draw, draws=replicates[0])
+        elif replicates and replicates != fields.batch[-len(replicates) :]:
+            model, _ = for_each_replicate(model, fields)
+            replicates = model.replicates
+        one_draw = (*replicates, *shape, *model.family.event_shape)
         dtype = np.float32
     draws_in_a_set = data.size // math.prod(one_draw)
     batch_size = Budget(sites=_BATCH_SITES, least=1, most=samples).count(data.shape)
@@ -165,7 +181,7 @@ def _scores_of_usable_sites(
     model: AutoModel, x: Data, resolution: float | None
 ) -> Float[Host, " sites"]:
     family = model.family
-    fields = check_fields(model, x)
+    model, fields = for_each_replicate(model, check_fields(model, x))
     has_bins = isinstance(family, MixedState) and not family.event_shape
     if resolution is not None and (not has_bins or is_discrete(family)):
         raise ModelError(
@@ -177,8 +193,12 @@ def _scores_of_usable_sites(
     n_parts = min(math.ceil(values.size / _BATCH_SITES), len(values))
     with jax.enable_x64(True):
         parts = [
-            _site_scores(detached(model), part.astype(float), resolution)
-            for part in np.array_split(values, n_parts)
+            _site_scores(
+                detached(model.of_replicates(part)),
+                values[part].astype(float),
+                resolution,
+            )
+            for part in np.array_split(np.arange(len(values)), n_parts)
         ]
         all_scores = np.concatenate(parts)
 

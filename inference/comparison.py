@@ -17,6 +17,7 @@ from mixedstate.inference.replicates import standard_error
 from mixedstate.inference.restriction import existing
 from mixedstate.inference.results import Estimate
 from mixedstate.inference.simulation import simulate
+from mixedstate.inference.structure import require_one_field
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 from mixedstate.target import Target
@@ -74,6 +75,8 @@ def _shape_to_compare(models: Sequence[Model], shape: Sequence[int] | None) -> S
         shape or next(iter(own), [round(_DEFAULT_SITES ** (1 / ndim))] * ndim)
     )
     for model in models:
+        if isinstance(model, AutoModel):
+            require_one_field(model, "conditional_divergences")
         model.resolve_shape(sites)
     return sites
 

@@ -23,7 +23,7 @@ from mixedstate.inference.results import Estimate
 from mixedstate.inference.sampling.averages import averages
 from mixedstate.inference.sampling.burn_in import BurnIn
 from mixedstate.inference.sampling.chains import Sampler, sufficient_statistics
-from mixedstate.inference.structure import forbids_pairs, require_auto_model
+from mixedstate.inference.structure import forbids_pairs, require_one_field
 from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
 from mixedstate.terms import EdgeTerm, Term
@@ -129,8 +129,9 @@ def divergence_matrix(
 ) -> Estimate:
     """The `divergence` between every two of n models, from n simulations."""
     with on_host(engine or Simulation(), (key, list(models))):
-        models = _with_common_terms(models)
-        sites = _shape_to_compare(models[0], shape)
+        _require_comparable(models)
+        sites = _shape_to_compare(models, shape)
+        models = _with_common_terms([model.explicit(sites) for model in models])
         parameters = np.array([_flat_parameters(model, sites) for model in models])
         if not np.isfinite(parameters).all() or any(map(forbids_pairs, models)):
             raise ModelError(
@@ -160,11 +161,17 @@ def site_divergence(
     return jnp.asarray(sum(map(jnp.multiply, theta_gaps, mean_gaps)) / 2)
 
 
-def _shape_to_compare(model: AutoModel, shape: Sequence[int] | None) -> Shape:
+def _shape_to_compare(
+    models: Sequence[AutoModel], shape: Sequence[int] | None
+) -> Shape:
+    model = next((m for m in models if m.shape is not None), models[0])
     if shape is None and model.shape is None:
         ndim = model.graph.ndim
         shape = (round(_DEFAULT_SITES ** (1 / ndim)),) * ndim
-    return model.resolve_shape(shape)
+    sites = model.resolve_shape(shape)
+    for other in models:
+        other.resolve_shape(sites)
+    return sites
 
 
 def _flat_parameters(model: AutoModel, sites: Shape) -> Float[Host, " parameters"]:
@@ -186,21 +193,26 @@ def _flat_statistics(
     return np.concatenate([part.reshape(len(part), -1) for part in by_term], axis=1)
 
 
-def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
-    """The same models over the union of their terms, with zero for those they lack."""
+def _require_comparable(models: Sequence[AutoModel]) -> None:
     if not models:
         raise ModelError("there are no models to compare")
     first = models[0]
-    common: dict[Hashable, Term] = {}
-    values_by_model = []
     for model in models:
-        require_auto_model(model, "divergence")
+        require_one_field(model, "divergence")
         model.require_values()
         if not eqx.tree_equal((model.family, model.graph), (first.family, first.graph)):
             raise ModelError(
                 "models must share a family and a graph, "
                 f"unlike {first.name} and {model.name}"
             )
+
+
+def _with_common_terms(models: Sequence[AutoModel]) -> list[AutoModel]:
+    """The same models over the union of their terms, with zero for those they lack."""
+    first = models[0]
+    common: dict[Hashable, Term] = {}
+    values_by_model = []
+    for model in models:
         values: dict[str, Numeric] = collections.defaultdict(float)
         for term in model.terms:
             renamed = term.replace(name=f"term {len(common)}")

@@ -19,7 +19,7 @@ from mixedstate.inference.guarantee import Engine
 from mixedstate.inference.phases.thermodynamic import ThermodynamicIntegration
 from mixedstate.inference.results import Estimate
 from mixedstate.inference.runaway import require_no_runaway
-from mixedstate.inference.structure import require_auto_model
+from mixedstate.inference.structure import require_one_field
 from mixedstate.inference.tracing import split_traced
 from mixedstate.model import AutoModel
 from mixedstate.terms import EdgeTerm
@@ -75,9 +75,10 @@ def log_partition(
         >>> float(jax.grad(lambda a: log_z(a).value)(0.0))  # the mean number of ones
         3.0
     """
-    require_auto_model(model, "log_partition")
+    require_one_field(model, "log_partition")
     sites = model.resolve_shape(shape)
     model.require_integrable(sites)
+    model = model.explicit(sites)
     runs_on_host = isinstance(engine, Averager | ClampedSite | ThermodynamicIntegration)
     if engine is not None and not runs_on_host:
         return engine.log_partition(model, sites, key)

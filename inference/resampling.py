@@ -10,7 +10,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from mixedstate.arrays import Data, Host, Numeric
 from mixedstate.errors import ConvergenceError, DataError, MixedStateError, ModelError
-from mixedstate.fields import as_numbers, check_fields
+from mixedstate.fields import as_numbers, check_fields, in_site_order
 from mixedstate.inference.assessment import simulated_data
 from mixedstate.inference.fitting import robust
 from mixedstate.inference.fitting.cold_start import holds_by_itself
@@ -101,6 +101,8 @@ def bootstrap(
     """
     if samples < 2:
         raise DataError(f"samples must be at least 2, not {samples}")
+    if isinstance(model, AutoModel):
+        x = in_site_order(model, x)
     data_sets: Iterator[tuple[Data, _Options]]
     if simulate or sweeps is not None:
         target = _target_if_needed(jax.random.fold_in(key, 2 * samples), model, x)
@@ -140,7 +142,7 @@ def _target_if_needed(
     key: PRNGKeyArray, model: AutoModel | LatentField, x: Data
 ) -> Target | None:
     """The data's statistics, if the model would not come to them by itself."""
-    if isinstance(model, LatentField):
+    if isinstance(model, LatentField) or model.lags or model.replicates:
         return None
     fields = check_fields(model, x)
     target = target_of(model, fields)
@@ -189,7 +191,8 @@ def _resampled_replicates(
         varies = len(model.shape_of_mean) > n_axes
     else:
         n_axes = model.graph.ndim + len(model.family.event_shape)
-        varies = np.ndim(options.get("mask", 0)) > model.graph.ndim
+        has_masks = np.ndim(options.get("mask", 0)) > model.graph.ndim
+        varies = has_masks or bool(model.lags or model.replicates)
     replicates = data.reshape(-1, *data.shape[-n_axes:])
     if len(replicates) < robust.LEAST_REPLICATES or varies:
         raise ModelError(

@@ -109,15 +109,16 @@ class Restriction(NamedTuple):
         that are not free count as absent.
         """
         family = model.family
-        natural = jax.tree.map(
-            lambda leaf: np.asarray(leaf, float), model.natural_parameters()
-        )
         shape = free.shape[1:]
+        natural = jax.tree.map(
+            lambda leaf: np.asarray(leaf, float),
+            model.explicit(shape).natural_parameters(),
+        )
         sites = _Sites.of(family, values, free)
 
         alpha = np.zeros((int(free.sum()), len(family.names)))
         for u, value in natural.alpha.items():
-            alpha[:, u] = np.broadcast_to(np.ravel(value), sites.free.shape)[sites.free]
+            alpha[:, u] = np.broadcast_to(value, free.shape)[free]
 
         pairs_by_class = []
         slots_by_class = []

@@ -5,12 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, Real
 
 from mixedstate.arrays import AnyArray, Data, Numeric, Shape, namespace
 from mixedstate.errors import ModelError
+from mixedstate.inference.sampling.calibration import holding_shift
 from mixedstate.inference.sampling.chains import Sampler
+from mixedstate.inference.sampling.gibbs import Gibbs
 from mixedstate.inference.sampling.held import (
     LEAST_HELD_SITES,
     Goal,
@@ -20,9 +23,11 @@ from mixedstate.inference.sampling.held import (
 from mixedstate.inference.sampling.run import Run
 from mixedstate.inference.sampling.sample import sample
 from mixedstate.inference.sampling.starts import Start
-from mixedstate.inference.structure import on_a_torus
+from mixedstate.inference.structure import on_a_torus, tilted
+from mixedstate.inference.tracing import on_host
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
+from mixedstate.noise import key_words
 from mixedstate.target import Target
 
 # Small fields are held only on average, over at least this many chains.
@@ -35,6 +40,7 @@ def simulate(
     shape: Sequence[int] | None = None,
     *,
     target: Target | None,
+    covariates: Any = None,
     sweeps: Numeric | None = None,
     chains: int | None = None,
     draws: int | None = None,
@@ -52,7 +58,11 @@ def simulate(
     under 256 sites, and gauges, are held only on average. The fields of a latent field
     differ as the data's replicates do, and together have the data's histogram.
 
+    If covariates or lags make the replicates differ, α gets the one shift that brings
+    all the fit's own replicates to the target together, and the model is then sampled.
+
     Args:
+        covariates: Others to simulate for, as `AutoModel.with_covariates` takes them.
         target: The `target` of a fit, or what `io.load_target` reads. With None, an
             auto-model is drawn as `sample` draws it.
     """
@@ -60,8 +70,19 @@ def simulate(
         from mixedstate.inference.latent import verbs
 
         verbs.refuse_chain(init, sweeps, clamp, atom_share, engine)
+        verbs.refuse(covariates=covariates)
         is_large = math.prod(model.resolve_shape(shape)) >= LEAST_HELD_SITES
         return verbs.sample(key, model, shape, chains, draws, hold=is_large)
+    if target is not None and (
+        covariates is not None or model.lags or model.replicates
+    ):
+        key, shift_key = jax.random.split(key)
+        own = model.resolve_shape(shape)
+        goal = goal_of(model, own, target, atom_share, steering)
+        model = _shifted_to(shift_key, model, own, goal)
+        target = atom_share = None
+    if covariates is not None:
+        model = model.with_covariates(covariates)
     if target is None:
         return sample(
             key,
@@ -104,6 +125,18 @@ def simulate(
     pool = dataclasses.replace(run, batch=(max(chains or 1, _POOLED_CHAINS),))
     fields = pool.fields(draws, thin, sweeps)
     return fields[0] if chains is None else fields[:chains]
+
+
+def _shifted_to(
+    key: PRNGKeyArray, model: AutoModel, sites: Shape, goal: Goal
+) -> AutoModel:
+    """The model with its α shifted, so that its replicates together reach a goal."""
+    if goal.target.taper is not None:
+        raise ModelError("a tapered fit can be simulated only for its own covariates")
+    model.require_integrable(sites)
+    with on_host(Gibbs(), (key, model, goal)):
+        shift = holding_shift(key_words(key), model, sites, goal)
+    return tilted(model, shift)
 
 
 def goal_of(

@@ -136,7 +136,7 @@ def tilted(model: AutoModel, tilt: Float[AnyArray, "statistics *sites"]) -> Auto
         SiteTerm(f"tilt of {name}", name, values, shared=not values.ndim)
         for name, values in zip(model.family.names, tilt)
     ]
-    return AutoModel(model.family, model.graph, [*model.terms, *added])
+    return model.replace(terms=[*model.terms, *added])
 
 
 def on_a_torus(model: AutoModel, shape: Shape) -> tuple[AutoModel, Shape]:
@@ -160,4 +160,15 @@ def require_auto_model(model: object, verb: str) -> None:
         raise ModelError(
             f"{verb} needs an AutoModel, not a {type(model).__name__}. A latent field "
             "serves fit, sample, impute, log_score and the checks of a fit"
+        )
+
+
+def require_one_field(model: object, verb: str) -> None:
+    """Refuse what is not the law of a single field, for a verb that needs that."""
+    require_auto_model(model, verb)
+    assert isinstance(model, AutoModel)
+    if model.lags or model.replicates:
+        raise ModelError(
+            f"{verb} needs the law of one field, but this model's varies by replicate. "
+            "Pick one with model.given_past(x).of_replicates(number), or use predict"
         )

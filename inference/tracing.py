@@ -25,9 +25,10 @@ def is_compiling() -> bool:
 
 
 def host_error(engine: object) -> ModelError:
-    """The error for an engine that has to read values which are traced."""
+    """The error for an engine, or a verb, that has to read values which are traced."""
+    name = getattr(engine, "__name__", type(engine).__name__)
     return ModelError(
-        f"{type(engine).__name__} runs on the host and cannot take traced values: "
+        f"{name} runs on the host and cannot take traced values: "
         "call it outside jit and vmap, or choose another engine"
     )
 

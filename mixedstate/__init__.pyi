@@ -3,6 +3,7 @@ from . import io as io
 from . import models as models
 from . import plot as plot
 from . import testing as testing
+from .covariates import covariate_terms as covariate_terms
 from .declare import default_terms as default_terms
 from .errors import ConvergenceError as ConvergenceError
 from .errors import DataError as DataError
@@ -47,4 +48,5 @@ from .noise import Noise as Noise
 from .table import Table as Table
 from .target import Target as Target
 from .terms import EdgeTerm as EdgeTerm
+from .terms import Lag as Lag
 from .terms import SiteTerm as SiteTerm

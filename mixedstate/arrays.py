@@ -60,6 +60,17 @@ def add_batch_axes(array: Operand, like: object) -> Operand:
     return typing.cast(Operand, array.reshape((1,) * n_new_axes + array.shape))
 
 
+def shape_of(value: Numeric | None) -> Shape:
+    """The shape of an array, and () for a number or None."""
+    return getattr(value, "shape", ())
+
+
+def broadcasts_to(shape: Shape, whole: Shape) -> bool:
+    """Whether an array of one shape can be broadcast to the other."""
+    pairs = zip(reversed(shape), reversed(whole))
+    return len(shape) <= len(whole) and all(own in (1, n) for own, n in pairs)
+
+
 def as_parameter(value: Data | None) -> AnyArray | None:
     """Hold a concrete value in float64. A tracer keeps its precision."""
     if value is None:
@@ -106,6 +117,13 @@ def detached(tree: Tree) -> Tree:
 
     copy: Tree = jax.tree.map(copied, tree)
     return copy
+
+
+def unchecked_copy(module: Tree, **fields: object) -> Tree:
+    """A frozen object with other fields, made without its constructor's checks."""
+    changed = object.__new__(type(module))
+    vars(changed).update(vars(module), **fields)
+    return changed
 
 
 def to_host(array: Numeric) -> Host:

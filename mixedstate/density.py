@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mixedstate.arrays import add_batch_axes, cast
+from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
@@ -152,6 +153,8 @@ def term_statistic(
     any_statistic = next(iter(statistics.values()))
     batch = any_statistic.shape[: any_statistic.ndim - graph.ndim]
     if isinstance(term, SiteTerm):
+        if term.lag is not None:
+            raise ModelError(f"term {term.name!r} is lagged, so it needs whole records")
         local = jnp.asarray(sum(c * statistics[u] for u, c in term.statistics))
     elif term.table is not None:
         local = _table_entries(term, list(statistics.values()), graph)

@@ -1,14 +1,13 @@
 """Checking the fields that users pass in."""
 
-import functools
 import math
-import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Integer, Shaped
 
+from mixedstate import limits
 from mixedstate.arrays import (
     AnyArray,
     Data,
@@ -18,14 +17,18 @@ from mixedstate.arrays import (
     first_index,
     is_traced,
     namespace,
+    unchecked_copy,
 )
+from mixedstate.covariates import at_every_site
 from mixedstate.errors import DataError
-from mixedstate.families.base import AbstractContinuous, AbstractFamily
+from mixedstate.families.base import AbstractContinuous
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.families.discrete import AbstractCounts, ZeroTruncated
 from mixedstate.families.mixed import MixedState
 from mixedstate.graphs.base import AbstractGraph
+from mixedstate.graphs.graph import Graph
 from mixedstate.model import AutoModel
+from mixedstate.names import Alignment, axis_names, labelled_like
 
 Flags = Bool[AnyArray, "replicates *sites"]
 
@@ -39,8 +42,8 @@ class Fields(NamedTuple):
         missing: Which existing sites are unobserved, or None if none is.
         batch: The leading axes that the replicates came in.
         shape: The shape of the sites.
-        imputed: Which sites hold drawn values. They serve as neighbours, but are not
-            observed.
+        unscored: Which sites only serve as neighbours, because their values were drawn
+            or their past is unknown.
         weights: How much each site counts in a fit, or None if all count once.
         groups: The independent groups of sites, numbered from 0, if the user gave any.
     """
@@ -50,17 +53,17 @@ class Fields(NamedTuple):
     missing: Flags | None
     batch: Shape
     shape: Shape
-    imputed: Flags | None = None
+    unscored: Flags | None = None
     weights: Float[AnyArray, "replicates *sites"] | None = None
     groups: Integer[Host, "replicates *sites"] | None = None
 
     @property
     def observed(self) -> Flags:
-        """Which sites exist and have a value."""
+        """Which sites exist, and have a value that counts."""
         observed = self.present
         if observed is None:
             observed = np.broadcast_to(True, (len(self.values), *self.shape))
-        for unseen in (self.missing, self.imputed):
+        for unseen in (self.missing, self.unscored):
             if unseen is not None:
                 observed = observed & ~unseen
         return observed
@@ -107,30 +110,26 @@ class Fields(NamedTuple):
         return weights
 
 
-def neighbour_sums(graph: AbstractGraph, values: AnyArray) -> AnyArray:
-    """The sum of the values at each site's neighbours. Leading axes are a batch."""
-    sums = []
-    for k in range(len(graph.classes)):
-        at_heads, at_tails = graph.ends(k, values)
-        sums.append(graph.collect(k, at_tails, at_heads))
-    total: AnyArray = functools.reduce(operator.add, sums)
-    return total
-
-
 def beside(graph: AbstractGraph, flags: Flags) -> Flags:
     """Which sites have a flagged neighbour."""
     # The sum of two Booleans is their "or".
-    found: AnyArray = namespace(flags).asarray(neighbour_sums(graph, flags))
+    found: AnyArray = namespace(flags).asarray(graph.neighbour_sums(flags))
     return found
 
 
-def as_numbers(x: Data, what: str = "the data") -> Host:
+def as_numbers(x: Any, what: str = "the data") -> Host:
     """An array of floats in which masked entries are NaN."""
+    if hasattr(x, "toarray"):  # a sparse matrix, whose absent entries are zeros
+        limits.require(math.prod(np.shape(x)), limits.VALUES, "values in dense form")
+        x = x.toarray()
     is_masked = np.ma.isMaskedArray(x)
     try:
         array = np.ma.getdata(x, subok=False) if is_masked else np.asarray(x)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its type is {array.dtype}")
+        if array.dtype.kind == "O" and hasattr(x, "to_numpy"):
+            # pandas' nullable columns mark their gaps with an object of their own.
+            array = x.astype(float).to_numpy()
         if array.dtype not in (np.float32, np.float64):
             # float32 holds every integer of up to 16 bits exactly.
             exact_type = np.float32 if array.dtype.itemsize <= 2 else np.float64
@@ -142,6 +141,28 @@ def as_numbers(x: Data, what: str = "the data") -> Host:
     return np.asarray(array)
 
 
+def in_site_order(model: AutoModel, x: Data) -> Host:
+    """The data as numbers, with labelled sites in the order of the model's graph."""
+    return alignment_of(model, x).apply(as_numbers(x))
+
+
+def alignment_of(model: AutoModel, x: Data) -> Alignment:
+    """How `in_site_order` rearranges the data."""
+    return model.aligned(x, event_axes=len(model.family.event_shape))
+
+
+def labelled_like_data(model: AutoModel, x: Data, per_site: Host) -> Any:
+    """A result for each site of some data, in that data's order and with its labels."""
+    return labelled_like(x, alignment_of(model, x).undo(per_site))
+
+
+def per_site_option(model: AutoModel, option: Any, what: str) -> Any:
+    """A mask or its like in the order of the sites, if it is labelled."""
+    if not axis_names(option):
+        return option
+    return model.aligned(option, what).apply(np.asarray(option))
+
+
 def check_fields(
     model: AutoModel, x: Data, mask: Data | None = None, weights: Data | None = None
 ) -> Fields:
@@ -151,8 +172,11 @@ def check_fields(
     refused, so one that lies outside the support gives its field weights of NaN.
     """
     family = model.family
-    values = as_float(x) if is_traced(x) else as_numbers(x)
+    values = as_float(x) if is_traced(x) else in_site_order(model, x)
+    mask = per_site_option(model, mask, "the mask")
+    weights = per_site_option(model, weights, "the weights")
     batch, shape = _split_axes(model, values.shape)
+    model.require_replicates(batch)
     traced = is_traced((values, mask, weights, model.graph.mask, family))
     xp = jnp if traced else np
 
@@ -174,7 +198,7 @@ def check_fields(
         if traced:
             site_weights = _spoiled_where(invalid, site_weights, values)
         elif invalid.any():
-            raise DataError(_outside_support(family, values, first_index(invalid)))
+            raise DataError(_outside_support(model, values, first_index(invalid)))
         elif not missing.any():
             missing = None
     if missing is not None or present is not None:
@@ -193,6 +217,29 @@ def check_fields(
         shape,
         weights=by_replicate(site_weights),
     )
+
+
+def for_each_replicate(model: AutoModel, fields: Fields) -> tuple[AutoModel, Fields]:
+    """The model with covariates in the layout of some fields, and its lags among them.
+
+    The fields come back with the sites whose past is unknown marked as unscored.
+    """
+    if model.lags:
+        records = (*fields.batch, *fields.shape)
+        values = fields.values.reshape(*records, *model.family.event_shape)
+        seen = fields.observed.reshape(records)
+        model, unknown = model.with_past(values, seen)
+        unknown = unknown.reshape(-1, *fields.shape)
+        if fields.missing is not None:
+            unknown = unknown & ~fields.missing
+        fields = fields._replace(unscored=unknown)
+
+    replicates = model.replicates
+    if replicates:
+        numbers = np.arange(math.prod(replicates)).reshape(replicates)
+        model = model.of_replicates(np.broadcast_to(numbers, fields.batch).ravel())
+    terms = at_every_site(model.terms, fields.shape)
+    return unchecked_copy(model, terms=terms), fields
 
 
 def _split_axes(model: AutoModel, whole: Shape) -> tuple[Shape, Shape]:
@@ -252,12 +299,16 @@ def _spoiled_where(
     return jnp.where(invalid.any(), jnp.nan, weights)
 
 
-def _outside_support(
-    family: AbstractFamily, values: AnyArray, at: tuple[int, ...]
-) -> str:
+def _outside_support(model: AutoModel, values: AnyArray, at: tuple[int, ...]) -> str:
+    family = model.family
     value = values[at]
+    place = f"index {at}"
+    if isinstance(model.graph, Graph) and model.graph.ids is not None:
+        place = f"site {model.graph.site_name(at[-1])}"
+        if at[:-1]:
+            place += f" of replicate {', '.join(map(str, at[:-1]))}"
     if np.isinf(value).any():
-        return f"the data is infinite at index {at}; mark a missing value with NaN"
+        return f"the data is infinite at {place}; mark a missing value with NaN"
     allowed = []
     law = family
     if isinstance(family, MixedState):
@@ -270,7 +321,7 @@ def _outside_support(
     elif isinstance(law, AbstractFinite):
         allowed.append(f"the labels 0 to {law.n_labels - 1}")
     kind = "negative value" if np.all(value < 0) else "value"
-    message = f"the {kind} {value!s} at index {at} is outside the support"
+    message = f"the {kind} {value!s} at {place} is outside the support"
     if allowed:
         message += f": the family allows {' and '.join(allowed)}"
     return message

@@ -14,6 +14,9 @@ GRAPH_EDGES = 2**28
 """The edges of a sparse graph, whose two entries each are indexed with int32."""
 LABELS = 256
 """The labels of a categorical family, each of which is an array of its own."""
+CATEGORIES = 1000
+"""The categories of a covariate, each of which is a term."""
+
 REGIONS = 64
 """The regions of a segmentation."""
 

@@ -1,26 +1,45 @@
 """The auto-model: a family, a graph and terms."""
 
+import dataclasses
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from mixedstate import density, limits
-from mixedstate.arrays import AnyArray, Data, Numeric, Shape, as_float, is_traced
+from mixedstate import centring, covariates, density, lags, limits
+from mixedstate.arrays import (
+    AnyArray,
+    Count,
+    Data,
+    Numeric,
+    Shape,
+    add_batch_axes,
+    as_float,
+    broadcasts_to,
+    is_traced,
+    unchecked_copy,
+)
 from mixedstate.declare import Conditional, default_terms, terms_from_conditionals
 from mixedstate.errors import DataError, ModelError, NotIntegrableError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
+from mixedstate.graphs.graph import Graph
 from mixedstate.graphs.lattice import Lattice
+from mixedstate.names import Alignment, axis_names, listed
 from mixedstate.natural import NaturalParameters
 from mixedstate.table import Column, Table, Tabular, describe
-from mixedstate.terms import EdgeTerm, Term, terms_holding, with_values
-from mixedstate.validation import check_term_shapes, check_terms, term_shape
+from mixedstate.terms import EdgeTerm, Lag, SiteTerm, Term, terms_holding, with_values
+from mixedstate.validation import (
+    check_term_shapes,
+    check_terms,
+    shape_of_terms,
+    term_shape,
+)
 from mixedstate.verdict import Integrability, check_integrability
 
 _SHOWN_SUMMANDS = 3
@@ -40,6 +59,9 @@ class AutoModel(Tabular, eqx.Module):
         graph: A `Lattice` or a `Graph`.
         terms: The parameters. By default, `default_terms(family, graph)`.
         name: A title for summaries.
+        centred: Let each neighbour act through S(xⱼ) less the mean that αⱼ alone would
+            give it. The site terms then describe the mean, however many neighbours a
+            site has and however strongly they are coupled.
 
     Example:
         >>> import mixedstate as ms
@@ -60,6 +82,7 @@ class AutoModel(Tabular, eqx.Module):
     graph: AbstractGraph
     terms: tuple[Term, ...]
     name: str = eqx.field(static=True)
+    centred: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -68,6 +91,7 @@ class AutoModel(Tabular, eqx.Module):
         terms: Iterable[Term] | None = None,
         *,
         name: str = "AutoModel",
+        centred: bool = False,
     ) -> None:
         is_family = isinstance(family, AbstractFamily)
         if not is_family or not isinstance(graph, AbstractGraph):
@@ -78,12 +102,13 @@ class AutoModel(Tabular, eqx.Module):
         if terms is None:
             terms = default_terms(family, graph)
         self.family = family
-        self.graph = graph
-        self.terms = tuple(terms)
+        self.graph, self.terms = covariates.aligned(graph, tuple(terms))
         self.name = name
+        self.centred = bool(centred)
 
     def __check_init__(self) -> None:
         check_terms(self.terms, self.family, self.graph)
+        covariates.replicates_of(self.terms, self.graph.ndim)
         shape = self.shape
         if shape is not None:
             check_term_shapes(self.terms, self.graph, shape)
@@ -126,8 +151,31 @@ class AutoModel(Tabular, eqx.Module):
         """A copy with new values for the named terms."""
         values = {**(params or {}), **more}
         _check_names(values, self.terms)
-        terms = with_values(self.terms, values)
-        return AutoModel(self.family, self.graph, terms, name=self.name)
+        return self.replace(terms=with_values(self.terms, values))
+
+    def with_covariates(self, table: Any = None, /, **more: Data) -> "AutoModel":
+        """A copy with other covariates, which may be for other replicates.
+
+        Args:
+            table: Holds the new weights under the names of their terms. For the terms
+                of `covariate_terms`, it is a table like the one that they came from.
+            more: Further entries.
+        """
+        given = {} if table is None else covariates.columns_of(table)
+        known = covariates.covariate_names(self.terms)
+        unknown = more.keys() - known
+        if unknown or not (more or given.keys() & known):
+            raise ModelError(
+                f"the model has no covariate {listed(sorted(unknown or given))}; "
+                f"it has {listed(known) or 'none'}"
+            )
+        weights = {name: given[name] for name in known if name in given} | more
+        terms = covariates.with_new_weights(self.terms, weights, self.graph)
+        return self.replace(terms=terms)
+
+    def replace(self, **changes: Any) -> "AutoModel":
+        """A copy with some of the constructor's arguments changed."""
+        return dataclasses.replace(self, **changes)
 
     def fix(
         self, params: Mapping[str, Data | None] | None = None, /, **more: Data | None
@@ -139,25 +187,57 @@ class AutoModel(Tabular, eqx.Module):
         for position, term in enumerate(terms):
             if term.name in values:
                 terms[position] = term.replace(value=values[term.name], fixed=True)
-        return AutoModel(self.family, self.graph, terms, name=self.name)
+        return self.replace(terms=terms)
 
     def holding(self, params: Mapping[str, Numeric | None]) -> "AutoModel":
         """`with_params` without its checks, for engines that keep values valid."""
-
-        def updated(field: object) -> object:
-            if field is self.terms:
-                return terms_holding(self.terms, params)
-            return field
-
-        # Mapping over the model's own fields rebuilds it without its constructor.
-        copy: AutoModel = jax.tree.map(
-            updated, self, is_leaf=lambda node: node is not self
-        )
-        return copy
+        return unchecked_copy(self, terms=terms_holding(self.terms, params))
 
     def on(self, graph: AbstractGraph) -> "AutoModel":
         """The same family and terms on another graph."""
-        return AutoModel(self.family, graph, self.terms, name=self.name)
+        return self.replace(graph=graph)
+
+    def given_past(self, x: Data) -> "AutoModel":
+        """The law of each field of a record, given the earlier ones.
+
+        The lags become covariates. Where one is unknown, at the start or after a gap,
+        the site's mean stands in for it.
+        """
+        if not self.lags:
+            return self
+        field = self._filled(x)
+        model, _ = self.with_past(field.values, ~field.missing)
+        return model
+
+    def with_past(
+        self, values: Float[AnyArray, "..."], seen: Bool[AnyArray, "..."]
+    ) -> tuple["AutoModel", Bool[AnyArray, "..."]]:
+        """`given_past` for a checked record, and where the past is unknown."""
+        if self.graph.mask is not None:
+            seen = seen & add_batch_axes(self.graph.mask, seen)
+        pasts, unknown = lags.pasts_of(self.lags, self.family, self.graph, values, seen)
+        return unchecked_copy(self, terms=lags.bound(self.terms, pasts)), unknown
+
+    def of_replicates(self, numbers: Count) -> "AutoModel":
+        """The model of one replicate, or of an array of them, by row-major number."""
+        terms = covariates.of_replicates(self.terms, self.graph.ndim, numbers)
+        return unchecked_copy(self, terms=terms)
+
+    def explicit(
+        self, sites: Shape, present: Bool[AnyArray, "..."] | None = None
+    ) -> "AutoModel":
+        """The same law as engines take it: not centred, and with nothing to broadcast.
+
+        Args:
+            sites: The shape of the sites.
+            present: Which of them exist, if a mask besides the graph's says so.
+        """
+        terms = covariates.at_every_site(self.terms, sites)
+        if self.centred:
+            terms += centring.correction(terms, self.family, self.graph, sites, present)
+        elif all(map(operator.is_, terms, self.terms)):
+            return self
+        return unchecked_copy(self, terms=terms, centred=False)
 
     @property
     def ndim(self) -> int:
@@ -167,10 +247,22 @@ class AutoModel(Tabular, eqx.Module):
     @property
     def homogeneous(self) -> bool:
         """Whether every site has the same α, and every edge of a class the same β."""
+        if self.centred or self.lags:
+            return False
         for term in self.terms:
             if isinstance(term, EdgeTerm) and term.edges_of_table:
                 return False
         return all(term.shared and term.weight is None for term in self.terms)
+
+    @property
+    def replicates(self) -> Shape:
+        """The leading axes over which the covariates vary, or () if they do not."""
+        return covariates.replicates_of(self.terms, self.graph.ndim)
+
+    @property
+    def lags(self) -> tuple[Lag, ...]:
+        """What the terms read from earlier fields."""
+        return lags.lags_of(self.terms)
 
     @property
     def shape(self) -> Shape | None:
@@ -178,18 +270,13 @@ class AutoModel(Tabular, eqx.Module):
         shape = self.graph.shape
         if shape is not None:
             return shape
-        for term in self.terms:
-            for array in (term.value, term.weight):
-                own: Shape = getattr(array, "shape", ())
-                if own:
-                    return own[-self.graph.ndim :]
-            if isinstance(term, EdgeTerm) and term.edges_of_table:
-                return term.edges_of_table[-self.graph.ndim :]
-        return None
+        return shape_of_terms(self.terms, self.graph.ndim)
 
     def resolve_shape(self, shape: Data | None) -> Shape:
         """Check a requested shape of the sites, or supply the model's own."""
         own = self.shape
+        if shape is None and own is None:
+            own = shape_of_terms(self.terms, self.graph.ndim, may_broadcast=False)
         if shape is not None:
             sites = tuple(int(n) for n in np.atleast_1d(shape))
         elif own is not None:
@@ -202,8 +289,8 @@ class AutoModel(Tabular, eqx.Module):
         # a bound method, which in Equinox takes longer than all these checks.
         type(self.graph).check_shape(self.graph, sites)
         limits.require(math.prod(sites), limits.SITES, "sites")
-        if own is not None and own != sites:
-            # This raises, and names the array that fixes another shape.
+        if own != sites:
+            # This names any array that needs another shape.
             check_term_shapes(self.terms, self.graph, sites)
         return sites
 
@@ -224,12 +311,13 @@ class AutoModel(Tabular, eqx.Module):
         """Whether the joint density can be normalised, at any size or at this shape.
 
         A reflecting lattice has no joint density, so the same terms are judged on a
-        lattice with free borders.
+        lattice with free borders. Lagged terms count as they do after fields of atoms.
         """
         self.require_values()
         sites = self.shape if shape is None else self.resolve_shape(shape)
         graph = self.graph.without_reflection()
-        return check_integrability(self.family, graph, self.terms, sites)
+        terms = tuple(t for t in self.terms if getattr(t, "lag", None) is None)
+        return check_integrability(self.family, graph, terms, sites, self.centred)
 
     def require_integrable(self, shape: Shape | None = None) -> None:
         """Raise unless the model has a joint law. Traced values are not checked."""
@@ -242,15 +330,49 @@ class AutoModel(Tabular, eqx.Module):
             raise NotIntegrableError(f"the model is {verdict}")
 
     def natural_parameters(self) -> NaturalParameters:
-        """α and β."""
+        """α and β. Those of a centred model have the centring in α."""
         self.require_values()
-        return NaturalParameters.of(self.terms, self.family, self.graph)
+        terms = self.terms
+        if self.centred:
+            terms = self.explicit(self.resolve_shape(None)).terms
+        return NaturalParameters.of(terms, self.family, self.graph)
+
+    def _natural_at(self, field: density.FilledField) -> NaturalParameters:
+        sites = field.missing.shape[-self.graph.ndim :]
+        self.require_values()
+        return self.explicit(sites).natural_parameters()
+
+    def aligned(self, x: Any, what: str = "the data", event_axes: int = 0) -> Alignment:
+        """How to put a labelled array in the order of the sites. Its names must fit."""
+        names = axis_names(x)
+        if not names:
+            return Alignment()
+        alignment = Alignment()
+        if isinstance(self.graph, Graph):
+            alignment = Alignment.of(names, self.graph.ids, -1 - event_axes, what)
+            names = alignment.other_names(names)
+        of_sites = names[: len(names) - event_axes]
+        covariates.require_covariate_names(of_sites, self.terms, what)
+        return alignment
+
+    def require_replicates(self, batch: Shape) -> None:
+        """Raise unless data with these leading axes suits the covariates."""
+        own = self.replicates
+        if not broadcasts_to(own, batch):
+            raise DataError(
+                f"the covariates are for replicates of shape {own}, but the data has "
+                f"{batch}; model.with_covariates(...) gives it others"
+            )
 
     def _filled(self, x: Data) -> density.FilledField:
         """Check the shape of a field, and fill its absent and missing sites."""
+        event_axes = len(self.family.event_shape)
+        if axis_names(x):
+            x = self.aligned(x, event_axes=event_axes).apply(np.asarray(x))
         values = as_float(x)
-        batch_and_sites = values.shape[: values.ndim - len(self.family.event_shape)]
+        batch_and_sites = values.shape[: values.ndim - event_axes]
         self.resolve_shape(batch_and_sites[-self.graph.ndim :])
+        self.require_replicates(batch_and_sites[: -self.graph.ndim])
         return density.FilledField.of(values, self.family, self.graph)
 
     def site_statistics(self, x: Data) -> tuple[Float[Array, "*sites"], ...]:
@@ -262,8 +384,12 @@ class AutoModel(Tabular, eqx.Module):
     def conditionals(self, x: Data) -> tuple[Float[Array, "*sites"], ...]:
         """θᵢ, the natural parameters of every site's law given its neighbours."""
         field = self._filled(x)
-        natural = self.natural_parameters()
-        return density.conditionals(field, natural, self.family, self.graph)
+        if not self.lags:
+            natural = self._natural_at(field)
+            return density.conditionals(field, natural, self.family, self.graph)
+        model, unknown_past = self.with_past(field.values, ~field.missing)
+        theta = model.conditionals(x)
+        return tuple(jnp.where(unknown_past, jnp.nan, part) for part in theta)
 
     def conditional_log_prob(self, x: Data) -> Float[Array, "*sites"]:
         """log p(xᵢ | the rest) at every site.
@@ -278,14 +404,14 @@ class AutoModel(Tabular, eqx.Module):
     def site_potentials(self, x: Data) -> Float[Array, "*sites"]:
         """Vᵢ = −αᵢ·S(xᵢ) − log k(xᵢ) at every site."""
         field = self._filled(x)
-        natural = self.natural_parameters()
+        natural = self._natural_at(field)
         return density.site_potentials(field, natural, self.family, self.graph)
 
     def edge_potentials(self, x: Data) -> Float[Array, "*edges"]:
         """Vᵢⱼ = −S(xᵢ)ᵀ βᵢⱼ S(xⱼ) on every edge, laid out like an edge's weight."""
         self.graph.require_joint("an energy or an edge potential")
         field = self._filled(x)
-        natural = self.natural_parameters()
+        natural = self._natural_at(field)
         return density.edge_potentials(field, natural, self.family, self.graph)
 
     def energy(self, x: Data) -> Float[Array, "*batch"]:
@@ -301,6 +427,8 @@ class AutoModel(Tabular, eqx.Module):
 
     def statistics(self, x: Data) -> dict[str, Float[Array, "..."]]:
         """The sufficient statistic T of each term: the log density holds value · T."""
+        if self.lags:
+            return self.given_past(x).statistics(x)
         return self.statistics_of(self.site_statistics(x))
 
     def statistics_of(
@@ -323,7 +451,8 @@ class AutoModel(Tabular, eqx.Module):
             "value": [describe(value) for value in params.values()],
             "multiplies": [_formula(term) for term in self.terms],
         }
-        return Table(columns, title=f"{self.name}: {family} on {self.graph}")
+        title = f"{self.name}: {family} on {self.graph}"
+        return Table(columns, title + ", centred" if self.centred else title)
 
 
 def _check_names(values: Mapping[str, object], terms: Sequence[Term]) -> None:
@@ -348,6 +477,8 @@ def _formula(term: Term) -> str:
     text = " + ".join(summands)
     if isinstance(term, EdgeTerm) and term.offsets is not None:
         text += " along " + " ".join(map(str, term.offsets))
+    if isinstance(term, SiteTerm) and term.lag is not None:
+        text += f", times {term.lag}"
     if term.weight is not None:
         text += ", weighted"
     if term.fixed:

@@ -5,11 +5,14 @@ import dataclasses
 import html
 import io
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from mixedstate.arrays import AnyArray
+
+if TYPE_CHECKING:
+    import pandas
 
 Column: TypeAlias = Sequence[Any] | AnyArray
 
@@ -21,10 +24,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """Named columns of equal length.
-
-    `pandas.DataFrame(table.columns)` makes a data frame of it.
-    """
+    """Named columns of equal length."""
 
     columns: dict[str, Column]
     title: str = ""
@@ -33,6 +33,13 @@ class Table:
     def rows(self) -> list[dict[str, Any]]:
         """One dictionary for each row."""
         return [dict(zip(self.columns, row)) for row in zip(*self.columns.values())]
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """A pandas data frame, indexed by the first column."""
+        import pandas
+
+        columns = {name: list(cells) for name, cells in self.columns.items()}
+        return pandas.DataFrame(columns).set_index(next(iter(columns)))
 
     def to_csv(self) -> str:
         """CSV text, with an apostrophe before any cell that would run as a formula."""
@@ -78,6 +85,10 @@ class Tabular:
     def to_table(self) -> Table:
         """The object as a table."""
         raise NotImplementedError
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """That table as a pandas data frame."""
+        return self.to_table().to_dataframe()
 
     def __repr__(self) -> str:
         return repr(self.to_table())

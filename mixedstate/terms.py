@@ -15,13 +15,17 @@ from mixedstate.arrays import (
     Host,
     Numeric,
     Shape,
+    add_batch_axes,
     as_parameter,
     first_index,
+    namespace,
+    unchecked_copy,
 )
 from mixedstate.errors import ModelError
 from mixedstate.families.base import REAL_LINE, StatisticPair
 from mixedstate.graphs.base import Offset
 from mixedstate.graphs.lattice import as_offset
+from mixedstate.names import AxisNames, axis_names
 
 AnyTerm = TypeVar("AnyTerm", bound="AbstractTerm")
 
@@ -44,9 +48,8 @@ class AbstractTerm(eqx.Module):
         return dataclasses.replace(self, **changes)
 
     def holding(self: AnyTerm, value: Numeric | None) -> AnyTerm:
-        """A copy with another value, rebuilt as a pytree so that no check runs."""
-        (copy,) = terms_holding((self,), {self.name: value})
-        return copy
+        """A copy with another value, made with no checks."""
+        return unchecked_copy(self, value=value)
 
     @property
     def strength(self) -> Numeric:
@@ -54,11 +57,75 @@ class AbstractTerm(eqx.Module):
         value = self.value
         if value is None:
             raise ModelError(f"term {self.name!r} has no value")
+        if getattr(self, "lag", None) is not None:
+            raise ModelError(
+                f"term {self.name!r} is lagged, so it needs earlier fields: "
+                "use model.given_past(x)"
+            )
         if self.weight is None:
             return value
         # A traced float32 value may meet a weight that is held in float64.
         with jax.numpy_dtype_promotion("standard"):
-            return value * self.weight
+            return add_batch_axes(value, self.weight) * add_batch_axes(
+                self.weight, value
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Lag:
+    """A covariate that is read from an earlier field of the same record.
+
+    Args:
+        statistic: The name of the statistic to read.
+        steps: How many fields earlier.
+        neighbours: Read its mean over the site's neighbours, and not at the site.
+    """
+
+    statistic: str
+    steps: int = 1
+    neighbours: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.steps, int) or self.steps < 1:
+            raise ModelError(f"a lag is a whole number from 1, not {self.steps!r}")
+
+    def __str__(self) -> str:
+        whose = "the neighbours' " if self.neighbours else ""
+        return f"{whose}{self.statistic} at t−{self.steps}"
+
+
+@dataclasses.dataclass(frozen=True)
+class TableColumn:
+    """The column of a table that a covariate is made from.
+
+    Attributes:
+        name: Its heading.
+        by_replicate: Whether the table's rows are replicates, and not sites.
+        levels: Its categories as text, or () if it holds numbers.
+        level: The category that the covariate marks.
+    """
+
+    name: str
+    by_replicate: bool = False
+    levels: tuple[str, ...] = ()
+    level: str | None = None
+
+    @property
+    def label(self) -> str:
+        """The heading, with any category in brackets."""
+        return f"{self.name}[{self.level}]" if self.levels else self.name
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """What a site term remembers of the labelled data that it was made from."""
+
+    of_value: AxisNames = ()
+    of_weight: AxisNames = ()
+    column: TableColumn | None = None
+
+
+_UNLABELLED = Labels()
 
 
 class SiteTerm(AbstractTerm):
@@ -69,11 +136,15 @@ class SiteTerm(AbstractTerm):
         statistics: The name of a statistic, or a mapping from names to coefficients
             for a linear combination.
         value: None until the model is fitted.
-        weight: A covariate, in the shape of the field.
+        weight: A covariate, in any shape that broadcasts to (*replicates, *sites). So
+            on a `Graph`, one number for each replicate has the shape (replicates, 1).
+        lag: Also multiply by a statistic of an earlier field. The last axis of the
+            replicates is then time, and the model is each field's law given its past.
         bounds: The range that the value must stay in.
         shared: Whether one value serves all sites. Otherwise the value has the shape
             of the field.
         fixed: Whether fits leave the value as it is.
+        labels: Set by `covariate_terms`, and by a labelled value or weight.
     """
 
     name: str = eqx.field(static=True)
@@ -83,6 +154,8 @@ class SiteTerm(AbstractTerm):
     bounds: tuple[float, float] = eqx.field(static=True)
     shared: bool = eqx.field(static=True)
     fixed: bool = eqx.field(static=True)
+    lag: Lag | None = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -91,17 +164,38 @@ class SiteTerm(AbstractTerm):
         value: Data | None = None,
         *,
         weight: Data | None = None,
+        lag: Lag | None = None,
         bounds: Sequence[float | int] = REAL_LINE,
         shared: bool = True,
         fixed: bool = False,
+        labels: Labels = _UNLABELLED,
     ) -> None:
+        if lag is not None and not isinstance(lag, Lag):
+            raise ModelError(f"lag= takes a Lag, such as Lag('s'), not {lag!r}")
         self.name = name
         self.statistics = _site_combination(statistics)
         self.value = as_parameter(value)
-        self.weight = as_parameter(weight)
+        self.weight = _as_covariate(name, weight)
         self.bounds = (bounds[0], bounds[1])
         self.shared = shared
         self.fixed = fixed
+        self.lag = lag
+        self.labels = Labels(
+            axis_names(value) or labels.of_value,
+            axis_names(weight) or labels.of_weight,
+            labels.column,
+        )
+
+    def with_weight(self, weight: Numeric) -> "SiteTerm":
+        """A copy with an unlabelled covariate, made with no checks."""
+        return unchecked_copy(self, weight=weight, labels=_UNLABELLED)
+
+    def given_past(self, past: AnyArray) -> "SiteTerm":
+        """A copy in which the values of the lag have become part of the covariate."""
+        if self.weight is not None:
+            weight = namespace(past).asarray(self.weight, past.dtype)
+            past = add_batch_axes(past, weight) * add_batch_axes(weight, past)
+        return unchecked_copy(self, weight=past, lag=None, labels=_UNLABELLED)
 
 
 class EdgeTerm(AbstractTerm):
@@ -196,16 +290,11 @@ Term: TypeAlias = SiteTerm | EdgeTerm
 def terms_holding(
     terms: tuple[AnyTerm, ...], values: Mapping[str, Numeric | None]
 ) -> tuple[AnyTerm, ...]:
-    """The terms with new values for those named, rebuilt as a pytree with no checks."""
-    leaves, structure = jax.tree.flatten(terms, is_leaf=lambda leaf: leaf is None)
-    position = 0
-    for term in terms:
-        if term.name in values:
-            leaves[position] = values[term.name]
-        # A term's leaves are its value, its weight and, on edges, its table.
-        position += 3 if isinstance(term, EdgeTerm) else 2
-    copies: tuple[AnyTerm, ...] = jax.tree.unflatten(structure, leaves)
-    return copies
+    """The terms with new values for those named, made with no checks."""
+    return tuple(
+        unchecked_copy(term, value=values[term.name]) if term.name in values else term
+        for term in terms
+    )
 
 
 def with_values(
@@ -217,7 +306,23 @@ def with_values(
     for term in copies:
         if term.name in values:
             _check_term(term)
-    return copies
+    # Labels are not leaves, so a term that is given some must be constructed.
+    return tuple(
+        term.replace(value=values[term.name])
+        if axis_names(values.get(term.name))
+        else term
+        for term in copies
+    )
+
+
+def _as_covariate(term: str, weight: Data | None) -> AnyArray | None:
+    try:
+        return as_parameter(weight)
+    except (TypeError, ValueError) as error:
+        raise ModelError(
+            f"the weight of term {term!r} must be numbers ({error}); "
+            "covariate_terms expands categories"
+        ) from error
 
 
 def _site_combination(statistics: Any) -> tuple[tuple[str, float], ...]:

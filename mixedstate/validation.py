@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mixedstate.arrays import AnyArray, Shape, first_index
+from mixedstate.arrays import AnyArray, Shape, broadcasts_to, first_index, shape_of
 from mixedstate.errors import ModelError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite, Categorical
@@ -43,13 +43,45 @@ def check_term_shapes(
 ) -> None:
     """Raise unless each weight, and each array of values, has one per site or edge."""
     for term in terms:
-        if term.weight is not None:
+        if isinstance(term, SiteTerm) and term.weight is not None:
+            _check_covariate(term.name, term.weight.shape, sites)
+        elif term.weight is not None:
             _check_shape(term, "weight", term.weight, graph, sites)
         if isinstance(term.value, AnyArray) and term.value.ndim > 0:
             _check_shape(term, "value", term.value, graph, sites)
         if isinstance(term, EdgeTerm) and term.edges_of_table:
             assert term.table is not None
             _check_shape(term, "array of tables", term.table[..., 0, 0], graph, sites)
+
+
+def shape_of_terms(
+    terms: Sequence[Term], ndim: int, may_broadcast: bool = True
+) -> Shape | None:
+    """The shape of the sites, if an array of some term fixes it.
+
+    A covariate with an axis of length one does not, unless `may_broadcast` is false.
+    """
+    for term in terms:
+        shapes: list[Shape] = [shape_of(term.value)]
+        weight = shape_of(term.weight)
+        if isinstance(term, EdgeTerm):
+            shapes += [weight, term.edges_of_table]
+        else:
+            is_whole = len(weight) >= ndim and 1 not in weight[-ndim:]
+            if is_whole or (len(weight) == ndim and not may_broadcast):
+                shapes.append(weight)
+        for shape in filter(None, shapes):
+            return shape[-ndim:]
+    return None
+
+
+def _check_covariate(term: str, shape: Shape, sites: Shape) -> None:
+    if not broadcasts_to(shape[-len(sites) :], sites):
+        raise ModelError(
+            f"the weight of term {term!r} has shape {shape}, but one per site needs "
+            f"shape {sites}, and one per replicate (replicates{', 1' * len(sites)}) "
+            "or covariate_terms(..., per='replicate')"
+        )
 
 
 def term_shape(term: Term, graph: AbstractGraph, sites: Shape) -> Shape:
@@ -61,7 +93,8 @@ def term_shape(term: Term, graph: AbstractGraph, sites: Shape) -> Shape:
 
 def _statistics_used(term: Term) -> list[str]:
     if isinstance(term, SiteTerm):
-        return [u for u, _ in term.statistics]
+        lagged = [] if term.lag is None else [term.lag.statistic]
+        return [u for u, _ in term.statistics] + lagged
     used: list[str] = []
     for pair, _ in term.statistics:
         used += pair

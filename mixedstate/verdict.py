@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from mixedstate.arrays import Shape
+from mixedstate import centring
+from mixedstate.arrays import AnyArray, Shape, namespace, shape_of
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
@@ -46,17 +47,43 @@ def couplings_of(
     terms: Sequence[Term],
     shape: Shape | None,
     margin: float = 0.0,
+    centred: bool = False,
 ) -> Couplings:
     """What a family's `conditions` takes, from terms whose values may be traced."""
+    if shape is None and (centred or any(shape_of(term.weight) for term in terms)):
+        shape = small_shape(graph, terms)
+    if centred:
+        assert shape is not None
+        terms = (*terms, *centring.correction(tuple(terms), family, graph, shape))
     continuous = tuple(u for u in family.names if u not in family.indicators)
     select = graph.select  # Equinox builds a bound method anew at each lookup
-    contributions = tuple(_contribution(term, select) for term in terms)
+    contributions = tuple(_contribution(term, select, shape) for term in terms)
     return Couplings(
         continuous, tuple(family.indicators), graph, contributions, shape, margin=margin
     )
 
 
-def _contribution(term: Term, select: Callable[..., tuple[int, ...]]) -> Contribution:
+def small_shape(graph: AbstractGraph, terms: Sequence[Term]) -> Shape:
+    """A lattice with every kind of site: inner ones, and those on the borders."""
+    assert isinstance(graph, Lattice)
+    of_covariates = [shape_of(term.weight)[-graph.ndim :] for term in terms]
+    fixed = np.broadcast_shapes((1,) * graph.ndim, *of_covariates)
+    return tuple(n if n > 1 else 2 * r + 2 for n, r in zip(fixed, graph.reach))
+
+
+def _by_site(strength: AnyArray, shape: Shape | None) -> AnyArray:
+    """A site term's strength with axes (*replicates, sites), or one for all sites."""
+    if shape is None:
+        return strength.reshape(-1)
+    replicates = strength.shape[: -len(shape)]
+    if math.prod(strength.shape[-len(shape) :]) > 1:
+        strength = namespace(strength).broadcast_to(strength, (*replicates, *shape))
+    return strength.reshape(*replicates, -1)
+
+
+def _contribution(
+    term: Term, select: Callable[..., tuple[int, ...]], shape: Shape | None
+) -> Contribution:
     strength = term.strength
     if isinstance(strength, jax.Array):
         strength = strength.astype(float)
@@ -75,7 +102,11 @@ def _contribution(term: Term, select: Callable[..., tuple[int, ...]]) -> Contrib
         sign = 1
     elif upper <= 0:
         sign = -1
-    classes = select(term.offsets) if isinstance(term, EdgeTerm) else None
+    classes = None
+    if isinstance(term, EdgeTerm):
+        classes = select(term.offsets)
+    else:
+        strength = _by_site(strength, shape)
     return Contribution(term.name, dict(term.statistics), classes, strength, sign)
 
 
@@ -97,6 +128,7 @@ def check_integrability(
     graph: AbstractGraph,
     terms: Sequence[Term],
     shape: Shape | None,
+    centred: bool = False,
 ) -> Integrability:
     """Apply the family's conditions for every size and, if they fail, for this one."""
     if isinstance(family, AbstractFinite):
@@ -104,7 +136,11 @@ def check_integrability(
     values = {term.name: np.asarray(term.value, float) for term in terms}
     concrete = terms_holding(tuple(terms), values)
     acting = [term for term in concrete if np.count_nonzero(term.strength)]
-    joint = couplings_of(family, graph.without_reflection(), acting, shape)
+    graph = graph.without_reflection()
+    joint = couplings_of(family, graph, acting, shape, centred=centred)
+    if centred and any(np.isnan(part.strength).any() for part in joint.contributions):
+        failure = "the site terms of a centred model must give a law by themselves"
+        return Integrability(known=True, failures=(failure,))
     verdict = _judge(family, joint)
     if verdict.failures and _size_matters(graph, shape):
         return _judge(family, dataclasses.replace(joint, finite=True))
@@ -135,10 +171,10 @@ def _describe(joint: Couplings, condition: Condition, entry: int) -> str:
     bound, load = condition.sides()
     place = ""
     if condition.entries == "sites" and len(bound) > 1:
-        place = f", at site {entry}"
+        place = f", at site {joint.graph.site_name(entry)}"
     if condition.entries == "edges" and len(bound) > len(joint.graph.classes):
-        head = joint.edges.heads.ravel()[entry]
-        tail = joint.edges.tails.ravel()[entry]
+        head = joint.graph.site_name(int(joint.edges.heads.ravel()[entry]))
+        tail = joint.graph.site_name(int(joint.edges.tails.ravel()[entry]))
         place = f", on the edge from site {head} to {tail}"
     figures = f"{bound[entry]:.6g} against {load[entry]:.6g}"
     return f"{condition.description} ({figures}{place})"

@@ -38,6 +38,7 @@ from mixedstate.inference.restriction import (
 )
 from mixedstate.inference.results import Estimate, Marginals, Mode
 from mixedstate.inference.sampling.chains import AbstractChains, Observer
+from mixedstate.inference.structure import require_one_field
 from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
 from mixedstate.natural import tables_by_class
@@ -132,6 +133,7 @@ class Exact:
         self, model: AutoModel, shape: Sequence[int] | None = None
     ) -> dict[str, float | Host]:
         """The expected statistic of each term."""
+        require_one_field(model, "Exact.moments")
         sites = model.resolve_shape(shape)
         solved = self._solve_whole(model, sites)
         moments: dict[str, float | Host] = {}

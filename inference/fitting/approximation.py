@@ -44,6 +44,7 @@ class Run:
 
     Attributes:
         pseudo_model: The model of that fit.
+        pseudo_optimum: Where its solver ended.
         target: The data's mean statistics.
     """
 
@@ -60,6 +61,7 @@ class Run:
         limits.require(free.size, APPROXIMATION.most_parameters, what)
         self._pseudo = self._pseudo_fit(self._template)
         self.pseudo_model = fit_of(model, free, self._pseudo.solution, "").model
+        self.pseudo_optimum = self._pseudo.optimum
         means = target_of(model, fields).means
         self.target = Target(means.reshape(len(means), -1).mean(axis=1))
 
@@ -74,17 +76,19 @@ class Run:
 
     def plain(self, chosen: Blocks, sweeps: int, method: str) -> Fit:
         """Maximise the likelihood of blocks, with chains that start at the data."""
-        n_sites = int((chosen.free & ~chosen.missing).sum())
-        estimator = self._estimator(integrable=True)
-        loss = SimulatedLoss(
-            estimator.coordinates,
+        loss = self.simulated_loss(chosen, sweeps)
+        return self._fit(self.estimator(integrable=True), loss, chosen.n_scored, method)
+
+    def simulated_loss(self, chosen: Blocks, sweeps: int) -> SimulatedLoss:
+        """The likelihood of blocks, in the units of the quick fit."""
+        return SimulatedLoss(
+            self._pseudo.estimator.coordinates,
             chosen,
-            self._pseudo_hessian(n_sites),
+            self._pseudo_hessian(chosen.n_scored),
             sweeps,
             key_words(self._key),
             self._burn_in,
         )
-        return self._fit(estimator, loss, n_sites, method)
 
     def tapered(self, sweeps: int) -> Fit:
         """Maximise the tapered likelihood.
@@ -102,7 +106,7 @@ class Run:
 
     def _tapered(self, sweeps: int, only_indicators: bool) -> tuple[Fit, TaperedLoss]:
         n_sites = int(self._fields.observed.sum())
-        estimator = self._estimator(integrable=only_indicators)
+        estimator = self.estimator(integrable=only_indicators)
         means = np.asarray(self.target.means)
         target = tapered_target(self._model, self._fields, means, only_indicators)
         loss = TaperedLoss(
@@ -119,7 +123,8 @@ class Run:
         fitted = self._fit(estimator, loss, n_sites, method)
         return fitted.replace(target=target), loss
 
-    def _estimator(self, integrable: bool) -> Estimator:
+    def estimator(self, integrable: bool) -> Estimator:
+        """The units of the quick fit, with the region of a fit by simulation."""
         return dataclasses.replace(
             self._pseudo.estimator,
             margin=APPROXIMATION.margin,
@@ -151,7 +156,7 @@ class Run:
             count=n_sites,
         )
         rows = estimator.region.first_rows()
-        before = self._pseudo.optimum._replace(constraint_state=rows)
+        before = self.pseudo_optimum._replace(constraint_state=rows)
         end = problem.follow(before, self._steps)
 
         averages = loss.averages
@@ -179,7 +184,7 @@ class Run:
             outcome=Outcome.CONVERGED if settled else Outcome.OUT_OF_STEPS,
         )
 
-        scores = Scores(runs=(self._run_scores(estimator, loss),))
+        scores = Scores(runs=(self._run_scores(estimator, loss, point),))
         many_blocks = len(averages.scores) >= APPROXIMATION.blocks_per_parameter * len(
             point
         )
@@ -192,7 +197,7 @@ class Run:
         return fitted.replace(n_sites=n_sites)
 
     def _run_scores(
-        self, estimator: Estimator, loss: SimulatedLoss | TaperedLoss
+        self, estimator: Estimator, loss: SimulatedLoss | TaperedLoss, point: Point
     ) -> RunScores:
         """The scores in runs of the blocks, or of a few whole fields in bands."""
         fields = self._fields
@@ -205,8 +210,14 @@ class Run:
         ):
             return robust.by_replicate(scores, fields, is_whole)
 
+        coordinates = estimator.coordinates
+        values = coordinates.free.unflatten(coordinates.rounded_values(point))
+        fitted = self._model.holding(values)
+
         def statistics(values: jax.Array | Host, seen: Host) -> Host:
-            return flat_statistics(self._model, estimator.coordinates, values, seen)
+            numbers = np.arange(len(scores)).repeat(len(values) // len(scores))
+            model = fitted.of_replicates(numbers)
+            return flat_statistics(model, coordinates, values, seen)
 
         copies = max(len(loss.chains) // len(scores), 1)
         chains = loss.chains[np.arange(copies * len(scores)) % len(loss.chains)]
@@ -235,6 +246,7 @@ class Run:
                 fields.missing,
                 key_words(self._key),
                 _COMPLETING_SWEEPS,
+                fields.present,
             )
             fields = incomplete.completed(fields, drawn)
         return host.solve(template, FieldReader.of(fields), settings, "float32")

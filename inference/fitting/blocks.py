@@ -27,23 +27,31 @@ class Blocks(NamedTuple):
     Attributes:
         model: The model on one of these fields.
         missing: The sites that are imputed while the fit runs.
+        present: Which sites exist, if a centred model needs to know.
     """
 
     model: AutoModel
     values: Float[Host, "blocks ..."]
     free: Bool[Host, "blocks *sites"]
     missing: Bool[Host, "blocks *sites"]
+    present: Bool[Host, "blocks *sites"] | None = None
+
+    @property
+    def n_scored(self) -> int:
+        """How many observed sites are scored."""
+        return int((self.free & ~self.missing).sum())
 
 
 def whole(model: AutoModel, fields: Fields) -> Blocks:
     """Each replicate as one block, which gives the full likelihood."""
-    present = np.ones((len(fields.values), *fields.shape), bool)
-    missing = ~present
-    if fields.present is not None:
-        present = np.asarray(fields.present)
+    missing = np.zeros((len(fields.values), *fields.shape), bool)
     if fields.missing is not None:
         missing = np.asarray(fields.missing)
-    return Blocks(model, np.asarray(fields.values), present, missing)
+    present = None
+    if fields.present is not None and model.centred:
+        present = np.asarray(fields.present)
+    free = np.asarray(fields.observed) | missing
+    return Blocks(model, np.asarray(fields.values), free, missing, present)
 
 
 def cut(
@@ -105,7 +113,7 @@ def _crops(blocks: Blocks, side: int) -> tuple[Blocks, Bool[Host, "*sites"]]:
 
 def _chosen(crops: Blocks, rim: Host, most: int, rng: np.random.Generator) -> Blocks:
     """Some of the crops. Choosing by the rim alone keeps the likelihood valid."""
-    model, values, free, missing = crops
+    model, values, free, missing, _ = crops
     # A rim with gaps can only be imputed roughly.
     odds = np.where(missing[:, rim].any(axis=1), _ODDS_WITH_GAPS, 1.0)
     odds *= np.maximum(free[:, ~rim].mean(axis=1), 1e-12)

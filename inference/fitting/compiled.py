@@ -10,11 +10,13 @@ import jax
 from jaxtyping import Array, Float
 
 from mixedstate.inference.fitting import robust
+from mixedstate.inference.fitting.centred import CentredLoss
 from mixedstate.inference.fitting.columns import Columns, fixed_parameters
 from mixedstate.inference.fitting.coordinates import FreeTerms
 from mixedstate.inference.fitting.curvature import curvature_of
 from mixedstate.inference.fitting.estimate import Estimator
 from mixedstate.inference.fitting.loss import (
+    Loss,
     Scores,
     Standardised,
     TiledLoss,
@@ -70,14 +72,18 @@ def solve(
             run_counts = data.run_counts
         summary = summary_of(tiles, model.family, columns, dtype)
         standardised = Standardised.of(model.family, free, columns, covariates, summary)
+        loss: Loss
         loss = TiledLoss(tiles, standardised, n_replicates, run_counts, columns, dtype)
+        if model.centred:
+            assert isinstance(data, Sites)
+            loss = CentredLoss.of(model, data, standardised)
         optimum = _optimum(settings, model, loss, given, stages)
         return standardised, optimum, loss.scores(optimum.point)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _optimum(
-    settings: Settings, model: AutoModel, loss: TiledLoss, given: Array, stages: Stages
+    settings: Settings, model: AutoModel, loss: Loss, given: Array, stages: Stages
 ) -> Optimum:
     estimator = Estimator(model, loss.standardised, loss.dtype, settings)
     problem = estimator.problem(loss.evaluate)
@@ -87,8 +93,8 @@ def _optimum(
 @_optimum.defjvp
 def _optimum_jvp(
     settings: Settings,
-    primals: tuple[AutoModel, TiledLoss, Array, Stages],
-    tangents: tuple[AutoModel, TiledLoss, Array, Stages],
+    primals: tuple[AutoModel, Loss, Array, Stages],
+    tangents: tuple[AutoModel, Loss, Array, Stages],
 ) -> tuple[Optimum, Optimum]:
     """The derivative of the optimum, by the implicit function theorem.
 
@@ -98,7 +104,7 @@ def _optimum_jvp(
     """
     optimum = _optimum(settings, *primals)
 
-    def after_a_step(model: AutoModel, loss: TiledLoss, *_: object) -> Optimum:
+    def after_a_step(model: AutoModel, loss: Loss, *_: object) -> Optimum:
         estimator = Estimator(model, loss.standardised, loss.dtype, settings)
         penalty = estimator.penalty
         region = estimator.region

@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from mixedstate.arrays import Data, default_key, is_traced
 from mixedstate.control import is_being_staged
 from mixedstate.errors import DataError, ModelError
-from mixedstate.fields import Fields, check_fields
+from mixedstate.fields import Fields, check_fields, for_each_replicate, per_site_option
 from mixedstate.inference.fitting import tables
 from mixedstate.inference.fitting.criteria import checksum_of
 from mixedstate.inference.fitting.optimisers import Optimiser
@@ -125,7 +125,11 @@ def fit(
 
     def check(model: AutoModel, x: Data) -> Fields:
         fields = check_fields(model, x, mask, weights)
-        return fields.grouped(errors) if settings.errors == "groups" else fields
+        if settings.errors != "groups":
+            return fields
+        is_by_site = np.shape(errors)[-1] == fields.shape[-1]
+        labels = per_site_option(model, errors, "the groups") if is_by_site else errors
+        return fields.grouped(labels)
 
     if isinstance(model, LatentField):
         from mixedstate.inference.latent import verbs
@@ -193,7 +197,19 @@ def _fit_model(
     if isinstance(data, Stream):
         return _fit_stream(model, data, check, engine, settings)
     model = calibrated(model, data)
-    fields = check(model, data)
+    regression, fields = for_each_replicate(model, check(model, data))
+    fitted = _fit_checked(regression, fields, engine, settings, key)
+    values = {term.name: term.value for term in fitted.model.terms}
+    return fitted.replace(model=model.holding(values))
+
+
+def _fit_checked(
+    model: AutoModel,
+    fields: Fields,
+    engine: Fitter,
+    settings: Settings,
+    key: PRNGKeyArray | None,
+) -> Fit:
     # Without edges or weights, pseudo-likelihood is the likelihood itself.
     is_regression = not any(isinstance(term, EdgeTerm) for term in model.terms)
     if is_regression and fields.weights is None and settings.errors == "model":
@@ -207,12 +223,9 @@ def _fit_model(
     if transform is None or is_traced((model, fields)) or is_being_staged():
         return _with_record(engine.fit(model, fields, settings, key), fields)
 
-    of_scores = AutoModel(family, model.graph, model.terms, name=model.name)
+    of_scores = model.replace(family=family)
     scores = fields._replace(values=np.asarray(transform.forward(fields.values)))
     fitted = _with_record(engine.fit(of_scores, scores, settings, key), scores)
-    fitted = fitted.replace(
-        model=model.holding({t.name: t.value for t in fitted.model.terms})
-    )
     if fitted.log_likelihood is None:
         return fitted
     jacobian = _log_base_measure(model, fields) - _log_base_measure(of_scores, scores)

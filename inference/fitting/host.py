@@ -11,10 +11,11 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import AnyArray, Host, Shape, detached, namespace
+from mixedstate.arrays import AnyArray, Host, Shape, detached, namespace, unchecked_copy
 from mixedstate.fields import Fields
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference.fitting import robust
+from mixedstate.inference.fitting.centred import CentredLoss
 from mixedstate.inference.fitting.columns import Columns, fixed_parameters
 from mixedstate.inference.fitting.coordinates import FreeTerms
 from mixedstate.inference.fitting.estimate import Estimator, Solution
@@ -58,7 +59,7 @@ class Template:
         """The template of a model, for sites of some shape."""
         acting = [term for term in model.terms if not _is_fixed_at_zero(term)]
         if len(acting) < len(model.terms):
-            model = AutoModel(model.family, model.graph, acting, name=model.name)
+            model = unchecked_copy(model, terms=tuple(acting))
         graph = model.graph
         if suits_stencil(model):
             assert isinstance(graph, Lattice)
@@ -81,6 +82,8 @@ class Template:
         """The relative size of a fit's last step."""
         if suits_stencil(self.model):
             return SCHEDULE.lattice_tolerance
+        if self.model.centred:
+            return SCHEDULE.centred_tolerance
         return SCHEDULE.tolerance
 
 
@@ -115,6 +118,13 @@ def loss_of(
 ) -> Loss:
     """The pseudo-likelihood of some data, in the given units or else in its own."""
     model = template.model
+    if model.centred:
+        (fields,) = data.read()
+        if units is None:
+            # The two forms agree at independent sites, so they can share their units.
+            ordinary = dataclasses.replace(template, model=model.replace(centred=False))
+            units = loss_of(ordinary, data, "float64").standardised
+        return CentredLoss.of(model, Sites.of(model, fields, "float64"), units)
     if not template.free.shared:
         from mixedstate.inference.fitting.sparse import SparseLoss
 
@@ -201,6 +211,7 @@ def solve(
     # A trial point may lie outside the family's domain, and the solver then retreats.
     with np.errstate(all="ignore"):
         loss = loss_of(template, data, dtype)
+        dtype = loss.dtype
         estimator = Estimator(template.model, loss.standardised, dtype, settings)
         pilots = []
         if isinstance(loss, TiledLoss) and isinstance(loss.source, Parts):

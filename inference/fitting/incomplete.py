@@ -66,9 +66,15 @@ def is_scattered(model: AutoModel, fields: Fields) -> bool:
 
 @jax.jit
 def redraw(
-    model: AutoModel, values: Array, free: Array, seed: Words, sweeps: Count
+    model: AutoModel,
+    values: Array,
+    free: Array,
+    seed: Words,
+    sweeps: Count,
+    present: Array | None = None,
 ) -> Array:
     """The fields after some Gibbs sweeps over their free sites."""
+    model = model.explicit(free.shape[1:], present)
     if math.isnan(model.family.vacant):
         # An over-relaxed move needs a value to start from.
         fresh = Gibbs().start(model, values, free).sweep(fold(seed, sweeps)).fields()
@@ -83,7 +89,15 @@ def completed(fields: Fields, drawn: Array) -> Fields:
     assert gaps is not None
     event_axes = tuple(range(gaps.ndim, fields.values.ndim))
     values = np.where(np.expand_dims(gaps, event_axes), drawn, fields.values)
-    return fields._replace(values=values, missing=None, imputed=gaps)
+    return _with_gaps_unscored(fields)._replace(values=values)
+
+
+def _with_gaps_unscored(fields: Fields) -> Fields:
+    unscored = fields.missing
+    assert unscored is not None
+    if fields.unscored is not None:
+        unscored = fields.unscored | unscored
+    return fields._replace(missing=None, unscored=unscored)
 
 
 def fit(
@@ -142,7 +156,7 @@ class _Chain:
 
         # The units, and whether a prior is needed, come from a first completion that is
         # drawn with the sites independent.
-        observed = FieldReader.of(fields._replace(missing=None, imputed=fields.missing))
+        observed = FieldReader.of(_with_gaps_unscored(fields))
         independent = host.independent_values(template, observed)
         self._values = self._redrawn(independent, fields.values)
         data = FieldReader.of(completed(fields, self._values))
@@ -178,7 +192,9 @@ class _Chain:
         model = self._model.holding(self._template.free.unflatten(values))
         seed = fold(self._seed, self.steps)
         gaps = self._fields.missing
-        drawn: Array = redraw(detached(model), fields, gaps, seed, IMPUTATION.sweeps)
+        drawn: Array = redraw(
+            detached(model), fields, gaps, seed, IMPUTATION.sweeps, self._fields.present
+        )
         return drawn
 
 

@@ -19,7 +19,6 @@ from mixedstate.inference.fitting.site_regression import (
     Regression,
     Roles,
     roles_of,
-    with_values,
 )
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.status import Status
@@ -100,7 +99,7 @@ class LeastSquares:
                 f"these moments are of {moments.products.shape[-1]} variables, but "
                 f"this model's are of {1 + len(roles.mean)}"
             )
-        return with_values(model, self._regression(roles, moments).values(roles))
+        return model.holding(self._regression(roles, moments).values(roles))
 
     def _regression(self, roles: Roles, moments: Moments) -> Regression:
         """Solve the normal equations, in float64 unless the moments are JAX's."""

@@ -53,11 +53,18 @@ class MaximumLikelihood:
     ) -> Fit:
         """Fit checked data."""
         _require_simulable(self, model, fields, settings)
+        # A taper holds all the replicates to one mean, through the terms' statistics.
+        can_taper = not model.replicates and not model.centred
+        if self.taper and not can_taper:
+            raise ModelError(
+                "a model that is centred, or that varies by replicate, has no taper"
+            )
         run = Run(model, fields, settings, default_key(key))
         if self.taper:
             return run.tapered(self.tapered_sweeps)
         whole = blocks.whole(model, fields)
-        if self.taper is False or math.prod(fields.shape) < LEAST_HELD_SITES:
+        is_small = math.prod(fields.shape) < LEAST_HELD_SITES
+        if self.taper is False or is_small or not can_taper:
             return run.plain(whole, self.sweeps, _METHOD)
 
         # The quick fit tells which of the two is likely to be needed.

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from mixedstate.arrays import AnyArray, Count, Flag, Numeric, is_traced
 from mixedstate.errors import ConvergenceError, ModelError, NotIntegrableError
-from mixedstate.fields import Fields
+from mixedstate.fields import Fields, for_each_replicate
 from mixedstate.inference.fitting.curvature import curvature_of
 from mixedstate.inference.fitting.loss import Scores
 from mixedstate.inference.fitting.optimisers import Newton, newton, on_parameters
@@ -104,11 +104,15 @@ def fit(
     if not isinstance(first, AutoModel):
         raise ModelError(f"the function must return an AutoModel, not {first!r}")
     first.require_values()
-    fields = check(first)
+    checked = check(first)
+    regression, fields = for_each_replicate(first, checked)
+    build_regression = build
+    if first.lags or first.replicates:
+        build_regression = eqx.Partial(_for_each_replicate, build, checked)
 
     def solve(dtype: str) -> _Solution:
-        sites = Sites.of(first, fields, jax.dtypes.canonicalize_dtype(dtype).name)
-        solution: _Solution = _solve(build, start, rest, sites, settings)
+        sites = Sites.of(regression, fields, jax.dtypes.canonicalize_dtype(dtype).name)
+        solution: _Solution = _solve(build_regression, start, rest, sites, settings)
         return solution
 
     if is_traced((first, start, fields)):
@@ -121,6 +125,13 @@ def fit(
         with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
             solution = jax.device_get(solve("float64"))
     return _fit_of(build, start, rest, solution)
+
+
+def _for_each_replicate(
+    build: Callable[[PyTree], AutoModel], fields: Fields, parameters: PyTree
+) -> AutoModel:
+    model, _ = for_each_replicate(build(parameters), fields)
+    return model
 
 
 def _is_parameter(leaf: object) -> bool:

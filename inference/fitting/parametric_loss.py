@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mixedstate.arrays import AnyArray, Components, cast
+from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.design import linear_term
 from mixedstate.inference.fitting.region import MARGIN
 from mixedstate.inference.fitting.robust import RunScores
@@ -48,7 +49,8 @@ class ParametricLoss:
         model = self.build(parameters)
         values = jnp.asarray(self.sites.values)
         weights = jnp.asarray(self.sites.weights)
-        natural = cast(model.natural_parameters(), values.dtype)
+        explicit = model.explicit(weights.shape[1:], self.sites.present)
+        natural = cast(explicit.natural_parameters(), values.dtype)
         theta = natural.conditional(model.graph, model.family.site_statistics(values))
         # A site that does not count may have any θ, and must not spoil a gradient.
         return tuple(
@@ -133,7 +135,7 @@ class ParametricLoss:
         shape = self.sites.weights.shape[1:]
         graph = model.graph.without_reflection()
         joint = couplings_of(
-            model.family, graph, cast(model.terms, float), shape, MARGIN
+            model.family, graph, cast(model.terms, float), shape, MARGIN, model.centred
         )
         for condition in conditions_of(model.family, joint)[0]:
             if condition.strict:
@@ -154,7 +156,9 @@ class ParametricLoss:
             valid &= jnp.all((value >= lower) & (value <= upper))
         shape = self.sites.weights.shape[1:]
         graph = model.graph.without_reflection()
-        joint = couplings_of(model.family, graph, model.terms, shape)
+        joint = couplings_of(
+            model.family, graph, model.terms, shape, centred=model.centred
+        )
         for condition in conditions_of(model.family, joint)[0]:
             valid &= ~condition.violated().any()
         return valid
@@ -175,6 +179,17 @@ class ParametricLoss:
         identity = jnp.eye(len(like), dtype=like.dtype)
         matrix: Matrix = jax.lax.map(column, identity, batch_size=together)
         return (matrix + matrix.T) / 2
+
+
+def of_points(
+    model: AutoModel, coordinates: Coordinates, sites: Sites
+) -> ParametricLoss:
+    """The loss of a model's own free terms, as a function of a fit's point."""
+
+    def build(point: Flat) -> AutoModel:
+        return model.holding(coordinates.free.unflatten(coordinates.values(point)))
+
+    return ParametricLoss(build, sites)
 
 
 def _past_bounds(term: Term, sizes: dict[str, Array]) -> list[Array]:

@@ -192,6 +192,7 @@ class Region:
             terms,
             free.sites,
             self.margin / 2,
+            model.centred,
         )
         if not self.integrable:
             return joint.positive(*model.family.positive)

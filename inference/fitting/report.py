@@ -31,7 +31,7 @@ def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -
     errors = free.unflatten(uncertainty.stderr)
     sites = solution.summary.sites
     totals = solution.summary.totals
-    return Fit(
+    fitted: Fit = Fit(
         model=model.holding(free.unflatten(values)),
         stderr={name: plain(error) for name, error in errors.items()},
         status=plain(status),
@@ -45,6 +45,9 @@ def fit_of(model: AutoModel, free: FreeTerms, solution: Solution, method: str) -
         covariance=uncertainty.covariance,
         target=None if totals is None else Target(totals / sites),
     )
+    flags = free.unflatten(uncertainty.undetermined)
+    entries = {name: own for name, own in flags.items() if own.ndim}
+    return fitted.replace(undetermined_entries=entries)
 
 
 def status_of(outcome: Count) -> Count:

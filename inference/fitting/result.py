@@ -1,6 +1,5 @@
 """The result of a fit."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic
@@ -11,9 +10,19 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray, PyTree
 from typing_extensions import TypeVar
 
-from mixedstate.arrays import AnyArray, Flag, Numeric, is_traced, namespace
-from mixedstate.inference.fitting import wald
+from mixedstate.arrays import (
+    AnyArray,
+    Flag,
+    Numeric,
+    is_traced,
+    namespace,
+    unchecked_copy,
+)
+from mixedstate.errors import ModelError
+from mixedstate.inference import site_laws
+from mixedstate.inference.fitting import places, wald
 from mixedstate.inference.fitting.criteria import Criterion, SiteSet
+from mixedstate.inference.fitting.effects import Effects, covariates_of, effects_of
 from mixedstate.inference.status import Status
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
@@ -55,6 +64,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
         is_undetermined: For each free term, whether it is among the `undetermined`.
         is_constrained: For each free term, whether it is among the `constrained`.
         target: What `simulate` holds an auto-model to.
+        undetermined_entries: For each term with many values, which are undetermined.
     """
 
     model: Model
@@ -68,6 +78,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
     is_undetermined: Mapping[str, Flag]
     is_constrained: Mapping[str, Flag]
     target: Target | None
+    undetermined_entries: Mapping[str, Flag]
     _checksum: Numeric
     _status_code: Numeric
     _stderr: PyTree
@@ -103,6 +114,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
         self.is_undetermined = _as_flags(undetermined, stderr)
         self.is_constrained = _as_flags(constrained, stderr)
         self.target = target
+        self.undetermined_entries = {}
         self._checksum = 0
         self._status_code = status.code if isinstance(status, Status) else status
         self._stderr = OrderedDict(stderr) if arguments is None else stderr
@@ -110,10 +122,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
 
     def replace(self, **fields: object) -> "Fit[Model]":
         """A copy with other fields."""
-        changed = copy.copy(self)
-        for name, value in fields.items():
-            object.__setattr__(changed, name, value)
-        return changed
+        return unchecked_copy(self, **fields)
 
     def simulate(
         self, key: PRNGKeyArray, shape: Sequence[int] | None = None, **options: Any
@@ -181,6 +190,50 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
         sites = SiteSet(round(float(self.n_sites)), int(self._checksum))
         return Criterion(float(value), sites)
 
+    def by_site(self) -> Table:
+        """The terms that have a value for each site, with the sites' names."""
+        return places.by_site(self._auto_model("by_site"), self.stderr)
+
+    def by_edge(self) -> Table:
+        """The terms that have a value for each edge of a graph, with its ends."""
+        return places.by_edge(self._auto_model("by_edge"), self.stderr)
+
+    def effects(self) -> Effects:
+        """What each covariate does to the atom's probability, and the mean off it."""
+        model = self._auto_model("effects")
+        site_laws.require_numbers(model.family, "effects")
+        assert self.target is not None
+        means = np.reshape(self.target.means, (len(model.family.names), -1)).mean(
+            axis=1
+        )
+        errors = [np.ravel(error) for error in self.stderr.values()]
+        firsts = np.cumsum([0, *map(len, errors)])[:-1]
+        if self.covariance is None:
+            root = np.diag(np.concatenate(errors)[firsts])
+        else:
+            covariance = np.asarray(self.covariance)[np.ix_(firsts, firsts)]
+            variances, axes = np.linalg.eigh(np.nan_to_num(covariance))
+            root = axes * np.sqrt(np.maximum(variances, 0))
+        return effects_of(model, means, dict(zip(self.stderr, root)))
+
+    def _has_effects(self) -> bool:
+        assert isinstance(self.model, AutoModel)
+        is_plain = self._arguments is None and self.target is not None
+        return is_plain and site_laws.has_numbers(self.model.family)
+
+    def _auto_model(self, method: str) -> AutoModel:
+        is_single = not is_traced(self) and not np.ndim(self.steps)
+        if (
+            not isinstance(self.model, AutoModel)
+            or self._arguments is not None
+            or not is_single
+        ):
+            raise ModelError(
+                f"{method} needs one fit of an AutoModel, and not that of a latent "
+                "field, a function or a batch"
+            )
+        return self.model
+
     def to_record(self) -> dict[str, Any]:
         """The estimates and how they were reached, as plain data."""
         params, stderr = self._by_name()
@@ -221,6 +274,10 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
         ]
         if self.target is not None and self.target.taper is not None:
             footnotes.append(_TAPERED)
+        if isinstance(fit.model, AutoModel) and not np.ndim(fit.steps):
+            footnotes += places.undetermined_notes(fit.model, fit.undetermined_entries)
+            if fit._has_effects() and covariates_of(fit.model):
+                footnotes += fit.effects().sentences()
         return Table(columns, fit._title(), footnotes)
 
     def _by_name(self) -> tuple[dict[str, Any], dict[str, Any]]:

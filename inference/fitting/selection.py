@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable
 
 import numpy as np
 from jaxtyping import Bool, Float, Integer
@@ -9,7 +10,7 @@ from jaxtyping import Bool, Float, Integer
 from mixedstate import limits
 from mixedstate.arrays import Data, Host, Numeric
 from mixedstate.errors import ModelError
-from mixedstate.fields import check_fields
+from mixedstate.fields import check_fields, for_each_replicate
 from mixedstate.graphs.graph import Graph
 from mixedstate.inference.fitting import host, tables
 from mixedstate.inference.fitting.curvature import DENSE_PARAMETERS
@@ -18,10 +19,12 @@ from mixedstate.inference.fitting.fit import fit
 from mixedstate.inference.fitting.lasso import GroupLasso
 from mixedstate.inference.fitting.loss import Loss
 from mixedstate.inference.fitting.optimisers import newton
+from mixedstate.inference.fitting.places import undetermined_notes
 from mixedstate.inference.fitting.projection import Point
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.solver import Evaluation, Problem, minimise
 from mixedstate.model import AutoModel
+from mixedstate.names import listed
 from mixedstate.table import Table, Tabular
 from mixedstate.terms import EdgeTerm
 
@@ -70,6 +73,12 @@ class EdgePath(Tabular):
         assert isinstance(self.fit.model.graph, Graph)
         return self.fit.model.graph.pairs
 
+    @property
+    def named_edges(self) -> list[tuple[Hashable, Hashable]]:
+        """The same by the sites' names. `fit.by_edge()` also has their values."""
+        assert isinstance(self.fit.model.graph, Graph)
+        return self.fit.model.graph.named_pairs
+
     def to_table(self) -> Table:
         """One row for each penalty."""
         notes = [""] * len(self.criteria)
@@ -80,7 +89,11 @@ class EdgePath(Tabular):
                 "edges": self.kept.sum(axis=1).tolist(),
                 "BIC": self.criteria.tolist(),
                 "note": notes,
-            }
+            },
+            notes=[
+                f"chosen edges: {listed(self.named_edges) or 'none'}",
+                *undetermined_notes(self.fit.model, self.fit.undetermined_entries),
+            ],
         )
 
 
@@ -99,7 +112,7 @@ def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
     """
     if tables.has_table(model):
         model = tables.as_products(model)
-    fields = check_fields(model, x)
+    regression, fields = for_each_replicate(model, check_fields(model, x))
     graph = model.graph
     per_edge = [
         term.name
@@ -111,7 +124,7 @@ def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
             "select_edges needs a Graph and per-edge terms: "
             "default_terms(family, graph, shared=False)"
         )
-    template = host.Template.of(model, fields.shape)
+    template = host.Template.of(regression, fields.shape)
     free = template.free
     limits.require(free.size, DENSE_PARAMETERS, "parameters for selecting edges")
     entries = np.arange(free.size)
@@ -198,4 +211,4 @@ def _with_edges(
             term = term.replace(value=on_kept(term.value), weight=on_kept(term.weight))
         terms.append(term)
     smaller = Graph.from_edges(graph.pairs[kept], graph.n_sites)
-    return AutoModel(model.family, smaller, terms, name=model.name)
+    return model.replace(graph=smaller.named(graph.ids), terms=terms)

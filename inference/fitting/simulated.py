@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from mixedstate import centring
 from mixedstate.arrays import AnyArray, Count, Host, Numeric, materialised
 from mixedstate.inference.fitting.blocks import Blocks
 from mixedstate.inference.fitting.coordinates import Coordinates
@@ -17,7 +19,9 @@ from mixedstate.inference.fitting.projection import Point
 from mixedstate.inference.fitting.solver import Evaluation, rounding_of
 from mixedstate.inference.sampling.burn_in import require_finite
 from mixedstate.model import AutoModel
+from mixedstate.natural import NaturalParameters
 from mixedstate.noise import Words, fold
+from mixedstate.terms import SiteTerm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +75,12 @@ class Averages:
     """
 
     def __init__(self, burn_in: int) -> None:
-        self._burn_in = burn_in
         self.calls = 0
+        self.restart(burn_in)
+
+    def restart(self, burn_in: int) -> None:
+        """Forget what was found, and leave out so many more evaluations."""
+        self._burn_in = self.calls + burn_in
         self.path: list[Point] = []
         self.information: Host = np.zeros(())
         self.scores: Host = np.zeros(())
@@ -99,6 +107,10 @@ class SimulatedLoss:
         sweeps: The Gibbs sweeps between evaluations.
         seed: For the chains.
         burn_in: How many evaluations are left out of the `averages`.
+
+    Attributes:
+        data: The blocks' values, with their gaps as last drawn.
+        chains: The simulated fields, `copies` for each block.
     """
 
     def __init__(
@@ -121,33 +133,39 @@ class SimulatedLoss:
             APPROXIMATION.simulated_sites // blocks.free.size,
             APPROXIMATION.most_chains // len(blocks.free),
         )
-        self._copies = int(np.clip(affordable, *APPROXIMATION.copies))
-        self._data = jnp.asarray(blocks.values, jnp.float32)
-        self.chains = jnp.repeat(self._data, self._copies, axis=0)
-        self._free = jnp.repeat(blocks.free, self._copies, axis=0)
-        self._observed = self._statistics(self._data)
+        self.copies = int(np.clip(affordable, *APPROXIMATION.copies))
+        self.data = jnp.asarray(blocks.values, jnp.float32)
+        self.chains = jnp.repeat(self.data, self.copies, axis=0)
+        self._free = jnp.repeat(blocks.free, self.copies, axis=0)
+        self._of_data = _Replicas.of(blocks, 1)
+        self._of_chains = _Replicas.of(blocks, self.copies)
+        self._observed: Host | None = None
         self._covariance = np.zeros_like(pseudo_hessian)
 
     def evaluate(self, point: Point, stride: Count = 1) -> Evaluation:
         """The gradient at a point, and a curvature that keeps the next step safe."""
         coordinates = self._coordinates
         values = coordinates.free.unflatten(coordinates.rounded_values(point))
-        model = self._blocks.model.holding(values)
+        of_data = self._of_data.holding(values)
+        of_chains = self._of_chains.holding(values)
         seed = fold(self._seed, self.averages.calls)
+        # The statistics of a centred model depend on its values.
+        if self._observed is None or of_data.model.centred:
+            self._observed = of_data.statistics(coordinates, self.data)
         lost_in_gaps: Numeric = 0.0
         if self._blocks.missing.any():
-            lost_in_gaps = self._impute(model, fold(seed, 0))
-        self.chains = redraw(
-            model, self.chains, self._free, fold(seed, 1), self._sweeps
+            lost_in_gaps = self._impute(of_data, fold(seed, 0))
+        self.chains = of_chains.redraw(
+            self.chains, self._free, fold(seed, 1), self._sweeps
         )
 
-        simulated = self._statistics(self.chains)
+        simulated = of_chains.statistics(coordinates, self.chains)
         require_finite(simulated)
-        by_block = simulated.reshape(-1, self._copies, len(point))
+        by_block = simulated.reshape(-1, self.copies, len(point))
         expected = by_block.mean(axis=1)
         scores = expected - self._observed
         deviations = (by_block - expected[:, None]).reshape(-1, len(point))
-        covariance = deviations.T @ deviations / (self._copies - 1)
+        covariance = deviations.T @ deviations / (self.copies - 1)
         self.averages.add(point, covariance - lost_in_gaps, scores)
         span = min(self.averages.calls, APPROXIMATION.memory)
         self._covariance += (covariance - self._covariance) / span
@@ -155,26 +173,52 @@ class SimulatedLoss:
         hessian = self._covariance + APPROXIMATION.pseudo_share * self._pseudo_hessian
         return Evaluation(0.0, gradient, safe_curvature(hessian, gradient, len(scores)))
 
-    def _impute(self, model: AutoModel, seed: Words) -> Host:
+    def _impute(self, replicas: "_Replicas", seed: Words) -> Host:
         """Redraw the gaps. Returns the information that is lost in them."""
         is_first = self.averages.calls == 0
         sweeps = self._sweeps
         if is_first:
             sweeps *= APPROXIMATION.first_imputation
-        self._data = redraw(model, self._data, self._blocks.missing, seed, sweeps)
+        self.data = replicas.redraw(self.data, self._blocks.missing, seed, sweeps)
         before = self._observed
-        self._observed = self._statistics(self._data)
+        assert before is not None
+        self._observed = replicas.statistics(self._coordinates, self.data)
 
         # The chains take the new rims, and at first the new interiors too.
-        copies = jnp.repeat(self._data, self._copies, axis=0)
+        copies = jnp.repeat(self.data, self.copies, axis=0)
         if not is_first:
-            copies = jnp.where(model.family.per_event(self._free), self.chains, copies)
+            is_free = replicas.model.family.per_event(self._free)
+            copies = jnp.where(is_free, self.chains, copies)
         self.chains = copies
         change = before - self._observed
         return np.asarray(change.T @ change / 2)
 
-    def _statistics(self, fields: Array) -> Float[Host, "fields parameters"]:
-        return flat_statistics(self._blocks.model, self._coordinates, fields, None)
+
+class _Replicas(NamedTuple):
+    """The model of some copies of each block, and which of their sites exist."""
+
+    model: AutoModel
+    present: AnyArray | None
+
+    @classmethod
+    def of(cls, blocks: Blocks, copies: int) -> "_Replicas":
+        numbers = np.arange(len(blocks.free)).repeat(copies)
+        present = None if blocks.present is None else blocks.present[numbers]
+        # The covariates move to the device once, and not at every step.
+        replicas: _Replicas = jax.device_put(
+            cls(blocks.model.of_replicates(numbers), present)
+        )
+        return replicas
+
+    def holding(self, values: dict[str, AnyArray]) -> "_Replicas":
+        return self._replace(model=self.model.holding(values))
+
+    def redraw(self, fields: Array, free: AnyArray, seed: Words, sweeps: int) -> Array:
+        drawn: Array = redraw(self.model, fields, free, seed, sweeps, self.present)
+        return drawn
+
+    def statistics(self, coordinates: Coordinates, fields: Array) -> Host:
+        return flat_statistics(self.model, coordinates, fields, self.present)
 
 
 def safe_curvature(hessian: Host, gradient: Host, n_blocks: Numeric) -> Host:
@@ -200,7 +244,10 @@ def observed_statistics(
     fields: Float[Array, "replicates *field"],
     seen: Bool[Array, "replicates *sites"] | None,
 ) -> dict[str, Array]:
-    """Each term's statistic over the seen sites, and the edges between them."""
+    """Each term's statistic over the seen sites, and the edges between them.
+
+    For a centred model it is the slope of the log density in the term's value.
+    """
 
     def at_sites() -> tuple[Array, ...]:
         statistics = model.site_statistics(fields)
@@ -208,4 +255,16 @@ def observed_statistics(
             return statistics
         return tuple(jnp.where(seen, s, 0) for s in statistics)
 
-    return model.statistics_of(materialised(at_sites, fields.ravel()[0]))
+    statistics = materialised(at_sites, fields.ravel()[0])
+    if not model.centred:
+        return model.statistics_of(statistics)
+    natural = NaturalParameters.of(model.terms, model.family, model.graph)
+    for_sites, for_edges = centring.deviations(
+        natural, model.family, model.graph, statistics, seen
+    )
+    of_sites = model.statistics_of(for_sites)
+    of_edges = model.statistics_of(for_edges)
+    return {
+        term.name: (of_sites if isinstance(term, SiteTerm) else of_edges)[term.name]
+        for term in model.terms
+    }

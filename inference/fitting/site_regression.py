@@ -6,7 +6,6 @@ regression coefficient is its term's value times the variance.
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -48,6 +47,8 @@ class Roles(NamedTuple):
 @cached_by_model
 def roles_of(model: AutoModel) -> Roles:
     """The roles of a model's terms, or a `ModelError` that names one with no role."""
+    if model.centred or model.lags or model.replicates:
+        raise _refusal("it is centred, or its covariates vary by replicate")
     layout = layout_of(model)
     if layout.mixed is not None and len(layout.mixed.atoms) > 1:
         raise _refusal(f"its family has several atoms, {layout.mixed.atoms}")
@@ -138,22 +139,3 @@ class Regression(NamedTuple):
             law = MixedGaussianLaw(self.atom_share, intercept, variance**0.5)
             values[roles.atom.name] = scaled(law.natural()[0], 1 / roles.atom.factor)
         return values
-
-
-def with_values(model: AutoModel, values: dict[str, Any]) -> AutoModel:
-    """`model.holding(values)`, at a tenth of its cost after the first call."""
-    structure, own_leaves, slots = _flattened(model)
-    leaves = list(own_leaves)
-    for name, value in values.items():
-        leaves[slots[name]] = value
-    copy: AutoModel = jax.tree.unflatten(structure, leaves)
-    return copy
-
-
-@cached_by_model
-def _flattened(model: AutoModel) -> tuple[Any, list[Any], dict[str, int]]:
-    """A model's structure and leaves, and the place of each free term's value."""
-    markers = {term.name: np.zeros(()) for term in model.terms if not term.fixed}
-    leaves, structure = jax.tree.flatten(model.holding(markers))
-    places = {id(leaf): place for place, leaf in enumerate(leaves)}
-    return structure, leaves, {name: places[id(m)] for name, m in markers.items()}

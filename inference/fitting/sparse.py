@@ -218,7 +218,7 @@ def _measure(model: AutoModel, sites: Sites) -> tuple[Array, Array, Array, Summa
     values = jnp.asarray(sites.values)
     weights = jnp.asarray(sites.weights, float)
     statistics = family.site_statistics(values)
-    offsets, constants = fixed_offsets(model, statistics, weights.sum(axis=0))
+    offsets, constants = fixed_offsets(model, statistics, weights)
 
     def by_site(components: list[Numeric]) -> Array:
         whole = jnp.stack([jnp.broadcast_to(c, weights.shape) for c in components])
@@ -266,7 +266,8 @@ class _Neighbourhoods:
         weight = gain * np.ravel(1.0 if term.weight is None else term.weight)
         shared_entry = np.full(n_sites, first)
         if not isinstance(term, EdgeTerm):
-            values = np.reshape(feature.constant * weight, (-1, 1))
+            by_replicate = weight.reshape(-1, min(n_sites, weight.size))
+            values = feature.constant * by_replicate.T
             entries = shared_entry if term.shared else first + np.arange(n_sites)
             return [_Column(feature.component, values, entries)]
 

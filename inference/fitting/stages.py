@@ -39,6 +39,7 @@ class Schedule:
             its square.
         lattice_tolerance: The same for lattices with shared terms, where no site has
             much more leverage than another.
+        centred_tolerance: The same for centred models, whose steps shrink more slowly.
         pilot_tolerance: The same for a fit to a sample of the tiles.
         pilot_steps: The most steps of such a fit.
         pilot_tiles: The fewest tiles in a sample.
@@ -49,6 +50,7 @@ class Schedule:
     continuous_prior: float = 300.0
     tolerance: float = 1e-3
     lattice_tolerance: float = 6e-3
+    centred_tolerance: float = 1e-5
     pilot_tolerance: float = 0.15
     pilot_steps: int = 12
     pilot_tiles: int = 3

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mixedstate import limits
 from mixedstate.arrays import AnyArray, Numeric, Shape, add_batch_axes, cast
 from mixedstate.families.base import AbstractFamily
-from mixedstate.fields import Fields, neighbour_sums
+from mixedstate.fields import Fields
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.inference.fitting.columns import Columns, Feature, fixed_parameters
 from mixedstate.inference.fitting.coordinates import Covariates
@@ -30,18 +30,24 @@ STORED_FEATURES = 2**31
 
 
 class Sites(NamedTuple):
-    """Fields, how much the conditional law of each site counts, and their runs."""
+    """Fields, how much the conditional law of each site counts, and their runs.
+
+    Only a centred model needs to know which sites are `present`.
+    """
 
     values: Float[AnyArray, "replicates ..."]
     weights: Float[AnyArray, "replicates *sites"]
     partitions: tuple[Partition, ...]
+    present: Bool[AnyArray, "replicates *sites"] | None = None
 
     @classmethod
     def of(cls, model: AutoModel, fields: Fields, dtype: str) -> "Sites":
         """From checked fields."""
         weights = fields.conditional_weights(model.graph)
         partitions = partitions_of(model, fields)
-        return cls(fields.values.astype(dtype), weights.astype(dtype), partitions)
+        present = fields.present if model.centred else None
+        values = fields.values.astype(dtype)
+        return cls(values, weights.astype(dtype), partitions, present)
 
     @property
     def run_counts(self) -> tuple[int, ...]:
@@ -88,7 +94,7 @@ class Stored(AbstractTiles):
         n_rows = len(columns.features) + len(family.names)
         limits.require(n_rows * weights.size, STORED_FEATURES, "stored features")
         statistics = family.site_statistics(values)
-        site_weights = weights.sum(axis=0).astype(float)
+        site_weights = weights.astype(float)
 
         free = [term for term in model.terms if not term.fixed]
         features, centres, spreads = [], [], []
@@ -163,7 +169,7 @@ def sums_by_run(
 def with_neighbours(graph: AbstractGraph, values: Array) -> Array:
     """Each site's value plus those of its neighbours."""
     # Mirror images are not further sites.
-    return values + neighbour_sums(graph.without_reflection(), values)
+    return values + graph.without_reflection().neighbour_sums(values)
 
 
 def _tile_length(n_sites: int) -> int:
@@ -181,12 +187,15 @@ def _tiled(array: Array, event: Shape, fill: float) -> Array:
     return jnp.pad(flat, widths, constant_values=fill).reshape(-1, length, *event)
 
 
-def _weighted_mean(values: Array, weights: Array) -> Array:
+def _weighted_mean(values: Array, weights: Float[Array, "replicates *sites"]) -> Array:
+    """The mean over the sites that count, of values that replicates may share."""
+    if values.ndim < weights.ndim:
+        weights = weights.sum(axis=0)
     return jnp.sum(values * weights) / jnp.maximum(jnp.sum(weights), 1e-30)
 
 
 def _standardised_weight(
-    term: Term, site_weights: Float[Array, "*sites"]
+    term: Term, site_weights: Float[Array, "replicates *sites"]
 ) -> tuple[Array | None, Numeric, Numeric]:
     """A term's covariate less a centre and over a spread, and those two.
 
@@ -239,14 +248,16 @@ def _feature(
 
 
 def fixed_offsets(
-    model: AutoModel, statistics: Sequence[Array], site_weights: Float[Array, "*sites"]
+    model: AutoModel,
+    statistics: Sequence[Array],
+    site_weights: Float[Array, "replicates *sites"],
 ) -> tuple[dict[int, Numeric], Float[Array, " statistics"]]:
     """What the fixed terms add to θ: the part that varies, and the mean of their α."""
     natural = fixed_parameters(model)
     constants = [jnp.zeros(())] * len(statistics)
     varying: dict[int, Numeric] = {}
     for u, value in natural.alpha.items():
-        alpha = jnp.broadcast_to(jnp.asarray(value, float), site_weights.shape)
+        alpha = jnp.asarray(value, float)
         # A forbidden label has α = −∞.
         finite = jnp.where(alpha > -np.inf, alpha, 0)
         constants[u] = _weighted_mean(finite, site_weights)

@@ -31,7 +31,7 @@ def as_products(model: AutoModel) -> AutoModel:
                 pairs[names[u], names[v]] = table[u, v]
             term = term.replace(statistics=pairs, table=None)
         terms.append(term)
-    return AutoModel(model.family, model.graph, terms, name=model.name)
+    return model.replace(terms=terms)
 
 
 def starting_values(model: AutoModel) -> dict[str, Data]:

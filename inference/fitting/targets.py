@@ -28,7 +28,7 @@ def calibrated(model: AutoModel, x: Data) -> AutoModel:
             "beforehand, as with NormalScore.of(data)"
         )
     family = model.family.calibrated(as_numbers(x))
-    return AutoModel(family, model.graph, model.terms, name=model.name)
+    return model.replace(family=family)
 
 
 def suits_site_targets(model: AutoModel, fields: Fields) -> bool:

@@ -22,7 +22,7 @@ from mixedstate.inference.labels.rao_blackwell import RaoBlackwell
 from mixedstate.inference.restriction import existing
 from mixedstate.inference.results import Marginals, Mode
 from mixedstate.inference.sampling.chains import Sampler
-from mixedstate.inference.structure import require_auto_model
+from mixedstate.inference.structure import require_one_field
 from mixedstate.model import AutoModel
 from mixedstate.natural import NaturalParameters
 from mixedstate.terms import SiteTerm
@@ -79,8 +79,8 @@ def marginals(
         >>> round(float(inference.marginals(field).probabilities[0, 1, 0]), 3)
         0.7
     """
-    require_auto_model(model, "marginals")
-    sites = _check_model(model, shape)
+    require_one_field(model, "marginals")
+    model, sites = _checked(model, shape)
     if engine is None:
         return default_marginals(model, sites, key, init)
     if hasattr(engine, "marginals"):
@@ -110,14 +110,14 @@ def mode(
         init: Labels to start from. A site with −1 starts from its best unary.
         key: A random key, for engines that draw.
     """
-    require_auto_model(model, "mode")
+    require_one_field(model, "mode")
     family = model.family
     if not isinstance(family, AbstractFinite):
         raise ModelError(
             "only a finite family has a mode: between an atom and a density it depends "
             "on the unit"
         )
-    sites = _check_model(model, shape)
+    model, sites = _checked(model, shape)
     labels = None if init is None else _check_labels(family, sites, init)
     if engine is None:
         return default_mode(model, sites, key, labels)
@@ -139,13 +139,14 @@ def _check_labels(family: AbstractFinite, sites: Shape, init: Data) -> AnyArray:
     return labels.astype(np.int32)
 
 
-def _check_model(model: AutoModel, shape: Sequence[int] | None) -> Shape:
-    """The shape of the sites, once the model is known to have a law on them."""
+def _checked(model: AutoModel, shape: Sequence[int] | None) -> tuple[AutoModel, Shape]:
+    """The model as engines take it, and its sites, once it has a law on them."""
     sites = model.resolve_shape(shape)
     model.require_integrable(sites)
+    model = model.explicit(sites)
     if isinstance(model.family, AbstractFinite):
         _require_an_allowed_label(model, model.family, sites)
-    return sites
+    return model, sites
 
 
 def _require_an_allowed_label(

@@ -42,7 +42,7 @@ class _BlockInputs(NamedTuple):
     A parameter that all sites share stays a scalar.
 
     Attributes:
-        alpha: α by statistic, with axes (blocks, cells).
+        alpha: α by statistic, with axes (blocks, groups, cells, lanes).
         free: Which cells may change, or None if all may.
         table: The first neighbours of each cell, with axes (blocks, width, cells).
         spill: The other neighbours, with axes (blocks, entries).
@@ -110,11 +110,13 @@ class Blocks(AbstractLayout):
         # Padding repeats the last site's α, so that it draws valid values. Nothing
         # reads them.
         real_sites = jnp.minimum(blocks, n_sites - 1)
-        if free is not None:
-            free = free[:, real_sites].swapaxes(0, 1)
+
+        def by_block(in_lanes: Array) -> Array:
+            return in_lanes[:, real_sites].swapaxes(0, 1) if in_lanes.ndim else in_lanes
+
         inputs = _BlockInputs(
-            alpha=_index_arrays(natural.alpha, real_sites),
-            free=free,
+            alpha=jax.tree.map(by_block, natural.alpha),
+            free=jax.tree.map(by_block, free),
             table=neighbours(_table_entries(schedule, n_edges)),
             spill=neighbours(jnp.asarray(schedule.spill)),
             spill_owners=jnp.asarray(schedule.spill_lanes),
@@ -142,9 +144,8 @@ class Blocks(AbstractLayout):
                 options.placement.first_chain,
             )
             sums = self._block_sums(inputs, state, numbers.shape)
-            alpha = _along_cells(inputs.alpha)
             noise = Noise(seed, numbers, old.dtype)
-            new = self.redraw(noise, alpha, sums, options, old, inputs.free)
+            new = self.redraw(noise, inputs.alpha, sums, options, old, inputs.free)
             # The barrier keeps the draw out of the in-place write, where it is slower.
             new = lax.optimization_barrier(new)
             return lax.dynamic_update_slice_in_dim(state, new, first_cell, axis=1)

@@ -14,11 +14,12 @@ from mixedstate.inference.exact.engine import INSTANT, Exact
 from mixedstate.inference.restriction import Restriction
 from mixedstate.inference.runaway import require_no_runaway
 from mixedstate.inference.sampling.burn_in import BurnIn
-from mixedstate.inference.sampling.chains import Sampler
+from mixedstate.inference.sampling.chains import AbstractChains, Sampler
 from mixedstate.inference.sampling.equilibrium import equilibrate
 from mixedstate.inference.sampling.gaps import GapBurnIn
 from mixedstate.inference.sampling.gibbs import OVER_RELAXED
 from mixedstate.inference.sampling.opposites import opposite_values, uniform_fields
+from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold, generator
 
 # Weighing a gap's phases takes seconds, so only this many gaps may need it.
@@ -30,18 +31,12 @@ def draw_gaps(
 ) -> Float[Host, "draws sites ..."]:
     """Independent draws from a law, by `engine` or else by the default ones."""
     model = law.model()
-    shape = law.shape
-    if engine is None and Exact.is_cheap(model, shape, INSTANT):
+    if engine is None and Exact.is_cheap(model, law.shape, INSTANT):
         return Exact().solve(law).draw(generator(seed), draws)
 
-    require_no_runaway(model, shape)
-    sampler = engine or OVER_RELAXED
-    n_chains = max(draws, rule.fewest_chains(len(law.alpha)))
-    values = np.resize(opposite_values(model, shape), n_chains)
-    starts = uniform_fields(fold(seed, 0), model, values, shape, sampler.dtype)
     gap_of_site = _gap_of_site(law)
-    chains = sampler.start(model, starts, None)
-    fields, stuck = rule.run(chains, fold(seed, 1), gap_of_site)
+    chains = _from_opposite_starts(seed, model, draws, engine or OVER_RELAXED, rule)
+    fields, stuck, _ = rule.run(chains, fold(seed, 1), gap_of_site)
 
     drawn = np.array(fields[:draws])
     gaps = {gap: law.among(gap_of_site == gap) for gap in np.flatnonzero(stuck)}
@@ -62,6 +57,25 @@ def draw_gaps(
             values = Exact().solve(own).draw(generator(own_seed), draws)
         drawn[:, gap_of_site == gap] = values
     return drawn
+
+
+def settling_sweeps(seed: Words, law: Restriction, engine: Sampler) -> int | None:
+    """The sweeps in which chains forget their start, or None if some stay stuck."""
+    rule = GapBurnIn()
+    chains = _from_opposite_starts(seed, law.model(), 1, engine, rule)
+    _, stuck, sweeps = rule.run(chains, fold(seed, 1), _gap_of_site(law))
+    return None if stuck.any() else sweeps
+
+
+def _from_opposite_starts(
+    seed: Words, model: AutoModel, least: int, engine: Sampler, rule: GapBurnIn
+) -> AbstractChains:
+    shape = model.resolve_shape(None)
+    require_no_runaway(model, shape)
+    n_chains = max(least, rule.fewest_chains(shape[0]))
+    values = np.resize(opposite_values(model, shape), n_chains)
+    starts = uniform_fields(fold(seed, 0), model, values, shape, engine.dtype)
+    return engine.start(model, starts, None)
 
 
 def _gap_of_site(law: Restriction) -> Int[Host, " sites"]:

@@ -82,8 +82,8 @@ class GapBurnIn:
 
     def run(
         self, chains: AbstractChains, seed: Words, gap_of_site: Int[Host, " sites"]
-    ) -> tuple[Float[Array, "chains *field"], Bool[Host, " gaps"]]:
-        """The chains' fields once the test passes, and which gaps are stuck."""
+    ) -> tuple[Float[Array, "chains *field"], Bool[Host, " gaps"], int]:
+        """The fields once the test passes, the stuck gaps, and the sweeps in all."""
         progress = Progress("Filling the gaps")
         family = chains.model.family
         telling = telling_statistics(chains.model)
@@ -111,7 +111,7 @@ class GapBurnIn:
             pooled = _Distances(*by_gap[..., ~stuck].sum(-1))
             unsettled = self._mixes_slowly(pooled) | self._drifts(pooled)
             if not unsettled.any() and not is_slow[:, ~stuck].any():
-                return later, stuck
+                return later, stuck, 2 * sweeps
             sweeps *= 2
             progress.report(
                 f"{sweeps:,} sweeps, {is_slow.any(0).sum():,} gaps unsettled"

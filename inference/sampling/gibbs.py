@@ -135,7 +135,15 @@ def _start(
     if free is not None:
         free = to_lanes(free, shape, n_chains)
 
-    natural = model.natural_parameters()
+    natural = cast(model.explicit(shape).natural_parameters(), engine.dtype)
+
+    def in_lanes(alpha: Array) -> Array:
+        if not alpha.ndim:
+            return alpha
+        # Covariates that vary by replicate give each chain an α of its own.
+        return to_lanes(alpha.reshape(-1, *shape), shape, n_chains)
+
+    natural = dataclasses.replace(natural, alpha=jax.tree.map(in_lanes, natural.alpha))
     layout: AbstractLayout
     if isinstance(graph, Lattice):
         layout = Planes.of(family, graph, shape, natural, fields, free)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import typing
 from typing import Any
 
 import jax
@@ -11,7 +12,14 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mixedstate import limits
 from mixedstate.arrays import Data, Host, Numeric, as_float, is_traced
-from mixedstate.fields import Fields, as_numbers, check_fields
+from mixedstate.fields import (
+    Fields,
+    alignment_of,
+    as_numbers,
+    check_fields,
+    for_each_replicate,
+    in_site_order,
+)
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import Restriction
 from mixedstate.inference.sampling.burn_in import require_finite, sweeps_needed
@@ -25,6 +33,7 @@ from mixedstate.inference.sampling.starts import initial_fields
 from mixedstate.inference.tracing import host_error, is_compiling, on_host
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
+from mixedstate.names import is_data_array
 from mixedstate.noise import fold, key_words
 
 
@@ -42,7 +51,8 @@ def impute(
     """Draw the missing sites given the rest.
 
     An ordinary call simulates only the missing sites, so its cost follows their number.
-    A latent field needs no sweeps and no engine, and runs outside `jit`.
+    A latent field needs no sweeps and no engine, and runs outside `jit`. Under lagged
+    terms, each field is drawn given `model.given_past(x)`, and later ones play no part.
 
     With `sweeps=`, this also runs under `jit` and `vmap`, where the key, the model, the
     data with its gaps and the mask may all be traced. It then sweeps the whole field
@@ -81,9 +91,8 @@ def impute(
     else:
         filled = _impute_on_host(key, model, x, mask, draws, sweeps, engine, burn_in)
 
-    # A DataArray is known by its methods, so that xarray need not be installed.
-    if hasattr(x, "dims") and hasattr(x, "expand_dims"):
-        return x.expand_dims(draw=draws).copy(data=filled)
+    if is_data_array(x):
+        return typing.cast(Any, x).expand_dims(draw=draws).copy(data=filled)
     return filled
 
 
@@ -98,10 +107,10 @@ def _impute_on_host(
     burn_in: GapBurnIn | None,
 ) -> Float[Host, "draws ..."]:
     sampler = engine or OVER_RELAXED
-    data = as_numbers(x)
+    data = in_site_order(model, x)
     fields = check_fields(model, data, mask)
     limits.require(draws * data.size, limits.VALUES, "values in all draws")
-    model.require_integrable(fields.shape)
+    model = _law_of(model, fields)
 
     filled = np.repeat(data.reshape(1, *fields.values.shape), draws, axis=0)
     if fields.missing is not None:
@@ -116,7 +125,14 @@ def _impute_on_host(
             else:
                 drawn = _run_on_gaps(key, gaps.model(), draws, sweeps, sampler)
         filled[:, fields.missing] = drawn
-    return filled.reshape(draws, *data.shape)
+    return alignment_of(model, x).undo(filled.reshape(draws, *data.shape))
+
+
+def _law_of(model: AutoModel, fields: Fields) -> AutoModel:
+    """The checked law of each field, given any earlier ones."""
+    model, _ = for_each_replicate(model, fields)
+    model.require_integrable(fields.shape)
+    return model.explicit(fields.shape, fields.present)
 
 
 def _draw_exactly(
@@ -166,7 +182,7 @@ def _impute_traced(
     require_at_least(0, sweeps, "sweeps")
     n_sites = draws * math.prod((*fields.batch, *fields.shape))
     limits.require(n_sites, limits.SITES, "sites in all chains")
-    model.require_integrable(fields.shape)
+    model = _law_of(model, fields)
 
     # Observed values are taken from the data, which may be more precise than a chain.
     replicates = jnp.asarray(data).reshape(1, *fields.values.shape)
@@ -201,6 +217,7 @@ def _sweep_gaps(
     def for_each_draw(array: Array) -> Array:
         return jnp.tile(array, (draws, *[1] * (array.ndim - 1)))
 
+    model = model.of_replicates(np.tile(np.arange(len(values)), draws))
     seed = key_words(key)
     free = for_each_draw(missing)
     guess = initial_fields(fold(seed, 0), model, free.shape, "half", engine.dtype)

@@ -65,7 +65,7 @@ class Planes(AbstractLayout):
         fields: Float[Array, "groups ..."],
         free: Bool[Array, "#groups ..."] | None,
     ) -> "Planes":
-        """Lay out fields and free sites that have axes (groups, *sites, lanes, ...)."""
+        """Lay out fields, free sites and α with axes (groups, *sites, lanes, ...)."""
         geometry = Geometry.of(lattice, shape)
         colours = [as_slices(block) for block in geometry.blocks]
 
@@ -172,7 +172,10 @@ def _of_colour(
     def piece(parameter: Numeric) -> Numeric:
         if not jnp.ndim(parameter):
             return parameter
-        return jnp.asarray(parameter)[sites][None, ..., None]
+        in_lanes = jnp.asarray(parameter)
+        if in_lanes.ndim == len(sites):  # a coupling, which all chains share
+            in_lanes = in_lanes[None, ..., None]
+        return in_lanes[:, *sites]
 
     parameters: _Parameters = jax.tree.map(piece, _Parameters(alpha, links))
     return parameters

@@ -28,7 +28,7 @@ from mixedstate.arrays import (
     materialised,
 )
 from mixedstate.errors import DataError, ModelError
-from mixedstate.fields import as_mask, check_fields
+from mixedstate.fields import as_mask, check_fields, per_site_option
 from mixedstate.inference.exact.engine import INSTANT, Exact
 from mixedstate.inference.guarantee import Guarantee
 from mixedstate.inference.restriction import Restriction, existing
@@ -131,10 +131,11 @@ class Run(eqx.Module):
         limits.require(math.prod((*batch, *sites)), limits.SITES, "sites in all chains")
         if not tapered:
             model.require_integrable(sites)
+        model = model.explicit(sites)
 
         free = None
         if clamp is not None:
-            free = ~_check_clamp(clamp, batch, sites)
+            free = ~_check_clamp(per_site_option(model, clamp, "clamp"), batch, sites)
         is_default = engine is None
         engine = engine or Gibbs()
         return cls(key, model, engine, batch, sites, given, start, free, is_default)

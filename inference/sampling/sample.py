@@ -1,10 +1,13 @@
 """The verbs that draw fields."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jaxtyping import PRNGKeyArray, Real
 
 from mixedstate.arrays import AnyArray, Data, Numeric
+from mixedstate.fields import check_fields
+from mixedstate.inference.forecasting import sample_record
 from mixedstate.inference.sampling.burn_in import BurnIn
 from mixedstate.inference.sampling.chains import (
     Observer,
@@ -12,9 +15,10 @@ from mixedstate.inference.sampling.chains import (
     sufficient_statistics,
 )
 from mixedstate.inference.sampling.held import Goal, Steering
-from mixedstate.inference.sampling.run import Run, Trace
+from mixedstate.inference.sampling.replicated import sample_replicates
+from mixedstate.inference.sampling.run import Run, Trace, require_at_least
 from mixedstate.inference.sampling.starts import Start
-from mixedstate.inference.structure import require_auto_model
+from mixedstate.inference.structure import require_one_field
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 
@@ -70,7 +74,9 @@ def sample(
         steering: How `atom_share` is held. It is `Steering()` by default.
 
     Returns:
-        An array of shape ([chains], [draws], *shape).
+        An array of shape ([chains], [draws], *shape). Covariates that vary by replicate
+        put their axes before the sites'. Under lagged terms, those replicates or else
+        the draws follow one another in time.
 
     Raises:
         ConvergenceError: If the chains do not settle, or their phases cannot be
@@ -89,6 +95,45 @@ def sample(
         verbs.refuse_chain(init, sweeps, clamp, atom_share, engine)
         return verbs.sample(key, model, shape, chains, draws, hold=False)
 
+    options: dict[str, Any] = {
+        "sweeps": sweeps,
+        "draws": draws,
+        "thin": thin,
+        "init": init,
+        "clamp": clamp,
+        "atom_share": atom_share,
+        "engine": engine,
+        "burn_in": burn_in,
+        "steering": steering,
+    }
+    if not isinstance(model, AutoModel) or not (model.lags or model.replicates):
+        return _draw(key, model, shape, chains=chains, **options)
+
+    if shape is None and not isinstance(init, str) and model.shape is None:
+        shape = check_fields(model.of_replicates(0), init).shape
+    sites = model.resolve_shape(shape)
+    require_at_least(1, 1 if chains is None else chains, "chains")
+    if model.lags:
+        return sample_record(key, model, sites, chains, options)
+    return sample_replicates(_draw, key, model, sites, chains, options)
+
+
+def _draw(
+    key: PRNGKeyArray,
+    model: AutoModel,
+    shape: Sequence[int] | None,
+    *,
+    sweeps: Numeric | None,
+    chains: int | None,
+    draws: int | None,
+    thin: Numeric,
+    init: Data | Start,
+    clamp: Data | None,
+    atom_share: Numeric | None,
+    engine: Sampler | None,
+    burn_in: BurnIn | None,
+    steering: Steering | None,
+) -> Real[AnyArray, "..."]:
     run = Run.of(
         key, model, shape, chains=chains, init=init, clamp=clamp, engine=engine
     )
@@ -124,8 +169,8 @@ def trace(
             term's statistic.
         average: Keep only the running mean over the draws, in constant memory.
     """
-    if isinstance(model, LatentField):
-        require_auto_model(model, "trace")
+    if isinstance(model, AutoModel | LatentField):
+        require_one_field(model, "trace")
     run = Run.of(
         key, model, shape, chains=chains, init=init, clamp=clamp, engine=engine
     )

@@ -78,7 +78,7 @@ def uncoupled_parameters(
     model: AutoModel, shape: Shape, dtype: DTypeLike
 ) -> tuple[Array, ...]:
     """θ = α, for fields of shape (chains, *sites)."""
-    alpha = cast(model, dtype).natural_parameters().alpha
+    alpha = cast(model, dtype).explicit(shape[1:]).natural_parameters().alpha
     like = jax.ShapeDtypeStruct(shape, dtype)
     return tuple(
         add_batch_axes(jnp.asarray(alpha.get(u, 0), dtype), like)

@@ -1,7 +1,9 @@
 """What a graph is: who neighbours whom."""
 
 import abc
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,6 +58,10 @@ class AbstractGraph(eqx.Module):
     def shape(self) -> Shape | None:
         """The shape of a field, or None if the graph fits any."""
 
+    def site_name(self, site: int) -> str:
+        """How a message refers to the site that has this row-major number."""
+        return str(site)
+
     @abc.abstractmethod
     def check_shape(self, shape: Shape) -> None:
         """Raise unless a field on this graph can have the shape."""
@@ -99,6 +105,15 @@ class AbstractGraph(eqx.Module):
         ones = np.ones(len(rows), np.float32)
         n_sites = math.prod(shape)
         return sparse.coo_array((ones, (rows, columns)), shape=(n_sites, n_sites))
+
+    def neighbour_sums(self, values: AnyArray) -> AnyArray:
+        """The sum of the values at each site's neighbours."""
+        sums = []
+        for k in range(len(self.classes)):
+            at_heads, at_tails = self.ends(k, values)
+            sums.append(self.collect(k, at_tails, at_heads))
+        total: AnyArray = functools.reduce(operator.add, sums)
+        return total
 
     @abc.abstractmethod
     def edge_shape(self, n_classes: int, shape: Shape) -> Shape:

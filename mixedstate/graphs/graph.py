@@ -1,6 +1,6 @@
 """Arbitrary sparse graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,11 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Integer
 
-from mixedstate import limits
-from mixedstate.arrays import AnyArray, Data, Host, SameArray, Shape, namespace
+from mixedstate.arrays import (
+    AnyArray,
+    Data,
+    Host,
+    SameArray,
+    Shape,
+    namespace,
+    unchecked_copy,
+)
 from mixedstate.errors import DataError, ModelError
+from mixedstate.graphs.adjacency import as_matrix, check_size, comes_from, ids_of
 from mixedstate.graphs.base import AbstractGraph, Edges, Offset, SparseArray
 from mixedstate.graphs.schedule import Schedule
+from mixedstate.names import Names, axis_names, listed, site_order
 
 _ASYMMETRY = 1e-9
 """The relative difference between mirrored entries that is put down to rounding."""
@@ -22,12 +31,16 @@ class Graph(AbstractGraph):
     """Sites 0 to n − 1 joined by any edges. Isolated sites are allowed.
 
     Args:
-        adjacency: A symmetric SciPy sparse or NumPy matrix, a NetworkX graph, or
-            libpysal weights. Non-zero entries are edges; to use their values, pass
-            `edge_values(matrix)` as a term's weight. Sites follow the object's own
-            order of nodes.
+        adjacency: A symmetric SciPy sparse matrix, NumPy array or data frame, a
+            NetworkX graph, or libpysal weights. Non-zero entries are edges; to use
+            their values, pass `edge_values(matrix)` as a term's weight. Sites follow
+            the object's own order of nodes, and keep its names as their `ids`.
         symmetrise: Join two sites if either has the other as a neighbour, as directed
             nearest neighbours need. The edges' values are then ignored.
+
+    Attributes:
+        ids: The name of each site, or None. pandas and xarray inputs are matched to
+            these, and plain arrays follow their order.
 
     Example:
         >>> import mixedstate as ms
@@ -39,6 +52,7 @@ class Graph(AbstractGraph):
     tails: Integer[AnyArray, " edges"]
     schedule: Schedule
     n_sites: int = eqx.field(static=True)
+    ids: Names | None = eqx.field(static=True)
 
     ndim = 1
     classes = ("",)
@@ -46,13 +60,15 @@ class Graph(AbstractGraph):
 
     def __init__(self, adjacency: Any, *, symmetrise: bool = False) -> None:
         matrix = None
+        self.ids = None
         if isinstance(adjacency, _EdgeList):
             edges = adjacency
         else:
-            matrix = _as_matrix(adjacency)
+            self.ids = ids_of(adjacency)
+            matrix = as_matrix(adjacency)
             if symmetrise:
-                matrix = _as_matrix(abs(matrix) + abs(matrix.T) != 0)
-            elif _library_of(adjacency) == "libpysal":
+                matrix = as_matrix(abs(matrix) + abs(matrix.T) != 0)
+            elif comes_from(adjacency, "libpysal"):
                 # Row-standardised weights are symmetric only in their pattern.
                 matrix = matrix != 0
             edges = _upper_triangle(matrix)
@@ -61,17 +77,46 @@ class Graph(AbstractGraph):
         self.n_sites = edges.n_sites
         self.schedule = Schedule.of(edges.heads, edges.tails, edges.n_sites)
         if matrix is not None:
-            _check_symmetry(matrix, self.schedule)
+            _check_symmetry(matrix, self)
+
+    def named(self, ids: Iterable[Any] | None) -> "Graph":
+        """The same graph with a name for each site, in order."""
+        names = None if ids is None else Names.of(ids)
+        if names is not None:
+            names.require_distinct("the graph")
+            if len(names) != self.n_sites:
+                raise ModelError(
+                    f"the graph has {self.n_sites} sites, so it cannot take "
+                    f"{len(names)} names"
+                )
+        return unchecked_copy(self, ids=names)
 
     @classmethod
-    def from_edges(cls, pairs: Data, n_sites: int | None = None) -> "Graph":
+    def from_edges(
+        cls,
+        pairs: Data,
+        n_sites: int | None = None,
+        *,
+        ids: Iterable[Any] | None = None,
+    ) -> "Graph":
         """A graph from rows (i, j), whose order and direction are kept.
 
         Of an edge that is repeated in either direction, the first is kept.
+
+        Args:
+            pairs: The numbers of the sites, or their names.
+            n_sites: How many there are, if the last ones have no edges.
+            ids: The names of all the sites, which `pairs` then holds. Without it,
+                names that are text take the order in which they first appear.
         """
         rows = np.asarray(pairs)
         if rows.size == 0:
             rows = np.zeros((0, 2), int)
+        if ids is None and isinstance(next(rows.flat, None), str):
+            ids = dict.fromkeys(rows.ravel().tolist())
+        if ids is not None:
+            names = Names.of(ids)
+            return cls.from_edges(_numbered(rows, names), len(names)).named(names)
         if rows.ndim != 2 or rows.shape[1] != 2 or (rows != np.floor(rows)).any():
             raise ModelError(
                 "an edge list is whole numbers in shape (edges, 2), "
@@ -79,7 +124,7 @@ class Graph(AbstractGraph):
             )
         if n_sites is None:
             n_sites = int(rows.max(initial=-1)) + 1
-        _check_size(n_sites, len(rows))
+        check_size(n_sites, len(rows))
         outside = ((rows < 0) | (rows >= n_sites)).any(1)
         if outside.any():
             edge = int(np.argmax(outside))
@@ -95,7 +140,7 @@ class Graph(AbstractGraph):
     def from_coordinates(cls, coordinates: Data, neighbours: int = 8) -> "Graph":
         """Join each point, a row of `coordinates`, to its nearest other points.
 
-        The distance is Euclidean.
+        The distance is Euclidean. The index of a data frame names the sites.
         """
         from scipy.spatial import KDTree
 
@@ -112,7 +157,7 @@ class Graph(AbstractGraph):
             )
         n_sites = len(points)
         n_nearest = min(neighbours, n_sites - 1)
-        _check_size(n_sites, n_sites * n_nearest)
+        check_size(n_sites, n_sites * n_nearest)
 
         # Ask for one more, because a point also finds itself.
         ranks = np.arange(1, n_nearest + 2)
@@ -122,12 +167,20 @@ class Graph(AbstractGraph):
         # Among many coincident points it may not, and then its last one is spare.
         keep[keep.all(1), -1] = False
         pairs = np.sort(np.column_stack([own[keep], nearest[keep]]))
-        return cls.from_edges(pairs, n_sites)
+        ids, *_ = axis_names(coordinates) or (None,)
+        return cls.from_edges(pairs, n_sites).named(ids)
 
     @classmethod
-    def complete(cls, n_sites: int) -> "Graph":
-        """Every pair of sites joined: the candidates when edges are to be learned."""
-        _check_size(n_sites, n_sites * (n_sites - 1) // 2)
+    def complete(cls, n_sites: int | np.integer | Iterable[Any]) -> "Graph":
+        """Every pair of sites joined: the candidates when edges are to be learned.
+
+        It takes the number of sites, or their names.
+        """
+        if isinstance(n_sites, Iterable):
+            ids = Names.of(n_sites)
+            return cls.complete(len(ids)).named(ids)
+        n_sites = int(n_sites)
+        check_size(n_sites, n_sites * (n_sites - 1) // 2)
         return cls.from_edges(np.column_stack(np.triu_indices(n_sites, 1)), n_sites)
 
     @property
@@ -135,20 +188,33 @@ class Graph(AbstractGraph):
         """The (head, tail) of each edge, in the order that per-edge arrays follow."""
         return np.column_stack([self.heads, self.tails])
 
+    @property
+    def named_pairs(self) -> list[tuple[Hashable, Hashable]]:
+        """The same with the sites' names, if they have any."""
+        ids = self.ids or range(self.n_sites)
+        return [(ids[head], ids[tail]) for head, tail in self.pairs.tolist()]
+
+    def site_name(self, site: int) -> str:
+        return str(site) if self.ids is None else repr(self.ids[site])
+
     def edge_values(self, matrix: Any) -> Float[Host, " edges"]:
         """The entries of a dense or sparse matrix on this graph's edges.
 
         Of libpysal weights, which often differ between an edge's two directions, it is
-        the mean of both.
+        the mean of both. Sites are matched by name where both sides have names.
         """
-        weights = _as_matrix(matrix)
+        weights = as_matrix(matrix)
         if weights.shape[0] != self.n_sites:
             raise ModelError(
                 f"the graph has {self.n_sites} sites, and the matrix {weights.shape[0]}"
             )
-        if _library_of(matrix) == "libpysal":
+        if comes_from(matrix, "libpysal"):
             weights = (weights + weights.T) / 2
-        entries = weights[np.asarray(self.heads), np.asarray(self.tails)]
+        ends = self.pairs
+        if self.ids is not None:
+            order = site_order(ids_of(matrix), self.ids, "the matrix")
+            ends = ends if order is None else order[ends]
+        entries = weights[ends[:, 0], ends[:, 1]]
         return np.asarray(entries, float)
 
     @property
@@ -233,55 +299,13 @@ def _upper_triangle(matrix: SparseArray) -> _EdgeList:
     return _EdgeList(rows[upper], columns[upper], n_sites)
 
 
-def _library_of(adjacency: object) -> str:
-    return type(adjacency).__module__.partition(".")[0]
-
-
-def _as_matrix(adjacency: Any) -> SparseArray:
-    """A square CSR array with sorted, non-zero entries."""
-    from scipy import sparse
-
-    library = _library_of(adjacency)
-    if library == "networkx":
-        import networkx
-
-        adjacency = networkx.to_scipy_sparse_array(adjacency)
-    elif library == "libpysal":
-        adjacency = adjacency.sparse
-
-    if sparse.issparse(adjacency):
-        n_stored_edges = adjacency.size // 2
-    else:
-        adjacency = np.asarray(adjacency, float)
-        n_stored_edges = 0
-    shape = adjacency.shape
-    if len(shape) != 2 or shape[0] != shape[1]:
-        raise ModelError(
-            f"an adjacency matrix is square, not {shape}; "
-            "for a list of pairs use Graph.from_edges"
-        )
-    _check_size(shape[0], n_stored_edges)
-
-    matrix = sparse.csr_array(adjacency)
-    finite = np.isfinite(matrix.data)
-    if not finite.all():
-        site = np.searchsorted(matrix.indptr, np.argmin(finite), "right") - 1
-        raise ModelError(
-            f"the adjacency has an entry that is not finite in the row of site {site}"
-        )
-    if not matrix.has_canonical_format or not matrix.data.all():
-        # The copy leaves the caller's matrix as it is.
-        matrix = matrix.copy()
-        matrix.sum_duplicates()
-        matrix.eliminate_zeros()
-    return matrix
-
-
-def _check_size(n_sites: int, n_edges: int) -> None:
-    if n_sites < 1:
-        raise ModelError("a graph needs at least one site")
-    limits.require(n_sites, limits.SITES, "sites")
-    limits.require(n_edges, limits.GRAPH_EDGES, "edges")
+def _numbered(named: Host, ids: Names) -> Integer[Host, "..."]:
+    """The numbers of the sites that an edge list names."""
+    numbers = ids.positions_of(named.ravel().tolist())
+    if (numbers < 0).any():
+        unknown = dict.fromkeys(named.ravel()[numbers < 0].tolist())
+        raise ModelError(f"the edges name {listed(unknown)}, which the ids lack")
+    return numbers.reshape(named.shape)
 
 
 def _check_no_loops(
@@ -295,8 +319,9 @@ def _check_no_loops(
         )
 
 
-def _check_symmetry(matrix: SparseArray, schedule: Schedule) -> None:
-    """Raise unless the matrix is symmetric, given the schedule of its upper half."""
+def _check_symmetry(matrix: SparseArray, graph: Graph) -> None:
+    """Raise unless the matrix is symmetric, given the graph of its upper half."""
+    schedule = graph.schedule
     # The schedule holds the upper half mirrored. If that is the matrix's own pattern
     # and all entries are equal, there is no need for a costly transpose.
     same_rows = np.array_equal(schedule.starts, matrix.indptr)
@@ -313,7 +338,7 @@ def _check_symmetry(matrix: SparseArray, schedule: Schedule) -> None:
         higher = np.maximum(rows, columns).tolist()
         i, j = min(zip(lower, higher))
         raise ModelError(
-            f"the adjacency is not symmetric: site {i} has {matrix[i, j]:g} for "
-            f"site {j}, which has {matrix[j, i]:g} for it; "
-            "symmetrise=True joins the sites in either case"
+            f"the adjacency is not symmetric: site {graph.site_name(i)} has "
+            f"{matrix[i, j]:g} for site {graph.site_name(j)}, which has "
+            f"{matrix[j, i]:g} for it; symmetrise=True joins the sites in either case"
         )

@@ -12,7 +12,15 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import AnyArray, Numeric, Shape, is_traced, namespace
+from mixedstate.arrays import (
+    AnyArray,
+    Numeric,
+    Shape,
+    add_batch_axes,
+    is_traced,
+    namespace,
+)
+from mixedstate.errors import ModelError
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.integrability import spectrum
@@ -31,7 +39,7 @@ class Contribution(NamedTuple):
         name: The term's name.
         coefficients: The factor on each statistic, or on each pair of them.
         classes: The classes of edges that it acts on, or None if it acts on sites.
-        strength: Its value times its weight.
+        strength: Its value times its weight. On sites it has axes (*replicates, sites).
         sign: 1 if the strength is never negative, −1 if it is never positive, and 0
             if neither is known.
     """
@@ -77,12 +85,18 @@ class Couplings:
         return any(self.coupled(u, v) or self.coupled(v, u) for v in self.indicators)
 
     def alpha(self, u: str) -> PerSite:
-        """The α of a statistic at every site."""
-        total: PerSite = self._xp.zeros(1)
+        """The α of a statistic at every site: its least, if replicates differ."""
+        total = self._by_replicate(u)
+        least: PerSite = total[0] if len(total) == 1 else total.min(axis=0)
+        return least
+
+    def _by_replicate(self, u: str) -> Float[AnyArray, "#replicates #sites"]:
+        total: AnyArray = self._xp.zeros(1)
         for part in self.contributions:
             if u in part.coefficients:
-                total = total + part.coefficients[u] * part.strength.reshape(-1)
-        return total
+                own = part.coefficients[u] * part.strength
+                total = add_batch_axes(total, own) + add_batch_axes(own, total)
+        return total.reshape(-1, total.shape[-1])
 
     def beta(self, u: str, v: str, ignoring: tuple[str, ...] = ()) -> PerEdge:
         """The coupling of u at the head with v at the tail of every edge.
@@ -266,7 +280,12 @@ class Couplings:
         def entry(i: int, j: int) -> AnyArray:
             if i == j:
                 return self.alpha(squares[i, i])
-            return self.alpha(squares[min(i, j), max(i, j)]) / 2
+            product = squares[min(i, j), max(i, j)]
+            if len(self._by_replicate(product)) > 1:
+                raise ModelError(
+                    f"the parameter of {product!r} cannot vary by replicate"
+                )
+            return self.alpha(product) / 2
 
         axes = range(len(values))
         diagonal = [[entry(i, j) for j in axes] for i in axes]

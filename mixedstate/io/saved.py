@@ -16,7 +16,7 @@ from mixedstate.errors import DataError
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.graph import Graph
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.io import saved_latent
+from mixedstate.io import saved_labels, saved_latent
 from mixedstate.io.files import (
     PathLike,
     describe_numbers,
@@ -29,7 +29,7 @@ from mixedstate.target import Target
 from mixedstate.terms import EdgeTerm, SiteTerm, Term
 
 VERSION = 2
-"""Version 2 adds tables of labels and latent fields. Any other model is saved as 1."""
+"""A model is saved as version 1 unless a reader of that version would misread it."""
 
 # These mark a user's own class or function, which a file can name but not rebuild.
 _CUSTOM = "custom "
@@ -74,7 +74,7 @@ def save(
         version = 2
     elif isinstance(model, AutoModel):
         content = _describe_model(model)
-        version = 2 if any("table" in term for term in content["terms"]) else 1
+        version = 2 if _needs_version_2(model) else 1
     else:
         raise DataError(
             f"save takes a path and then a model or a fit, not {type(model).__name__}"
@@ -88,13 +88,26 @@ def save(
     write_document(path, "model", version, content, overwrite)
 
 
+def _needs_version_2(model: AutoModel) -> bool:
+    for term in model.terms:
+        if isinstance(term, EdgeTerm):
+            if term.table is not None:
+                return True
+        elif term.weight is not None and term.weight.shape != model.shape:
+            return True
+    return model.centred or bool(model.lags)
+
+
 def _describe_model(model: AutoModel) -> dict[str, Any]:
-    return {
+    description: dict[str, Any] = {
         "name": model.name,
         "family": _describe_family(model.family),
         "graph": _describe_graph(model.graph),
         "terms": [_describe_term(term) for term in model.terms],
     }
+    if model.centred:
+        description["centred"] = True
+    return description
 
 
 def load(path: PathLike, like: AutoModel | None = None) -> AutoModel | LatentField:
@@ -119,7 +132,9 @@ def load(path: PathLike, like: AutoModel | None = None) -> AutoModel | LatentFie
                 )
         terms = [_build_term(term) for term in document["terms"]]
         graph = _build_graph(document["graph"])
-        return AutoModel(family, graph, terms, name=str(document["name"]))
+        name = str(document["name"])
+        centred = bool(document.get("centred", False))
+        return AutoModel(family, graph, terms, name=name, centred=centred)
 
 
 def load_target(path: PathLike) -> Target | None:
@@ -193,10 +208,14 @@ def _is_library_family(kind: type) -> bool:
 
 
 def _describe_graph(graph: AbstractGraph) -> dict[str, object]:
+    description: dict[str, object]
     if isinstance(graph, Graph):
-        return {"type": "Graph", "sites": graph.n_sites, "edges": graph.pairs}
+        description = {"type": "Graph", "sites": graph.n_sites, "edges": graph.pairs}
+        if graph.ids is not None:
+            description["ids"] = saved_labels.describe_names(graph.ids)
+        return description
     assert isinstance(graph, Lattice)
-    description: dict[str, object] = {
+    description = {
         "type": "Lattice",
         "offsets": graph.offsets,
         "periodic": graph.periodic,
@@ -210,7 +229,8 @@ def _describe_graph(graph: AbstractGraph) -> dict[str, object]:
 
 def _build_graph(description: Mapping[str, Any]) -> AbstractGraph:
     if description["type"] == "Graph":
-        return Graph.from_edges(description["edges"], description["sites"])
+        graph = Graph.from_edges(description["edges"], description["sites"])
+        return graph.named(saved_labels.build_names(description.get("ids")))
     if description["type"] == "Lattice":
         return Lattice(
             description["offsets"],
@@ -232,6 +252,8 @@ def _describe_term(term: Term) -> dict[str, object]:
         description["offsets"] = term.offsets
         if term.table is not None:
             description["table"] = describe_numbers(term.table)
+    else:
+        description |= saved_labels.describe_sources(term)
     # An infinite bound is written as null.
     bounds = [float(end) if math.isfinite(end) else None for end in term.bounds]
     return {
@@ -259,7 +281,8 @@ def _build_term(description: Mapping[str, Any]) -> Term:
     name = str(description["name"])
     statistics = description["statistics"]
     if description["on"] == "sites":
-        return SiteTerm(name, statistics, **options)
+        lag, labels = saved_labels.build_sources(description)
+        return SiteTerm(name, statistics, lag=lag, labels=labels, **options)
     offsets = description["offsets"]
     table = description.get("table")
     return EdgeTerm(name, statistics, table=table, offsets=offsets, **options)

@@ -1,6 +1,7 @@
+from .edges import couplings as couplings
 from .fields import comparison as comparison
-from .fields import couplings as couplings
 from .fields import field as field
+from .fields import residuals as residuals
 from .fields import traces as traces
 from .laws import histogram as histogram
 from .video import changes as changes

@@ -1,12 +1,14 @@
 """What every plot needs."""
 
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap
 from matplotlib.image import AxesImage
 
 from mixedstate.arrays import Host
 
 NEAR_BLACK = "#2b2b2b"
+DIVERGING = "RdBu_r"
 
 
 def axes_or_new(ax: Axes | None) -> Axes:
@@ -24,6 +26,11 @@ def new_axes(columns: int) -> list[Axes]:
     figure = pyplot.figure(figsize=(5 * columns, 4), layout="constrained")
     grid = figure.subplots(1, columns, squeeze=False)
     return list(grid.ravel())
+
+
+def colour_bar(ax: Axes, scale: ScalarMappable) -> None:
+    """A narrow key to the colours, which is as tall as the picture beside it."""
+    ax.figure.colorbar(scale, cax=ax.inset_axes((1.02, 0, 0.035, 1)))
 
 
 def plain(text: object) -> str:

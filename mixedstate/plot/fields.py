@@ -1,30 +1,35 @@
-"""Plots of fields, models and chains."""
+"""Plots of fields, residuals and chains."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_rgba
 
 from mixedstate.arrays import Data, Host
-from mixedstate.errors import DataError, ModelError
+from mixedstate.errors import DataError
 from mixedstate.fields import as_numbers
-from mixedstate.graphs.lattice import Lattice
 from mixedstate.inference import Trace
-from mixedstate.inference.structure import require_auto_model
-from mixedstate.model import AutoModel
-from mixedstate.plot.axes import NEAR_BLACK, axes_or_new, new_axes, picture, plain
-from mixedstate.terms import EdgeTerm
+from mixedstate.names import axis_names
+from mixedstate.plot.axes import (
+    DIVERGING,
+    NEAR_BLACK,
+    axes_or_new,
+    colour_bar,
+    new_axes,
+    picture,
+    plain,
+)
+from mixedstate.plot.maps import Places
 
 ATOM_COLOURS = (NEAR_BLACK, "#e69f00", "#009e73", "#cc79a7")
 _MISSING_COLOUR = "#b8b8b8"
-_DIVERGING = "RdBu_r"
 # Scales span these quantiles, so that a few outliers do not flatten the rest.
 _COLOUR_QUANTILES = (0.02, 0.98)
-# Beyond this share of the colour scale, a cell is too dark for black text.
-_DARK_CELL = 0.6
+_PLOTTED_RANKS = 400
 
 
 def field(
@@ -33,33 +38,44 @@ def field(
     *,
     atoms: Sequence[float | int] = (0.0,),
     limits: tuple[float | int, float | int] | None = None,
+    where: Any = None,
 ) -> Axes:
-    """Draw a 2-D field, with each atom in a colour of its own and missing sites grey.
+    """Draw a field, with each atom in a colour of its own and missing sites grey.
 
     Args:
-        x: The field, of shape (rows, cols).
+        x: The field, of shape (rows, cols), or one value for each site of a map.
         ax: Where to draw.
         atoms: The values to set apart. The first is drawn near black.
         limits: The ends of the colour scale. By default it spans most of the continuous
             values, and is centred on zero if they have both signs.
+        where: For a map, the sites' coordinates (x, y) or their geometries, such as a
+            `GeoDataFrame`. Its labels are matched to those of `x`.
     """
     values = as_numbers(x)
     ax = axes_or_new(ax)
-    if values.ndim != 2:
-        raise DataError(f"a picture needs a 2-D field, not shape {values.shape}")
+    if values.ndim != (2 if where is None else 1):
+        raise DataError(
+            "a picture needs a 2-D field, or one value for each site together with "
+            f"where=, not shape {values.shape}"
+        )
     if limits is None:
         limits = _colour_limits(values, atoms)
     low, high = limits
 
-    name = _DIVERGING if low < 0 < high else "viridis"
+    name = DIVERGING if low < 0 < high else "viridis"
     colours = colormaps[name].with_extremes(bad=_MISSING_COLOUR)
-    image = picture(ax, values, colours, vmin=low, vmax=high)
-    # Each atom is a layer of one colour on top, transparent at the other sites.
+    scale = ScalarMappable(Normalize(low, high), colours)
+    painted = scale.to_rgba(np.ma.masked_invalid(values))
     for k, atom in enumerate(atoms):
-        layer = np.ma.masked_where(values != np.float32(atom), values)
-        colour = ATOM_COLOURS[k % len(ATOM_COLOURS)]
-        picture(ax, layer, ListedColormap([colour]))
-    ax.figure.colorbar(image, cax=ax.inset_axes((1.02, 0, 0.035, 1)))
+        is_atom = values.astype(np.float32) == np.float32(atom)
+        painted[is_atom] = to_rgba(ATOM_COLOURS[k % len(ATOM_COLOURS)])
+
+    if where is None:
+        picture(ax, painted)
+    else:
+        (ids,) = axis_names(x) or (None,)
+        Places.of(where, ids, len(values)).draw(ax, facecolors=painted)
+    colour_bar(ax, scale)
     return ax
 
 
@@ -80,73 +96,72 @@ def comparison(
     axes: Sequence[Axes] | Host | None = None,
     *,
     atoms: Sequence[float | int] = (0.0,),
+    where: Any = None,
 ) -> Sequence[Axes] | Host:
-    """Draw a 2-D field beside a simulation, on two axes with one colour scale."""
+    """Draw a field beside a simulation, on two axes with one colour scale."""
     if axes is None:
         axes = new_axes(2)
     limits = _colour_limits(as_numbers(data), atoms)
     panels = {"Data": data, "Simulation": simulated}
     for ax, (title, values) in zip(axes, panels.items(), strict=True):
-        field(values, ax, atoms=atoms, limits=limits)
+        field(values, ax, atoms=atoms, limits=limits, where=where)
         ax.set_title(title)
     return axes
 
 
-def couplings(
-    model: AutoModel, statistics: tuple[str, str] | None = None, ax: Axes | None = None
-) -> Axes:
-    """Draw one coupling of a 2-D lattice model toward each neighbour.
+def residuals(
+    u: Data, axes: Sequence[Axes] | Host | None = None, *, where: Any = None
+) -> Sequence[Axes] | Host:
+    """Draw the result of `inference.residuals` as normal scores, on two axes.
+
+    On the left, a model that fits keeps the scores near the diagonal. The band holds
+    95% of independent ones, point by point. On the right, it leaves no pattern. Over
+    replicates, that side shows each site's mean score in standard errors.
 
     Args:
-        model: The model.
-        statistics: The names of a site's statistic and of its neighbour's. By default
-            both are the family's last statistic.
-        ax: Where to draw.
+        u: The residuals.
+        axes: Where to draw.
+        where: The sites' places, as in `field`. Without it, the last two axes are drawn
+            as a picture, or a single one as a series.
     """
-    ax = axes_or_new(ax)
-    require_auto_model(model, "plot.couplings")
-    graph = model.graph
-    has_edge_terms = any(isinstance(term, EdgeTerm) for term in model.terms)
-    if not isinstance(graph, Lattice) or graph.ndim != 2 or not has_edge_terms:
-        raise ModelError("couplings by direction need edge terms on a 2-D lattice")
-    if statistics is None:
-        last = model.family.names[-1]
-        statistics = (last, last)
-    own, neighbours = statistics
+    from scipy import special, stats
 
-    stencil = _coupling_stencil(model, graph, own, neighbours)
-    extent = float(np.abs(stencil[np.isfinite(stencil)]).max(initial=0))
-    if extent == 0:
-        extent = 1.0
-    picture(ax, stencil, _DIVERGING, vmin=-extent, vmax=extent)
-    for row, col in np.argwhere(np.isfinite(stencil)):
-        value = stencil[row, col]
-        colour = "white" if abs(value) > _DARK_CELL * extent else "black"
-        ax.text(col, row, f"{value:.3g}", ha="center", va="center", color=colour)
-    ax.set_title(plain(f"Coupling of {own} with {neighbours}"))
-    return ax
+    scores = special.ndtri(as_numbers(u))
+    ordered = np.sort(scores[np.isfinite(scores)])
+    if not len(ordered):
+        raise DataError("there are no residuals to draw: they lie between 0 and 1")
+    if axes is None:
+        axes = new_axes(2)
+    left, right = axes
 
+    count = len(ordered)
+    # Ranks that are evenly spread over the scores keep every point in the tails.
+    grid = special.ndtr(np.linspace(-1, 1, _PLOTTED_RANKS) * special.ndtri(0.5 / count))
+    ranks = np.unique(np.clip(np.ceil(grid * count), 1, count)).astype(int)
+    laws = stats.beta(ranks, count + 1 - ranks)
+    lower, expected, upper = (special.ndtri(laws.ppf(p)) for p in (0.025, 0.5, 0.975))
+    left.fill_between(expected, lower, upper, color=_MISSING_COLOUR, alpha=0.5, lw=0)
+    left.plot(expected, ordered[ranks - 1], ".", color=NEAR_BLACK, markersize=3)
+    left.set(xlabel="normal quantile", ylabel="residual, as a normal score")
 
-def _coupling_stencil(
-    model: AutoModel, lattice: Lattice, own: str, neighbours: str
-) -> Float[Host, "rows cols"]:
-    """The mean coupling at each offset from the centre; NaN where there is no edge."""
-    u = model.family.index(own)
-    v = model.family.index(neighbours)
-    centre = np.array(lattice.reach)
-    stencil = np.full(2 * centre + 1, np.nan)
-    natural = model.natural_parameters()
-    for k, (offset, beta) in enumerate(zip(lattice.offsets, natural.beta)):
-        # Toward the opposite neighbour, the matrix of couplings is transposed.
-        forward = np.asarray(beta.get((u, v), 0.0))
-        backward = np.asarray(beta.get((v, u), 0.0))
-        if k in natural.tables:
-            table = np.asarray(natural.tables[k].dense())
-            forward = forward + table[..., u, v]
-            backward = backward + table[..., v, u]
-        stencil[tuple(centre + offset)] = forward.mean()
-        stencil[tuple(centre - offset)] = backward.mean()
-    return stencil
+    n_site_axes = min(scores.ndim, 2) if where is None else 1
+    by_replicate = np.ma.masked_invalid(scores).reshape(
+        -1, *scores.shape[-n_site_axes:]
+    )
+    pooled = by_replicate.sum(axis=0) / np.ma.sqrt(by_replicate.count(axis=0))
+    pooled = pooled.filled(np.nan)
+    if where is None and n_site_axes == 1:
+        right.plot(pooled, ".", color=NEAR_BLACK, markersize=3)
+        right.set(xlabel="site")
+    else:
+        ids = (axis_names(u) or (None,))[-1]
+        if where is not None and ids is not None:
+            import pandas
+
+            pooled = pandas.Series(pooled, list(ids))
+        field(pooled, right, atoms=(), limits=(-3, 3), where=where)
+    right.set_title("Residuals by site")
+    return axes
 
 
 def traces(

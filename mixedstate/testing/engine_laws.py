@@ -213,7 +213,7 @@ def _on_a_tree(case: ModelCase) -> AutoModel:
                 weight *= np.asarray(term.weight)
             term = term.replace(weight=weight)
         terms.append(term)
-    return AutoModel(model.family, graph, terms, name=model.name)
+    return model.replace(terms=terms)
 
 
 def _draws(engine: Sampler, case: ModelCase) -> None:
