@@ -107,8 +107,9 @@ def cross_validate(
     mask = options.pop("mask", None)
     model, fields = for_each_replicate(model, check_fields(model, x, mask))
     seen = np.asarray(fields.observed)
-    labels = _labels(model, blocks, seen.any(axis=0))
-    names = np.unique(labels[seen.any(axis=0)])
+    used = np.asarray(seen.any(axis=0))
+    labels = _labels(model, blocks, used)
+    names = np.unique(labels[used])
     if len(names) < 2:
         raise DataError("cross-validation needs observed sites in two blocks or more")
 
@@ -199,10 +200,7 @@ def _bisected(
     if count == 1:
         return [sites]
     if isinstance(model.graph, Graph):
-        from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-        among = model.graph.adjacency(shape).tocsr()[sites][:, sites]
-        order = reverse_cuthill_mckee(among, symmetric_mode=True)
+        order = np.argsort(_along_graph(model.graph, sites), stable=True)
     else:
         coordinates = np.array(np.unravel_index(sites, shape))
         order = np.argsort(
@@ -214,3 +212,20 @@ def _bisected(
         *_bisected(model, shape, first, n_first),
         *_bisected(model, shape, second, count - n_first),
     ]
+
+
+def _along_graph(graph: Graph, sites: Integer[Host, " sites"]) -> Float[Host, " sites"]:
+    """How much nearer each site is to one end of their span than to the other."""
+    from scipy.sparse.csgraph import shortest_path
+
+    adjacency = graph.adjacency(graph.shape).tocsr()
+
+    def steps_from(position: np.integer | int) -> Host:
+        steps = shortest_path(adjacency, unweighted=True, indices=sites[position])[
+            sites
+        ]
+        # Islands count as further away than any site that can be reached.
+        return np.asarray(np.minimum(steps, graph.n_sites))
+
+    from_one_end = steps_from(steps_from(0).argmax())
+    return np.asarray(from_one_end - steps_from(from_one_end.argmax()))

@@ -198,7 +198,7 @@ class _Line(NamedTuple):
             return total + _SPAN * u * node[1] * part, None
 
         nodes = np.column_stack(np.polynomial.legendre.leggauss(_NODES))
-        total, _ = lax.scan(add, jnp.zeros_like(start), nodes.astype(start.dtype))
+        total, _ = lax.scan(add, jnp.zeros_like(start), jnp.asarray(nodes, start.dtype))
         return total
 
 

@@ -14,6 +14,7 @@ from mixedstate.families.categorical import AbstractFinite
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
 from mixedstate.integrability import Condition, Contribution, Couplings, spectrum
+from mixedstate.integrability.eigenvectors import DENSE_SITES
 from mixedstate.terms import EdgeTerm, Term, terms_holding
 
 
@@ -153,7 +154,7 @@ def _size_matters(graph: AbstractGraph, shape: Shape | None) -> bool:
         return False
     if graph.periodic and graph.mask is None:
         return math.prod(shape) <= spectrum.TORUS_SITES
-    return math.prod(shape) <= spectrum.DENSE_SITES
+    return math.prod(shape) <= DENSE_SITES
 
 
 def _judge(family: AbstractFamily, joint: Couplings) -> Integrability:

@@ -160,7 +160,7 @@ def _block(
     root = (1 + 0.4 / math.sqrt(size)) * reference.root
 
     def log_ratio(z: Array) -> Array:
-        point = reference.mean + root @ z
+        point = jnp.asarray(reference.mean + root @ z)
         total = prior.log_density(point) + surrogate.log_likelihood(point) + z @ z / 2
         return jnp.where(total > _EXCLUDED, total, _EXCLUDED)
 

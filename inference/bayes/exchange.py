@@ -128,7 +128,7 @@ class _Walk:
         return model.explicit(self.free.shape[1:], self.present)
 
     def log_ratio(self, model: AutoModel, simulated: Array) -> Array:
-        """The log density of the data over that of a simulated field, where Z cancels."""
+        """log p(data) − log p(simulated), in which Z cancels."""
         of_data = observed_statistics(model, self.values, self.present)
         of_simulated = observed_statistics(model, simulated.astype(float), self.present)
         total = jnp.zeros(())

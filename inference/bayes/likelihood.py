@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from mixedstate.arrays import Count, Host
+from mixedstate.arrays import AnyArray, Count, Host
 from mixedstate.fields import Fields
 from mixedstate.inference.bayes.prior import Prior
 from mixedstate.inference.fitting import blocks
@@ -77,7 +77,8 @@ class SimulatedLikelihood:
     def mode(self, prior: Prior) -> Point:
         """Roughly the posterior's mode, by stochastic approximation."""
 
-        def evaluate(point: Point, stride: Count) -> Evaluation:
+        def evaluate(at: AnyArray, stride: Count) -> Evaluation:
+            point = np.asarray(at)
             _, gradient, hessian = self._evaluate(point)
             slope, curvature = prior.slope_and_curvature(point)
             return Evaluation(0.0, gradient + slope, hessian + curvature)

@@ -83,7 +83,7 @@ class Surrogate:
         )
         excess = family.log_normalizer(tuple(self.theta + change)) - at_anchor - linear
         gaussian = move @ (self.slope - self.remainder @ move / 2)
-        return gaussian - self.weight * excess.sum()
+        return jnp.asarray(gaussian - self.weight * excess.sum())
 
 
 def _adjustment(
@@ -111,7 +111,7 @@ def _linearised(
 
     def at_chosen(point: Array) -> Array:
         return jnp.stack(
-            [part.ravel()[chosen] for part in loss.natural_parameters(point)]
+            [jnp.ravel(part)[chosen] for part in loss.natural_parameters(point)]
         )
 
     theta, derivative = jax.linearize(at_chosen, point)

@@ -1,4 +1,4 @@
-"""What each covariate does to a typical site, on the scale of the data."""
+"""What each covariate does to the average site, on the scale of the data."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Integer
 
 from mixedstate import lags
-from mixedstate.arrays import Host, Shape, detached, unchecked_copy
+from mixedstate.arrays import Host, Numeric, detached, unchecked_copy
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference import site_laws
@@ -21,39 +21,45 @@ from mixedstate.table import Table, Tabular
 from mixedstate.terms import SiteTerm
 from mixedstate.verdict import small_shape
 
+_SAMPLED_SITES = 512
+"""Effects are averaged over this many sites, at most."""
+
 
 class Covariate(NamedTuple):
-    """Terms that share a covariate, and the step in it whose effect is shown.
+    """Terms that share a covariate.
 
     Attributes:
-        low: Where the step starts, measured from the covariate's mean.
-        high: Where it ends.
+        spread: Its standard deviation, or None if it is only ever 0 or 1.
     """
 
     name: str
     terms: list[SiteTerm]
-    step: str
-    low: float
-    high: float
+    spread: float | None
+
+    @property
+    def step(self) -> str:
+        """The change in it whose effect is shown."""
+        return "0 to 1" if self.spread is None else f"+{self.spread:.3g} (1 sd)"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Effects(Tabular):
-    """How a typical site changes with each covariate.
+    """The average marginal effect of each covariate.
 
-    That site has the mean of every covariate, and neighbours at their means. The last
-    axis of each array holds the probability of an atom, and the mean off the atoms.
+    Each site keeps its other covariates, and its neighbours and its past are held at
+    their means. The last axis of each array holds the probability of an atom, and the
+    mean off the atoms.
 
     Attributes:
         steps: The change in each covariate: from 0 to 1, or one standard deviation.
-        typical: The site itself.
-        changes: What each step adds.
+        levels: The average over the sites, as they are.
+        changes: What each step adds to it.
         stderr: The standard error of that.
         has_atoms: Whether the family has any.
     """
 
     steps: dict[str, str]
-    typical: Float[Host, " 2"]
+    levels: Float[Host, " 2"]
     changes: Float[Host, "covariates 2"]
     stderr: Float[Host, "covariates 2"]
     has_atoms: bool
@@ -63,21 +69,21 @@ class Effects(Tabular):
         return {0: "P(atom)", 1: "mean off it"} if self.has_atoms else {1: "mean"}
 
     def to_table(self) -> Table:
-        """A row for the typical site, then one for each covariate."""
+        """A row for the levels, then one for each covariate."""
         columns: dict[str, list[object]] = {
-            "covariate": ["(typical site)", *self.steps],
+            "covariate": ["(average site)", *self.steps],
             "step": [None, *self.steps.values()],
         }
         for k, heading in self._headings.items():
-            columns[heading] = [float(self.typical[k]), *self.changes[:, k].tolist()]
+            columns[heading] = [float(self.levels[k]), *self.changes[:, k].tolist()]
             columns[f"± {heading}"] = [None, *self.stderr[:, k].tolist()]
         return Table(dict(columns))
 
     def sentences(self) -> list[str]:
         """The same in words."""
         headings = self._headings.items()
-        levels = ", ".join(f"{text} {self.typical[k]:.3g}" for k, text in headings)
-        lines = [f"A typical site has {levels}. Each covariate changes that:"]
+        levels = ", ".join(f"{text} {self.levels[k]:.3g}" for k, text in headings)
+        lines = [f"On average, a site has {levels}. The covariates add:"]
         for (name, step), change, error in zip(
             self.steps.items(), self.changes, self.stderr
         ):
@@ -103,13 +109,8 @@ def covariates_of(model: AutoModel) -> list[Covariate]:
         if column := terms[0].labels.column:
             name = column.label
         values = np.asarray(terms[0].weight)
-        mean = float(values.mean())
-        spread = float(values.std())
-        if np.isin(values, (0, 1)).all():
-            covariates.append(Covariate(name, terms, "0 to 1", -mean, 1 - mean))
-        else:
-            step = f"+{spread:.3g} (1 sd)"
-            covariates.append(Covariate(name, terms, step, -spread / 2, spread / 2))
+        spread = None if np.isin(values, (0, 1)).all() else float(values.std())
+        covariates.append(Covariate(name, terms, spread))
     return covariates
 
 
@@ -126,24 +127,28 @@ def effects_of(
         roots: Each shared term's row of a matrix R, with R Rᵀ the covariance.
     """
     family = model.family
-    centre = _typical_parameters(model, means)
+    sites = _Sample.of(model)
+    theta = _parameters(model, means, sites)
     covariates = covariates_of(model)
-    points = [centre[None]]
+    points = [theta[None]]
     for covariate in covariates:
-        slopes = _slopes(family, covariate.terms, roots)
-        # The other categories of a column count as its first one.
-        start = centre - _of_other_levels(model, covariate)
-        points += [start + covariate.low * slopes, start + covariate.high * slopes]
+        slopes = _slopes(family, covariate.terms, roots)[:, None]
+        if covariate.spread is None:
+            start = theta - _of_categories(model, covariate, sites)
+            points += [start + 0 * slopes, start + slopes]
+        else:
+            half_step = covariate.spread / 2 * slopes
+            points += [theta - half_step, theta + half_step]
 
     with jax.enable_x64(True):
-        laws = np.asarray(_summaries(detached(family), np.concatenate(points)))
-    typical, *ends = np.split(laws, np.cumsum([len(part) for part in points])[:-1])
+        laws = np.asarray(_averages(detached(family), np.concatenate(points)))
+    levels, *ends = np.split(laws, np.cumsum([len(part) for part in points])[:-1])
     changes = [high - low for low, high in zip(ends[::2], ends[1::2])]
     # Row 0 is at the estimate, and each further pair one standard error either way.
     errors = [np.linalg.norm(own[1::2] - own[2::2], axis=0) / 2 for own in changes]
     return Effects(
         {covariate.name: covariate.step for covariate in covariates},
-        typical[0],
+        levels[0],
         np.reshape([own[0] for own in changes], (-1, 2)),
         np.reshape(errors, (-1, 2)),
         isinstance(family, MixedState),
@@ -167,43 +172,74 @@ def _slopes(
     return np.asarray((values + np.array([0 * values, *moves])) @ directions)
 
 
-def _of_other_levels(
-    model: AutoModel, covariate: Covariate
-) -> Float[Host, " statistics"]:
-    """What the other categories of a covariate's column add to the typical θ."""
+class _Sample(NamedTuple):
+    """Some of the sites of all the replicates, by their row-major numbers."""
+
+    exists: Bool[Host, "*whole"]
+    numbers: Integer[Host, " sample"]
+
+    @classmethod
+    def of(cls, model: AutoModel) -> "_Sample":
+        sites = model.shape or small_shape(model.graph, model.terms)
+        exists = np.broadcast_to(existing(model, sites), (*model.replicates, *sites))
+        numbers = np.flatnonzero(exists)
+        size = min(len(numbers), _SAMPLED_SITES)
+        return cls(
+            exists, np.random.default_rng(0).choice(numbers, size, replace=False)
+        )
+
+    def of_array(self, per_site: Numeric) -> Float[Host, " sample"]:
+        return np.asarray(
+            np.broadcast_to(per_site, self.exists.shape).flat[self.numbers]
+        )
+
+
+def _of_categories(
+    model: AutoModel, covariate: Covariate, sites: _Sample
+) -> Float[Host, "sample statistics"]:
+    """What a covariate adds to θ, with the other categories of its column."""
     own = covariate.terms[0].labels.column
-    total = np.zeros(len(model.family.names))
-    for term in model.terms:
-        if own is None or not isinstance(term, SiteTerm) or not term.labels.column:
-            continue
-        column = term.labels.column
-        if column.name == own.name and column.level != own.level:
-            total += np.mean(term.strength) * _direction(model.family, term)
-    return total
+    terms = covariate.terms
+    if own is not None:
+        of_tables = [
+            t for t in model.terms if isinstance(t, SiteTerm) and t.labels.column
+        ]
+        terms = [
+            t for t in of_tables if getattr(t.labels.column, "name", "") == own.name
+        ]
+    parts = [
+        np.outer(sites.of_array(t.strength), _direction(model.family, t)) for t in terms
+    ]
+    return np.asarray(np.sum(parts, axis=0))
 
 
-def _typical_parameters(
-    model: AutoModel, means: Float[Host, " statistics"]
-) -> Float[Host, " statistics"]:
-    """The mean of θ over the sites, with every neighbour and lag at the data's mean."""
+def _parameters(
+    model: AutoModel, means: Float[Host, " statistics"], sites: _Sample
+) -> Float[Host, "sample statistics"]:
+    """θ, with every neighbour and lag at the data's mean."""
     family = model.family
-    sites: Shape = model.shape or small_shape(model.graph, model.terms)
-    exists = existing(model, sites)
     pasts = {lag: np.asarray(means[family.index(lag.statistic)]) for lag in model.lags}
-    terms = lags.bound(model.terms, pasts)
-    natural = NaturalParameters.of(terms, family, model.graph)
+    natural = NaturalParameters.of(lags.bound(model.terms, pasts), family, model.graph)
     if model.centred:  # whose neighbours, at their means, add nothing
         natural = unchecked_copy(natural, beta=(), tables={})
+    exists = existing(model, sites.exists.shape[-model.ndim :])
     with jax.enable_x64(True):
         theta = natural.conditional(model.graph, [mean * exists for mean in means])
-    components = [np.asarray(theta.get(u, 0.0)) * exists for u in range(len(means))]
-    return np.array([component.mean() / exists.mean() for component in components])
+    return np.column_stack(
+        [sites.of_array(theta.get(u, 0.0)) for u in range(len(means))]
+    )
 
 
 @jax.jit
-def _summaries(
-    family: AbstractFamily, points: Float[Array, "points statistics"]
+def _averages(
+    family: AbstractFamily, points: Float[Array, "points sample statistics"]
 ) -> Float[Array, "points 2"]:
-    theta = tuple(points.T)
-    atom, _ = site_laws.atoms_of(family, theta)
-    return jnp.column_stack([atom, site_laws.mean_off_atoms(family, theta)])
+    """A step may leave some sites with no law, and they are then left out."""
+    theta = tuple(jnp.moveaxis(points, 2, 0))
+    has_law = jnp.isfinite(family.log_normalizer(theta))
+    valid = tuple(
+        jnp.where(has_law, own, other) for own, other in zip(theta, family.typical())
+    )
+    atom, _ = site_laws.atoms_of(family, valid)
+    parts = (atom, site_laws.mean_off_atoms(family, valid))
+    return jnp.column_stack([part.mean(axis=1, where=has_law) for part in parts])

@@ -35,6 +35,7 @@ _PRIOR_COST = 2.0  # nats, which separation alone does not reach
 _ORIGIN = 1e3  # the distance of the data from zero, in its own unit
 
 _FURTHEST_START = 100.0  # from independent sites, in standardised units
+_RUN_OFF = 1e6  # likewise
 
 
 class Solution(NamedTuple):
@@ -166,6 +167,11 @@ class Estimator:
             simulation_error,
         )
 
+        if not coordinates.free.shared:
+            # One site's loss can fall without end, as with a single rainy day.
+            has_run_off = xp.abs(optimum.point - penalty.centre) > _RUN_OFF
+            undetermined = uncertainty.undetermined | has_run_off
+            uncertainty = uncertainty._replace(undetermined=undetermined)
         summary, scaling, _ = self.standardised
         limit = xp.where(optimum.use_prior, _INFLATION_WITH_PRIOR, _INFLATION)
         imprecise = (

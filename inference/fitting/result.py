@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 from mixedstate.arrays import (
     AnyArray,
     Flag,
+    Host,
     Numeric,
     is_traced,
     namespace,
@@ -206,7 +207,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
         means = np.reshape(self.target.means, (len(model.family.names), -1)).mean(
             axis=1
         )
-        errors = [np.ravel(error) for error in self.stderr.values()]
+        errors: list[Host] = [np.ravel(error) for error in self.stderr.values()]
         firsts = np.cumsum([0, *map(len, errors)])[:-1]
         if self.covariance is None:
             root = np.diag(np.concatenate(errors)[firsts])

@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Integer
 
 from mixedstate import limits
 from mixedstate.arrays import Data, Host, Numeric
-from mixedstate.errors import ModelError
-from mixedstate.fields import check_fields, for_each_replicate
+from mixedstate.errors import DataError, ModelError
+from mixedstate.fields import Fields, check_fields, for_each_replicate
 from mixedstate.graphs.graph import Graph
 from mixedstate.inference.fitting import host, tables
 from mixedstate.inference.fitting.curvature import DENSE_PARAMETERS
@@ -102,7 +102,8 @@ def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
 
     The per-edge values of each edge form one group, so an edge is kept or dropped
     whole. The path stops once the criterion has risen three times in a row. Bounds and
-    integrability apply to the final refit.
+    integrability apply to the final refit. A site whose value never changes gets no
+    edges, and is named as undetermined.
 
     Args:
         model: A model with per-edge terms on a `Graph` of candidates, such as
@@ -112,7 +113,6 @@ def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
     """
     if tables.has_table(model):
         model = tables.as_products(model)
-    regression, fields = for_each_replicate(model, check_fields(model, x))
     graph = model.graph
     per_edge = [
         term.name
@@ -124,6 +124,19 @@ def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
             "select_edges needs a Graph and per-edge terms: "
             "default_terms(family, graph, shared=False)"
         )
+    # A site that never changes says nothing about its edges, or about its own values.
+    fields = check_fields(model, x)
+    varies = _varies(fields)
+    usable = varies[graph.pairs].all(axis=1)
+    if not usable.any():
+        raise DataError("no edge joins two sites whose values both vary")
+    candidates = _with_edges(model, graph, usable)
+    regression, fields = for_each_replicate(candidates, fields)
+    if not varies.all():
+        fields = fields._replace(
+            weights=np.broadcast_to(1.0 * varies, fields.observed.shape)
+        )
+
     template = host.Template.of(regression, fields.shape)
     free = template.free
     limits.require(free.size, DENSE_PARAMETERS, "parameters for selecting edges")
@@ -153,10 +166,21 @@ def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
         if (latest_changes > 0).sum() == _PATH.patience:
             break
 
-    chosen = _with_edges(model, graph, kept[int(np.argmin(criteria))])
+    among_all = np.zeros((len(kept), len(usable)), bool)
+    among_all[:, usable] = kept
+    chosen = _with_edges(model, graph, among_all[int(np.argmin(criteria))])
     return EdgePath(
-        penalties[: len(kept)], np.array(kept), np.array(criteria), fit(chosen, x)
+        penalties[: len(kept)], among_all, np.array(criteria), fit(chosen, x)
     )
+
+
+def _varies(fields: Fields) -> Bool[Host, " sites"]:
+    """Which sites take more than one value. With a single replicate, all may."""
+    values = np.reshape(fields.values, (*fields.observed.shape, -1))
+    seen = np.asarray(fields.observed)[..., None]
+    highest = np.max(values, axis=0, where=seen, initial=-np.inf)
+    lowest = np.min(values, axis=0, where=seen, initial=np.inf)
+    return np.asarray((highest > lowest).any(axis=1) | (len(values) == 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,7 +216,10 @@ class _SmoothLoss:
         with np.errstate(all="ignore"):
             end = minimise(problem, start)
         # A whole proximal step, unlike a shortened one, leaves exact zeros.
-        return end.point + end.step.move
+        stepped = end.point + end.step.move
+        with np.errstate(all="ignore"):
+            has_law = np.isfinite(self.loss.evaluate(stepped).value)
+        return stepped if has_law else end.point
 
 
 def _with_edges(

@@ -16,9 +16,12 @@ from mixedstate import control
 from mixedstate.arrays import AnyArray, Host, Numeric, Shape, is_traced, namespace
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.lattice import Lattice
+from mixedstate.integrability.eigenvectors import (
+    DENSE_SITES,
+    Entries,
+    least_eigenvectors,
+)
 
-DENSE_SITES = 1500
-"""The most sites whose precision matrix is decomposed as a dense one."""
 TORUS_SITES = 2**16
 """The most sites of a torus whose own frequencies are listed."""
 _TEST_FIELDS = 12
@@ -222,14 +225,14 @@ def on_eigenvectors(
         size = xp.abs(tight.diagonal).max()
         single = jax.tree.map(lambda block: (block / size).astype(np.float32), tight)
         fields = jax.pure_callback(
-            lambda *arguments: _least_eigenvectors(*arguments).astype(np.float32),
-            jax.ShapeDtypeStruct((_n_vectors(n_sites, dim), dim, n_sites), np.float32),
+            lambda *arguments: _worst_fields(*arguments).astype(np.float32),
+            jax.ShapeDtypeStruct((_n_fields(n_sites, dim), dim, n_sites), np.float32),
             single,
             edges,
             vmap_method="sequential",
         ).astype(form.diagonal.dtype)
     else:
-        fields = _least_eigenvectors(tight, edges)
+        fields = _worst_fields(tight, edges)
 
     bound = xp.einsum("fai,abi,fbi->f", fields, form.diagonal, fields)
     at_heads = fields[:, :, edges.heads]
@@ -238,47 +241,32 @@ def on_eigenvectors(
     return bound, load
 
 
-def _n_vectors(n_sites: int, dim: int) -> int:
+def _n_fields(n_sites: int, dim: int) -> int:
     """How many eigenvectors are tested: several only where they come at no cost."""
     if n_sites > DENSE_SITES:
         return 1
     return min(_TEST_FIELDS, n_sites * dim)
 
 
-def _least_eigenvectors(
+def _worst_fields(
     form: QuadraticForm, edges: EdgeList
 ) -> Float[Host, "fields dim sites"]:
-    from scipy import linalg, sparse
-    from scipy.sparse.linalg import eigsh
-
-    diagonal = np.asarray(form.diagonal, float)
-    couplings = np.asarray(form.couplings, float)
-    ends = (np.ravel(np.asarray(edges.heads)), np.ravel(np.asarray(edges.tails)))
-    dim, _, n_sites = diagonal.shape
-    count = _n_vectors(n_sites, dim)
-
-    def block(a: int, b: int) -> sparse.sparray:
-        pull = sparse.coo_array((couplings[a, b].ravel(), ends), (n_sites, n_sites))
-        return sparse.diags_array(diagonal[a, b]) - pull
-
-    matrix = sparse.block_array([[block(a, b) for b in range(dim)] for a in range(dim)])
-    matrix = matrix + matrix.T
-    own = matrix.diagonal()
-    dominant = (2 * own > abs(matrix).sum(1)).all()
-    if dominant or not (own > 0).all() or not np.isfinite(matrix.data).all():
-        # The diagonal settles the question, so test the sites where it is least.
-        vectors = np.zeros((len(own), count))
-        vectors[np.argsort(own)[:count], np.arange(count)] = 1
-        return vectors.T.reshape(count, dim, n_sites)
-
-    # A unit diagonal makes the answer independent of each site's unit.
-    scale = sparse.diags_array(own**-0.5)
-    matrix = scale @ matrix @ scale
-    if n_sites <= DENSE_SITES:
-        vectors = linalg.eigh(matrix.toarray(), subset_by_index=(0, count - 1))[1]
-    else:
-        start = np.random.default_rng(0).uniform(size=len(own))
-        vectors = eigsh(matrix, k=1, which="SA", tol=1e-5, v0=start)[1]
-    vectors = scale @ vectors
-    vectors /= np.linalg.norm(vectors, axis=0)
-    return np.asarray(vectors.T.reshape(count, dim, n_sites))
+    dim, _, n_sites = np.shape(form.diagonal)
+    sites = np.arange(n_sites)
+    heads = np.append(sites, np.asarray(edges.heads))
+    tails = np.append(sites, np.asarray(edges.tails))
+    couplings = np.asarray(form.couplings, float).reshape(dim, dim, -1)
+    values = np.concatenate([np.asarray(form.diagonal, float), -couplings], axis=2)
+    firsts = n_sites * np.arange(dim)
+    rows = np.broadcast_to(firsts[:, None, None] + heads, values.shape)
+    columns = np.broadcast_to(firsts[None, :, None] + tails, values.shape)
+    symmetric = Entries(
+        np.append(rows, columns),
+        np.append(columns, rows),
+        np.append(values, values),
+        dim * n_sites,
+    )
+    vectors = least_eigenvectors(
+        symmetric, _n_fields(n_sites, dim), n_sites <= DENSE_SITES
+    )
+    return vectors.T.reshape(-1, dim, n_sites)

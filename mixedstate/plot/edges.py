@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import Normalize
+from matplotlib.colors import ListedColormap, Normalize
 
 from mixedstate.arrays import Host
 from mixedstate.errors import ModelError
@@ -95,10 +95,11 @@ def _draw_edges(ax: Axes, graph: Graph, places: Places, coupling: Host) -> None:
         linewidths=0.4 + 1.6 * np.minimum(np.abs(values[order]) / extent, 1),
         zorder=1.5,
     )
-    places.draw(ax, facecolors="white")
+    places.draw(ax, np.zeros(graph.n_sites), ListedColormap(["white"]))
     ax.add_collection(lines)
     colour_bar(ax, lines)
     if graph.ids is not None and graph.n_sites <= _NAMED_SITES:
+        ax.margins(0.12)
         for name, centre in zip(graph.ids, places.centres):
             ax.annotate(plain(name), centre, (6, 6), textcoords="offset points", size=7)
 

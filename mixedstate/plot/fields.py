@@ -1,13 +1,14 @@
 """Plots of fields, residuals and chains."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_rgba
+from matplotlib.colors import Colormap, ListedColormap, Normalize
 
 from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
@@ -64,19 +65,28 @@ def field(
 
     name = DIVERGING if low < 0 < high else "viridis"
     colours = colormaps[name].with_extremes(bad=_MISSING_COLOUR)
-    scale = ScalarMappable(Normalize(low, high), colours)
-    painted = scale.to_rgba(np.ma.masked_invalid(values))
-    for k, atom in enumerate(atoms):
-        is_atom = values.astype(np.float32) == np.float32(atom)
-        painted[is_atom] = to_rgba(ATOM_COLOURS[k % len(ATOM_COLOURS)])
-
+    draw: Callable[..., ScalarMappable]
     if where is None:
-        picture(ax, painted)
+        draw = functools.partial(_image, ax)
     else:
         (ids,) = axis_names(x) or (None,)
-        Places.of(where, ids, len(values)).draw(ax, facecolors=painted)
-    colour_bar(ax, scale)
+        draw = functools.partial(Places.of(where, ids, len(values)).draw, ax)
+    colour_bar(ax, draw(np.ma.masked_invalid(values), colours, Normalize(low, high)))
+
+    # Each atom is a layer of one colour on top, transparent at the other sites.
+    for k, atom in enumerate(atoms):
+        is_atom = values.astype(np.float32) == np.float32(atom)
+        colour = ATOM_COLOURS[k % len(ATOM_COLOURS)]
+        draw(np.ma.masked_array(values, ~is_atom), ListedColormap([colour]))
     return ax
+
+
+def _image(
+    ax: Axes, values: Host, cmap: Colormap, norm: Normalize | None = None
+) -> ScalarMappable:
+    image = picture(ax, values, cmap)
+    image.set_norm(norm)
+    return image
 
 
 def _colour_limits(values: Host, atoms: Sequence[float | int]) -> tuple[float, float]:

@@ -6,13 +6,14 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.collections import Collection, PathCollection
+from matplotlib.colors import Colormap, Normalize
 from matplotlib.path import Path
 
 from mixedstate.arrays import Host
 from mixedstate.errors import DataError
 from mixedstate.names import Names, axis_names, site_order
 
-OUTLINE = "#9a9a9a"
+_OUTLINE = "#9a9a9a"
 
 # The area of a point in square typographic points: they share the first, within limits.
 _INK = 12_000
@@ -52,18 +53,21 @@ class Places(NamedTuple):
             return cls(centres, None)
         return cls(centres, [_outline(item) for item in items])
 
-    def draw(self, ax: Axes, **style: Any) -> Collection:
-        """One point or area for each site, with the options of a `Collection`."""
-        style = {"edgecolors": OUTLINE, "linewidths": 0.4} | style
+    def draw(
+        self, ax: Axes, values: Host, cmap: Colormap, norm: Normalize | None = None
+    ) -> Collection:
+        """One point or area for each site, coloured by its value."""
         collection: Collection
         if self.areas is None:
             size = np.clip(_INK / len(self.centres), *_POINT_SIZES)
-            collection = ax.scatter(*self.centres.T, s=size, zorder=2)
-            collection.set(**style)
+            across, up = self.centres.T
+            collection = ax.scatter(across, up, size, zorder=2)
         else:
-            collection = PathCollection(self.areas, **style)
+            collection = PathCollection(self.areas)
             ax.add_collection(collection)
             ax.autoscale_view()
+        collection.set(array=values, cmap=cmap, norm=norm)
+        collection.set(edgecolor=_OUTLINE, linewidth=0.4)
         ax.set(xticks=[], yticks=[], aspect="equal")
         return collection
 
