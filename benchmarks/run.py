@@ -23,6 +23,8 @@ BENCHMARKS = {
     "rain": ["radar", "nowcast", "gauges", "edges"],
     "realism": ["latent", "textures", "speed"],
     "errors": ["clips", "covariate"],
+    "regression": ["wheat", "generator", "speed"],
+    "posteriors": ["strips", "calibration", "speed"],
     "clusters": ["accuracy", "ablation", "speed"],
     "textures": [
         "segmentation",

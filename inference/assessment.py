@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mixedstate.arrays import Data, Host, detached
+from mixedstate.arrays import Host, Observations, detached
 from mixedstate.errors import DataError, ModelError
 from mixedstate.families.mixed import MixedState
 from mixedstate.fields import (
@@ -45,7 +45,7 @@ _SMALLEST_SPREAD = 1e-12
 def simulation_check(
     key: PRNGKeyArray,
     model: AutoModel | LatentField | Fit[Any],
-    x: Data,
+    x: Observations,
     *,
     samples: int = 100,
     sweeps: int | None = None,
@@ -93,11 +93,11 @@ def simulation_check(
     return Table(columns)
 
 
-def _summaries(model: AutoModel | LatentField, x: Data) -> dict[str, float]:
+def _summaries(model: AutoModel | LatentField, x: Observations) -> dict[str, float]:
     if isinstance(model, LatentField):
         from mixedstate.inference.latent import assessment
 
-        return assessment.summaries(model, x)
+        return assessment.summaries(model, as_numbers(x))
     model, fields = for_each_replicate(model, check_fields(model, x))
     statistics = observed_statistics(model, fields.values, fields.observed)
     return {name: float(np.sum(statistics[name], dtype=float)) for name in model.params}
@@ -106,7 +106,7 @@ def _summaries(model: AutoModel | LatentField, x: Data) -> dict[str, float]:
 def simulated_data(
     key: PRNGKeyArray,
     model: AutoModel | LatentField,
-    x: Data,
+    x: Observations,
     samples: int,
     sweeps: int | None,
     target: Target | None = None,
@@ -146,7 +146,7 @@ def simulated_data(
 
 def log_score(
     model: AutoModel | LatentField,
-    x: Data,
+    x: Observations,
     *,
     resolution: float | int | None = None,
     batches: int = 20,
@@ -158,7 +158,7 @@ def log_score(
 
     Args:
         model: A model with all its values set.
-        x: Data that it was not fitted to.
+        x: Observations that it was not fitted to.
         resolution: The step to which values were rounded. Each is then scored by the
             probability of its bin, so that ties cannot reward a spike in the density.
         batches: The standard error comes from the means of this many runs of sites.
@@ -169,7 +169,7 @@ def log_score(
     if isinstance(model, LatentField):
         from mixedstate.inference.latent import assessment
 
-        scores = assessment.site_scores(model, x, step)
+        scores = assessment.site_scores(model, as_numbers(x), step)
     else:
         scores = _scores_of_usable_sites(model, x, step)
     means = [part.mean() for part in np.array_split(scores, min(batches, len(scores)))]
@@ -178,7 +178,7 @@ def log_score(
 
 
 def _scores_of_usable_sites(
-    model: AutoModel, x: Data, resolution: float | None
+    model: AutoModel, x: Observations, resolution: float | None
 ) -> Float[Host, " sites"]:
     family = model.family
     model, fields = for_each_replicate(model, check_fields(model, x))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer, PRNGKeyArray
 
-from mixedstate.arrays import Data, Host, Shape, default_key, detached
+from mixedstate.arrays import Data, Host, Observations, Shape, default_key, detached
 from mixedstate.errors import DataError, ModelError
 from mixedstate.families.mixed import MixedState
 from mixedstate.fields import check_fields, for_each_replicate, per_site_option
@@ -76,7 +76,7 @@ class CrossValidation(Tabular):
 
 def cross_validate(
     model: AutoModel,
-    x: Data,
+    x: Observations,
     *,
     blocks: int | Data = 5,
     draws: int = 200,

@@ -9,7 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixedstate import density
-from mixedstate.arrays import Data, Host, default_key, detached, unchecked_copy
+from mixedstate.arrays import (
+    Data,
+    Host,
+    Observations,
+    default_key,
+    detached,
+    unchecked_copy,
+)
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import check_fields, for_each_replicate
 from mixedstate.inference.fitting.fit import fit
@@ -53,7 +60,7 @@ class DependenceTest(Tabular):
 
 def dependence_test(
     model: AutoModel,
-    x: Data,
+    x: Observations,
     *,
     mask: Data | None = None,
     samples: int = 199,

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, Real
 
-from mixedstate.arrays import Data, Host, Shape, default_key, detached
+from mixedstate.arrays import Host, Observations, Shape, default_key, detached
 from mixedstate.errors import ModelError
 from mixedstate.fields import (
     check_fields,
@@ -75,7 +75,7 @@ class Prediction(Tabular):
 
 def predict(
     model: AutoModel,
-    x: Data | None = None,
+    x: Observations | None = None,
     *,
     shape: Sequence[int] | None = None,
     draws: int | None = None,
@@ -132,7 +132,7 @@ def predict(
 
 def _simulated(
     key: PRNGKeyArray, model: AutoModel, sites: Shape, draws: int | None
-) -> tuple[AutoModel, Float[Host, "chains draws ..."]]:
+) -> tuple[AutoModel, Real[Host, "chains draws ..."]]:
     if model.lags:
         raise ModelError(
             "a model with lagged terms predicts from a record: pass x, or "
@@ -151,8 +151,8 @@ def _simulated(
 
 
 def _completed(
-    key: PRNGKeyArray, model: AutoModel, x: Data, draws: int | None
-) -> tuple[AutoModel, Float[Host, "chains draws ..."]]:
+    key: PRNGKeyArray, model: AutoModel, x: Observations, draws: int | None
+) -> tuple[AutoModel, Real[Host, "chains draws ..."]]:
     """The law of each field given the past, and the data with its gaps drawn."""
     data = in_site_order(model, x)
     fields = check_fields(model, x)
@@ -166,7 +166,7 @@ def _completed(
 
 
 def _averages(
-    key: PRNGKeyArray, model: AutoModel, fields: Float[Host, "chains draws ..."]
+    key: PRNGKeyArray, model: AutoModel, fields: Real[Host, "chains draws ..."]
 ) -> Float[Host, "3 chains ..."]:
     """For each chain: P(atom), and what the atoms and the rest add to the mean."""
     if fields.shape[:2] == (1, 1):

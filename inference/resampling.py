@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from mixedstate.arrays import Data, Host, Numeric
+from mixedstate.arrays import Host, Numeric, Observations
 from mixedstate.errors import ConvergenceError, DataError, MixedStateError, ModelError
 from mixedstate.fields import as_numbers, check_fields, in_site_order
 from mixedstate.inference.assessment import simulated_data
@@ -73,7 +73,7 @@ class Bootstrap(Tabular):
 def bootstrap(
     key: PRNGKeyArray,
     model: Model,
-    x: Data,
+    x: Observations,
     *,
     samples: int = 100,
     simulate: bool = False,
@@ -103,7 +103,7 @@ def bootstrap(
         raise DataError(f"samples must be at least 2, not {samples}")
     if isinstance(model, AutoModel):
         x = in_site_order(model, x)
-    data_sets: Iterator[tuple[Data, _Options]]
+    data_sets: Iterator[tuple[Observations, _Options]]
     if simulate or sweeps is not None:
         target = _target_if_needed(jax.random.fold_in(key, 2 * samples), model, x)
         simulated = simulated_data(key, model, x, samples, sweeps, target)
@@ -139,7 +139,7 @@ def bootstrap(
 
 
 def _target_if_needed(
-    key: PRNGKeyArray, model: AutoModel | LatentField, x: Data
+    key: PRNGKeyArray, model: AutoModel | LatentField, x: Observations
 ) -> Target | None:
     """The data's statistics, if the model would not come to them by itself."""
     if isinstance(model, LatentField) or model.lags or model.replicates:
@@ -154,10 +154,10 @@ def _target_if_needed(
 def _resampled(
     rng: np.random.Generator,
     model: AutoModel | LatentField,
-    x: Data,
+    x: Observations,
     samples: int,
     options: _Options,
-) -> Iterator[tuple[Data, _Options]]:
+) -> Iterator[tuple[Observations, _Options]]:
     """Weights that count each block as often as it was drawn.
 
     A site of weight zero still serves as a neighbour, so no seams are made.
@@ -180,10 +180,10 @@ def _resampled(
 def _resampled_replicates(
     rng: np.random.Generator,
     model: AutoModel | LatentField,
-    x: Data,
+    x: Observations,
     samples: int,
     options: _Options,
-) -> Iterator[tuple[Data, _Options]]:
+) -> Iterator[tuple[Observations, _Options]]:
     """For fits that take no weights: whole replicates, repeated as they were drawn."""
     data = as_numbers(x)
     if isinstance(model, LatentField):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mixedstate.arrays import Data, detached
+from mixedstate.arrays import Data, Observations, detached
 from mixedstate.fields import check_fields, for_each_replicate, labelled_like_data
 from mixedstate.inference import site_laws
 from mixedstate.inference.structure import require_auto_model
@@ -20,7 +20,7 @@ _NEAREST = 1e-15
 
 
 def residuals(
-    key: PRNGKeyArray, model: AutoModel, x: Data, *, mask: Data | None = None
+    key: PRNGKeyArray, model: AutoModel, x: Observations, *, mask: Data | None = None
 ) -> Any:
     """Each value's place in its law given the other sites, as a number from 0 to 1.
 

@@ -1,7 +1,7 @@
 """The distribution function and the mean of a site's law, for any family of scalars.
 
 A family states neither. A few of its own draws locate each law, and the density is then
-integrated, or summed, around them. That is precise to about 10⁻⁶ in float64.
+integrated, or summed, around them. That is precise to about 10⁻⁵ in float64.
 """
 
 import math
@@ -26,7 +26,7 @@ Theta = tuple[PerSite, ...]
 """The natural parameters of some sites, all in one shape."""
 
 _LOCATING_DRAWS = 16
-_NODES = 48
+_NODES = 96
 # An integral covers this much of z, where a value lies sinh(z) spreads from the centre.
 _SPAN = 5.0
 # A sum covers this many spreads on either side.

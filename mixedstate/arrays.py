@@ -3,7 +3,7 @@
 import typing
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,23 @@ Flag: TypeAlias = jax.Array | np.ndarray | np.bool_ | bool
 """A truth value, which may be traced."""
 Count: TypeAlias = jax.Array | np.ndarray | np.integer | int
 """A whole number, which may be traced."""
+
+
+@runtime_checkable
+class Sparse(Protocol):
+    """A sparse matrix, whose absent entries are zeros."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def toarray(self) -> Host: ...
+
+
 Data: TypeAlias = Numeric | ArrayLike | Sequence[Any]
 """What a user may pass as an array: also nested lists, or a labelled array."""
+
+Observations: TypeAlias = Data | Sparse
+"""The same for a model's data."""
 Shape: TypeAlias = tuple[int, ...]
 Components: TypeAlias = tuple[Numeric, ...]
 """One array per sufficient statistic. They broadcast, so a constant stays a scalar."""

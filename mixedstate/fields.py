@@ -1,6 +1,7 @@
 """Checking the fields that users pass in."""
 
 import math
+import typing
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +13,9 @@ from mixedstate.arrays import (
     AnyArray,
     Data,
     Host,
+    Observations,
     Shape,
+    Sparse,
     as_float,
     first_index,
     is_traced,
@@ -119,8 +122,8 @@ def beside(graph: AbstractGraph, flags: Flags) -> Flags:
 
 def as_numbers(x: Any, what: str = "the data") -> Host:
     """An array of floats in which masked entries are NaN."""
-    if hasattr(x, "toarray"):  # a sparse matrix, whose absent entries are zeros
-        limits.require(math.prod(np.shape(x)), limits.VALUES, "values in dense form")
+    if isinstance(x, Sparse):
+        limits.require(math.prod(x.shape), limits.VALUES, "values in dense form")
         x = x.toarray()
     is_masked = np.ma.isMaskedArray(x)
     try:
@@ -141,17 +144,17 @@ def as_numbers(x: Any, what: str = "the data") -> Host:
     return np.asarray(array)
 
 
-def in_site_order(model: AutoModel, x: Data) -> Host:
+def in_site_order(model: AutoModel, x: Observations) -> Host:
     """The data as numbers, with labelled sites in the order of the model's graph."""
     return alignment_of(model, x).apply(as_numbers(x))
 
 
-def alignment_of(model: AutoModel, x: Data) -> Alignment:
+def alignment_of(model: AutoModel, x: Observations) -> Alignment:
     """How `in_site_order` rearranges the data."""
     return model.aligned(x, event_axes=len(model.family.event_shape))
 
 
-def labelled_like_data(model: AutoModel, x: Data, per_site: Host) -> Any:
+def labelled_like_data(model: AutoModel, x: Observations, per_site: Host) -> Any:
     """A result for each site of some data, in that data's order and with its labels."""
     return labelled_like(x, alignment_of(model, x).undo(per_site))
 
@@ -164,7 +167,10 @@ def per_site_option(model: AutoModel, option: Any, what: str) -> Any:
 
 
 def check_fields(
-    model: AutoModel, x: Data, mask: Data | None = None, weights: Data | None = None
+    model: AutoModel,
+    x: Observations,
+    mask: Data | None = None,
+    weights: Data | None = None,
 ) -> Fields:
     """Validate data, whose leading axes are replicates.
 
@@ -172,7 +178,7 @@ def check_fields(
     refused, so one that lies outside the support gives its field weights of NaN.
     """
     family = model.family
-    values = as_float(x) if is_traced(x) else in_site_order(model, x)
+    values = as_float(typing.cast(Data, x)) if is_traced(x) else in_site_order(model, x)
     mask = per_site_option(model, mask, "the mask")
     weights = per_site_option(model, weights, "the weights")
     batch, shape = _split_axes(model, values.shape)

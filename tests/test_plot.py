@@ -1,5 +1,8 @@
+import geopandas
 import numpy as np
+import pandas as pd
 import pytest
+import shapely
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from reference import PHI_A, texture
@@ -50,3 +53,34 @@ def test_names_are_drawn_as_text(ax):
     assert ax.images[0].get_array().tolist() == [[1, 0], [0, 1]]
     plot.traces({names[0]: np.ones((2, 5))}, ax=ax)
     ax.figure.draw_without_rendering()  # a broken formula would raise here
+
+
+def test_a_map_colours_each_area_by_its_own_value(ax):
+    boxes = [shapely.box(i, 0, i + 1, 1) for i in range(3)]
+    areas = geopandas.GeoSeries(boxes, list("abc"))
+    plot.field(pd.Series([5.0, 0.0, np.nan], list("cab")), ax, where=areas)
+    values, atoms = ax.collections
+    assert [path.vertices[:, 0].min() for path in values.get_paths()] == [2, 0, 1]
+    assert values.get_array().tolist() == [5, 0, None]
+    assert atoms.get_array().tolist() == [None, 0, None]
+    with pytest.raises(ms.DataError, match="for each of the 2 sites"):
+        plot.field([1.0, 2.0], ax, where=boxes)
+
+
+def test_a_graphs_couplings_join_their_sites(ax):
+    graph = ms.Graph.from_edges([("a", "$b"), ("$b", "c$")])
+    term = ms.EdgeTerm("d", ("s", "s"), [0.5, -0.2], shared=False)
+    model = ms.AutoModel(ms.MixedState(ms.Gaussian()), graph, [term])
+    places = pd.DataFrame([[4, 4], [0, 0], [1, 3]], ["c$", "a", "$b"])
+    lines = plot.couplings(model, ax=ax, where=places).collections[-1]
+    drawn = dict(zip(lines.get_array(), [s.tolist() for s in lines.get_segments()]))
+    assert drawn == {0.5: [[0, 0], [1, 3]], -0.2: [[1, 3], [4, 4]]}
+    ax.figure.draw_without_rendering()
+
+
+def test_residuals_are_drawn_as_normal_scores():
+    scores = np.random.default_rng(0).normal(size=(4, 5, 6))
+    left, right = plot.residuals(stats.norm.cdf(scores), Figure().subplots(1, 2))
+    drawn = left.lines[0].get_ydata()
+    assert [drawn[0], drawn[-1]] == pytest.approx([scores.min(), scores.max()])
+    np.testing.assert_allclose(right.images[0].get_array(), scores.sum(0) / 2)

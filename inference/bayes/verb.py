@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from mixedstate import limits
-from mixedstate.arrays import Data, Host
+from mixedstate.arrays import Data, Host, Observations
 from mixedstate.errors import ModelError
 from mixedstate.fields import Fields, check_fields, for_each_replicate
 from mixedstate.inference.bayes.adjusted import AdjustedPseudoLikelihood, Draws
@@ -89,7 +89,7 @@ class Posterior(Tabular):
 def posterior(
     key: PRNGKeyArray,
     model: AutoModel,
-    x: Data,
+    x: Observations,
     *,
     prior: LogPrior | None = None,
     engine: PosteriorSampler | None = None,

@@ -9,7 +9,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mixedstate.arrays import Data, default_key, is_traced
+from mixedstate.arrays import Data, Observations, Sparse, default_key, is_traced
 from mixedstate.control import is_being_staged
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields, check_fields, for_each_replicate, per_site_option
@@ -62,13 +62,13 @@ class Stream:
     source: Callable[[], Iterable[Data]]
 
 
-_Check = Callable[[AutoModel, Data], Fields]
+_Check = Callable[[AutoModel, Observations], Fields]
 """Checks data against a model, with the call's mask, weights and groups."""
 
 
 def fit(
     model: Model | Callable[[PyTree], Model],
-    x: Data | Stream | Iterator[Data],
+    x: Observations | Stream | Iterator[Data],
     *,
     mask: Data | None = None,
     weights: Data | None = None,
@@ -123,7 +123,7 @@ def fit(
     """
     settings = Settings(optimizer, max_steps, ridge, _kind_of(errors))
 
-    def check(model: AutoModel, x: Data) -> Fields:
+    def check(model: AutoModel, x: Observations) -> Fields:
         fields = check_fields(model, x, mask, weights)
         if settings.errors != "groups":
             return fields
@@ -136,7 +136,10 @@ def fit(
 
         if weights is not None or init is not None or isinstance(x, Stream | Iterator):
             raise ModelError("a latent field takes no weights, no init and no stream")
-        latent: Fit[Any] = verbs.fit(model, x, mask, engine, settings, default_key(key))
+        data = x.toarray() if isinstance(x, Sparse) else x
+        latent: Fit[Any] = verbs.fit(
+            model, data, mask, engine, settings, default_key(key)
+        )
         return latent
     fitted: Fit[Any] = _fit_auto_model(model, init, x, check, engine, settings, key)
     return fitted
@@ -145,7 +148,7 @@ def fit(
 def _fit_auto_model(
     model: object,
     init: PyTree | None,
-    x: Data | Stream | Iterator[Data],
+    x: Observations | Stream | Iterator[Data],
     check: _Check,
     engine: Engine | None,
     settings: Settings,
@@ -187,7 +190,7 @@ def _kind_of(errors: str | Data) -> Errors:
 
 def _fit_model(
     model: AutoModel,
-    x: Data | Stream | Iterator[Data],
+    x: Observations | Stream | Iterator[Data],
     check: _Check,
     engine: Fitter,
     settings: Settings,
@@ -275,7 +278,9 @@ def _with_record(fitted: Fit, fields: Fields) -> Fit:
     return fitted.replace(target=target, _checksum=checksum_of(model.graph, fields))
 
 
-def _pooled(model: AutoModel, x: Data | Stream | Iterator[Data]) -> Data | Stream:
+def _pooled(
+    model: AutoModel, x: Observations | Stream | Iterator[Data]
+) -> Observations | Stream:
     """A list of fields of differing sizes as a stream, and other data as it is."""
     if isinstance(x, Iterator):
         x = list(x)
@@ -290,7 +295,7 @@ def _pooled(model: AutoModel, x: Data | Stream | Iterator[Data]) -> Data | Strea
 def _fit_function(
     build: object,
     init: PyTree | None,
-    x: Data | Stream | Iterator[Data],
+    x: Observations | Stream | Iterator[Data],
     check: _Check,
     engine: Fitter,
     settings: Settings,

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Integer
 
 from mixedstate import limits
-from mixedstate.arrays import Data, Host, Numeric
+from mixedstate.arrays import Host, Numeric, Observations
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields, check_fields, for_each_replicate
 from mixedstate.graphs.graph import Graph
@@ -97,7 +97,7 @@ class EdgePath(Tabular):
         )
 
 
-def select_edges(model: AutoModel, x: Data, *, steps: int = 24) -> EdgePath:
+def select_edges(model: AutoModel, x: Observations, *, steps: int = 24) -> EdgePath:
     """Choose among a graph's edges by penalised pseudo-likelihood.
 
     The per-edge values of each edge form one group, so an edge is kept or dropped

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import Data, Host, is_traced
+from mixedstate.arrays import Host, Observations, is_traced
 from mixedstate.errors import ModelError
 from mixedstate.fields import Fields, as_numbers
 from mixedstate.inference.restriction import host_statistics
@@ -18,7 +18,7 @@ _LEAST_REPLICATES = 30
 _BATCH_SITES = 2**20
 
 
-def calibrated(model: AutoModel, x: Data) -> AutoModel:
+def calibrated(model: AutoModel, x: Observations) -> AutoModel:
     """The model, with any transform that is learnt from data set from this data."""
     if model.family.is_calibrated:
         return model

@@ -20,6 +20,7 @@ from mixedstate.inference.exact.solution import Solved
 from mixedstate.inference.restriction import Restriction, existing, host_statistics
 from mixedstate.inference.sampling.chains import Sampler
 from mixedstate.inference.sampling.sample import sample
+from mixedstate.inference.structure import require_one_field
 from mixedstate.model import AutoModel
 from mixedstate.testing import strategies
 from mixedstate.testing.laws import Broken, NotApplicable, require_mean
@@ -86,6 +87,7 @@ def cases(
     """
     if not isinstance(model, AutoModel):
         raise ModelError(f"the checks take an AutoModel, not {model!r}")
+    require_one_field(model, "a check")
     model.graph.require_joint("a check of the laws")
     sites = model.resolve_shape(shape or strategies.small_shape(model))
     what = "sites for a check (build the same model on a small graph)"

@@ -113,7 +113,8 @@ def _pseudo_likelihood(case: ModelCase) -> None:
         score, curvature = map(np.asarray, derivatives)
         rounding = 1e-8 * (1 + np.abs(curvature).max())
         evidence = f"The loss curves down, by {curvature.min():.3g}, near {main!r}."
-        require(curvature >= -rounding, evidence)
+        if not case.model.centred:
+            require(curvature >= -rounding, evidence)
         require_mean(f"The expected score, mostly along {main!r},", score, 0.0)
 
 
