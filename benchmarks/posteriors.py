@@ -18,13 +18,20 @@ ALL_COUPLED = [*ATOMS_COUPLED, ms.EdgeTerm("h", ("x", "x"), bounds=(0, np.inf))]
 
 def log_z_by_transfer(log_weights, log_links, length):
     """log Z of a chain of so many slices, from the states of one slice."""
-    transfer = np.exp(log_links + (log_weights[:, None] + log_weights) / 2)
-    strengths, axes = np.linalg.eigh(transfer)
-    ends = (axes.T @ np.exp(log_weights / 2)) ** 2
-    largest = strengths[-1]
-    return (length - 1) * np.log(largest) + np.log(
-        ends @ (strengths / largest) ** (length - 1)
-    )
+    log_transfer = log_links + (log_weights[:, None] + log_weights) / 2
+    # Powers by repeated squaring have no negative entries, so nothing cancels.
+    power, log_scale = np.exp(log_transfer - log_transfer.max()), log_transfer.max()
+    ends = np.exp(log_weights / 2)
+    vector, total = ends, 0.0
+    for bit in f"{length - 1:b}"[::-1]:
+        if bit == "1":
+            vector = power @ vector
+            total += log_scale + np.log(vector.max())
+            vector /= vector.max()
+        power = power @ power
+        log_scale = 2 * log_scale + np.log(power.max())
+        power /= power.max()
+    return total + np.log(ends @ vector)
 
 
 def log_z_of_strip(p, shape):
@@ -40,11 +47,7 @@ def log_z_of_chain(p, shape):
     """With values coupled too, by the trapezoid rule over each site's value."""
     if p["h"] < 0 or p["h"] >= p["b"]:
         return np.inf
-    spread = (2 * p["b"]) ** -0.5
-    centre = p["c"] / (2 * (p["b"] - p["h"]))
-    grid, step = np.linspace(
-        centre - 16 * spread, centre + 16 * spread, 60, retstep=True
-    )
+    grid, step = np.linspace(-16, 16, 81, retstep=True)
     x = np.append(0, grid)
     s = np.append(0, np.ones_like(grid))
     log_weights = s * (p["a"] + np.log(step)) - p["b"] * x**2 + p["c"] * x
@@ -53,7 +56,7 @@ def log_z_of_chain(p, shape):
 
 
 def exact_moments(model, x, log_z, near):
-    """The posterior's means and deviations, by importance sampling around some draws."""
+    """The means and deviations, by importance sampling around some draws."""
     law = stats.multivariate_t(near.mean(0), 1.3 * np.cov(near.T), df=6, seed=0)
     points = law.rvs(20_000)
     names = list(model.params)
@@ -61,12 +64,8 @@ def exact_moments(model, x, log_z, near):
     log_weights = points @ [float(totals[name]) for name in names] - law.logpdf(points)
     for row, point in enumerate(points):
         p = dict(zip(names, point))
-        with np.errstate(all="ignore"):
-            try:
-                log_weights[row] -= log_z(p, x.shape) if p["b"] > 0 else np.inf
-            except np.linalg.LinAlgError:  # an overflow, at the edge of integrability
-                log_weights[row] = -np.inf
-    weights = special.softmax(np.where(np.isfinite(log_weights), log_weights, -np.inf))
+        log_weights[row] -= log_z(p, x.shape) if p["b"] > 0 else np.inf
+    weights = special.softmax(log_weights)
     mean = weights @ points
     return mean, np.sqrt(weights @ (points - mean) ** 2)
 

@@ -1,6 +1,7 @@
 """Simulating a fit, so that its fields have the statistics of its data."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,12 @@ from jaxtyping import PRNGKeyArray, Real
 
 from mixedstate.arrays import AnyArray, Data, Numeric, Shape, namespace
 from mixedstate.errors import ModelError
-from mixedstate.inference.sampling.calibration import holding_shift
+from mixedstate.inference.sampling.calibration import (
+    is_held_whole,
+    nearest_records,
+    shifted_to,
+)
 from mixedstate.inference.sampling.chains import Sampler
-from mixedstate.inference.sampling.gibbs import Gibbs
 from mixedstate.inference.sampling.held import (
     LEAST_HELD_SITES,
     Goal,
@@ -23,11 +27,9 @@ from mixedstate.inference.sampling.held import (
 from mixedstate.inference.sampling.run import Run
 from mixedstate.inference.sampling.sample import sample
 from mixedstate.inference.sampling.starts import Start
-from mixedstate.inference.structure import on_a_torus, tilted
-from mixedstate.inference.tracing import on_host
+from mixedstate.inference.structure import on_a_torus
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
-from mixedstate.noise import key_words
 from mixedstate.target import Target
 
 # Small fields are held only on average, over at least this many chains.
@@ -60,6 +62,8 @@ def simulate(
 
     If covariates or lags make the replicates differ, α gets the one shift that brings
     all the fit's own replicates to the target together, and the model is then sampled.
+    For gauges and small fields under those same covariates, the result is the nearest
+    to the target of eight such records.
 
     Args:
         covariates: Others to simulate for, as `AutoModel.with_covariates` takes them.
@@ -73,31 +77,35 @@ def simulate(
         verbs.refuse(covariates=covariates)
         is_large = math.prod(model.resolve_shape(shape)) >= LEAST_HELD_SITES
         return verbs.sample(key, model, shape, chains, draws, hold=is_large)
-    if target is not None and (
-        covariates is not None or model.lags or model.replicates
-    ):
+
+    draw = functools.partial(
+        sample,
+        sweeps=sweeps,
+        draws=draws,
+        thin=thin,
+        init=init,
+        clamp=clamp,
+        engine=engine,
+    )
+    if target is None:
+        if covariates is not None:
+            model = model.with_covariates(covariates)
+        return draw(
+            key, model, shape, chains=chains, atom_share=atom_share, steering=steering
+        )
+
+    if covariates is not None or model.lags or model.replicates:
         key, shift_key = jax.random.split(key)
         own = model.resolve_shape(shape)
         goal = goal_of(model, own, target, atom_share, steering)
-        model = _shifted_to(shift_key, model, own, goal)
-        target = atom_share = None
-    if covariates is not None:
-        model = model.with_covariates(covariates)
-    if target is None:
-        return sample(
-            key,
-            model,
-            shape,
-            sweeps=sweeps,
-            chains=chains,
-            draws=draws,
-            thin=thin,
-            init=init,
-            clamp=clamp,
-            atom_share=atom_share,
-            engine=engine,
-            steering=steering,
-        )
+        model = shifted_to(shift_key, model, own, goal)
+        if covariates is not None:
+            return draw(key, model.with_covariates(covariates), shape, chains=chains)
+        if draws is None and isinstance(init, str) and is_held_whole(model, own, goal):
+            return nearest_records(
+                functools.partial(draw, key, model, own), model, goal, chains
+            )
+        return draw(key, model, shape, chains=chains)
 
     is_tapered = target.taper is not None
     sites = None
@@ -125,18 +133,6 @@ def simulate(
     pool = dataclasses.replace(run, batch=(max(chains or 1, _POOLED_CHAINS),))
     fields = pool.fields(draws, thin, sweeps)
     return fields[0] if chains is None else fields[:chains]
-
-
-def _shifted_to(
-    key: PRNGKeyArray, model: AutoModel, sites: Shape, goal: Goal
-) -> AutoModel:
-    """The model with its α shifted, so that its replicates together reach a goal."""
-    if goal.target.taper is not None:
-        raise ModelError("a tapered fit can be simulated only for its own covariates")
-    model.require_integrable(sites)
-    with on_host(Gibbs(), (key, model, goal)):
-        shift = holding_shift(key_words(key), model, sites, goal)
-    return tilted(model, shift)
 
 
 def goal_of(

@@ -97,7 +97,9 @@ def as_parameter(value: Data | None) -> AnyArray | None:
 
 def as_float(x: Data) -> jax.Array:
     """A JAX array of floats, in the precision of `x` if it has one."""
-    array = jnp.asarray(x)
+    # R's NA is a signalling NaN, about which a cast would warn.
+    with np.errstate(invalid="ignore"):
+        array = jnp.asarray(x)
     if jnp.issubdtype(array.dtype, jnp.floating):
         return array
     if array.weak_type:

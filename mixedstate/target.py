@@ -4,7 +4,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import AnyArray
+from mixedstate.arrays import AnyArray, Host
 
 
 class Target(eqx.Module):
@@ -24,3 +24,8 @@ class Target(eqx.Module):
     def by_site(self) -> bool:
         """Whether each site has its own means."""
         return np.ndim(self.means) > 1
+
+    @property
+    def pooled_means(self) -> Float[Host, " statistics"]:
+        """The means over all the sites."""
+        return np.asarray(self.means, float).reshape(len(self.means), -1).mean(axis=1)

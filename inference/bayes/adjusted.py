@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mixedstate.arrays import AnyArray, Host, detached
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields
+from mixedstate.inference.bayes.correction import PROBES
 from mixedstate.inference.bayes.likelihood import SimulatedLikelihood
 from mixedstate.inference.bayes.prior import LogPrior, Prior
 from mixedstate.inference.bayes.surrogate import Surrogate
@@ -22,6 +23,7 @@ from mixedstate.model import AutoModel
 # Chains run in blocks of this many draws, of which the first few adapt the sampler.
 _BLOCK = 250
 _WARM_UP_BLOCKS = 2
+_MOST_THINNING = 20
 # The anchor moves to the posterior mean at most this often.
 _MOST_ANCHORS = 5
 # The surrogate's error grows as (distance from the anchor)² / √sites, and must be
@@ -64,8 +66,9 @@ class AdjustedPseudoLikelihood:
     """The pseudo-likelihood, reshaped to have the likelihood's slope and curvature.
 
     Both come from simulated fields, at a point that is moved until it lies near the
-    posterior mean. BlackJAX's elliptical slice sampler then draws the parameters. It
-    needs no tuning, and the edges of the integrable region do not hinder it.
+    posterior mean. Up to 4,096 sites, simulations at further draws then correct its
+    shape. BlackJAX's elliptical slice sampler draws the parameters. It needs no tuning,
+    and the edges of the integrable region do not hinder it.
 
     Args:
         sweeps: The Gibbs sweeps between simulated fields.
@@ -108,13 +111,20 @@ class AdjustedPseudoLikelihood:
             covariance = np.linalg.inv(around.information + curvature)
             reference = Reference(anchor, np.linalg.cholesky(covariance))
             for _ in range(_WARM_UP_BLOCKS):
-                reference = reference.adapted_to(sampler.run(surrogate, reference))
+                reference = sampler.warm_up(surrogate, reference)
             anchor = np.asarray(reference.mean)
             move = anchor - around.anchor
             distance = move @ around.information @ move
             is_near = distance < _LARGEST_ERROR * math.sqrt(likelihood.n_sites)
             if is_near:
                 break
+
+        if likelihood.is_small:
+            flat = sampler.run(surrogate, reference).reshape(-1, len(anchor))
+            probes = flat[:: len(flat) // PROBES][:PROBES]
+            slopes = np.array([likelihood.slope(probe) for probe in probes])
+            surrogate = surrogate.corrected(probes, slopes, np.asarray(reference.root))
+            reference = sampler.warm_up(surrogate, reference)
 
         blocks = [sampler.run(surrogate, reference) for _ in range(-(-draws // _BLOCK))]
         points = np.concatenate(blocks, axis=1)[:, :draws]
@@ -131,6 +141,7 @@ class _Sampler:
         self._key = key
         self._prior = prior
         self._points = starts
+        self._thin = 1
 
     def run(
         self, surrogate: Surrogate, reference: Reference
@@ -138,7 +149,7 @@ class _Sampler:
         self._key, key = jax.random.split(self._key)
         with jax.enable_x64(True):
             arguments = detached((surrogate, self._prior, reference, self._points))
-            points, log_densities = jax.device_get(_block(key, *arguments))
+            points, log_densities = jax.device_get(_block(key, *arguments, self._thin))
         if (log_densities[:, -1] <= _EXCLUDED).any():
             raise ModelError(
                 "the prior gives no weight to any values that suit the data, and that "
@@ -147,10 +158,26 @@ class _Sampler:
         self._points = points[:, -1]
         return np.asarray(points)
 
+    def warm_up(self, surrogate: Surrogate, reference: Reference) -> Reference:
+        """A better reference. Slow chains also get more steps for each draw."""
+        self._thin = 1
+        points = self.run(surrogate, reference)
+        squares = (points - points.mean(axis=(0, 1))) ** 2
+        steps = np.mean(np.diff(squares, axis=1) ** 2, axis=(0, 1))
+        # This is about 1 / (1 − ρ), for the squares' lag-one autocorrelation ρ.
+        time = np.max(2 * squares.var(axis=(0, 1)) / np.maximum(steps, 1e-300))
+        self._thin = int(np.clip(time - 1, 1, _MOST_THINNING))
+        return reference.adapted_to(points)
+
 
 @jax.jit
 def _block(
-    key: Array, surrogate: Surrogate, prior: Prior, reference: Reference, starts: Array
+    key: Array,
+    surrogate: Surrogate,
+    prior: Prior,
+    reference: Reference,
+    starts: Array,
+    thin: Array,
 ) -> tuple[Float[Array, "chains draws parameters"], Float[Array, "chains draws"]]:
     """Elliptical slice sampling, in coordinates where the reference is standard."""
     import blackjax
@@ -169,7 +196,10 @@ def _block(
     )
 
     def step(state: Any, step_key: Array) -> tuple[Any, Any]:
-        state, _ = kernel.step(step_key, state)
+        def move(number: Array, state: Any) -> Any:
+            return kernel.step(jax.random.fold_in(step_key, number), state)[0]
+
+        state = jax.lax.fori_loop(0, thin, move, state)
         return state, state
 
     def chain(inputs: tuple[Array, Array]) -> tuple[Array, Array]:

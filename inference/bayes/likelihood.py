@@ -28,6 +28,8 @@ _MOST_ROUNDS = 20
 _BURN_IN = 4
 _BATCHES = 8
 _LONGEST_BATCH = 64
+_CATCHING_UP = 2
+_MANY_COPIES = 32
 
 Point = Float[Host, " parameters"]
 
@@ -121,6 +123,17 @@ class SimulatedLikelihood:
             if error < 1.5 * precision or 2 * batch > _LONGEST_BATCH:
                 return Expansion(point, -means.mean(axis=0), information, error)
             batch *= 2
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the data is so small that many copies of it are simulated."""
+        return self._loss.copies >= _MANY_COPIES
+
+    def slope(self, point: Point) -> Point:
+        """A rough gradient at another point, once the chains have caught up with it."""
+        for _ in range(_CATCHING_UP):
+            self._evaluate(point)
+        return -np.asarray(self._evaluate(point).gradient)
 
     def _evaluate(self, point: Point) -> Evaluation:
         self._progress.report(f"step {self._loss.averages.calls}")

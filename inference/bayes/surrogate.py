@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Integer
 
 from mixedstate.arrays import AnyArray, Host, detached
 from mixedstate.families.base import AbstractFamily
+from mixedstate.inference.bayes.correction import Correction
 from mixedstate.inference.bayes.likelihood import Expansion
 from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.parametric_loss import of_points
@@ -43,6 +44,7 @@ class Surrogate:
         design: XᵢW.
         weight: How many sites each sampled one stands for.
         remainder: The curvature that the sample cannot supply.
+        correction: What further simulation has added.
     """
 
     family: AbstractFamily
@@ -52,6 +54,7 @@ class Surrogate:
     design: Float[AnyArray, "parameters statistics sites"]
     weight: Float[AnyArray, ""]
     remainder: Matrix
+    correction: Correction
 
     @classmethod
     def of(
@@ -71,10 +74,13 @@ class Surrogate:
         remainder = around.information - adjustment.T @ hessian @ adjustment
         adjusted = np.tensordot(adjustment.T, design, 1)
         anchor, slope, *_ = around
-        return cls(model.family, anchor, slope, theta, adjusted, weight, remainder)
+        correction = Correction.none(len(anchor))
+        return cls(
+            model.family, anchor, slope, theta, adjusted, weight, remainder, correction
+        )
 
     def log_likelihood(self, point: Float[Array, " parameters"]) -> Float[Array, ""]:
-        """It is zero at the anchor, and NaN where some site has no law."""
+        """Up to a constant. It is NaN where some site has no law."""
         family = self.family
         move = point - self.anchor
         change = jnp.tensordot(move, self.design, 1)
@@ -83,7 +89,19 @@ class Surrogate:
         )
         excess = family.log_normalizer(tuple(self.theta + change)) - at_anchor - linear
         gaussian = move @ (self.slope - self.remainder @ move / 2)
-        return jnp.asarray(gaussian - self.weight * excess.sum())
+        return self.correction.at(point) + gaussian - self.weight * excess.sum()
+
+    def corrected(self, points: Host, slopes: Host, root: Host) -> "Surrogate":
+        """With the true slopes at some draws, whose covariance is root·rootᵀ."""
+        with jax.enable_x64(True):
+            own = np.asarray(_slopes(detached(self), points))
+        correction = Correction.fitted(points, slopes - own, root)
+        return dataclasses.replace(self, correction=correction)
+
+
+@jax.jit
+def _slopes(surrogate: Surrogate, points: Array) -> Array:
+    return jax.vmap(jax.grad(surrogate.log_likelihood))(points)
 
 
 def _adjustment(

@@ -62,8 +62,7 @@ class Run:
         self._pseudo = self._pseudo_fit(self._template)
         self.pseudo_model = fit_of(model, free, self._pseudo.solution, "").model
         self.pseudo_optimum = self._pseudo.optimum
-        means = target_of(model, fields).means
-        self.target = Target(means.reshape(len(means), -1).mean(axis=1))
+        self.target = Target(target_of(model, fields).pooled_means)
 
         steps = settings.max_steps or APPROXIMATION.steps
         self._steps = max(steps, 2 * APPROXIMATION.batches)

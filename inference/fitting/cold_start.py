@@ -32,7 +32,7 @@ def holds_by_itself(
     if model.integrability(shape).failures:
         return False
     family = model.family
-    means = np.reshape(target.means, (len(family.names), -1)).mean(axis=1)
+    means = target.pooled_means
     allowed = np.where(
         np.isin(family.names, family.indicators), _SHARE_TOLERANCE, np.inf
     )

@@ -204,9 +204,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
         model = self._auto_model("effects")
         site_laws.require_numbers(model.family, "effects")
         assert self.target is not None
-        means = np.reshape(self.target.means, (len(model.family.names), -1)).mean(
-            axis=1
-        )
+        means = self.target.pooled_means
         errors: list[Host] = [np.ravel(error) for error in self.stderr.values()]
         firsts = np.cumsum([0, *map(len, errors)])[:-1]
         if self.covariance is None:

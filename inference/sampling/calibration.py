@@ -7,21 +7,26 @@ any others: a summer stays drier than the year.
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Float, Integer, PRNGKeyArray, Real
 
-from mixedstate.arrays import Host, Shape, cast
+from mixedstate.arrays import AnyArray, Host, Shape, cast
+from mixedstate.errors import ModelError
 from mixedstate.inference.budget import Budget
+from mixedstate.inference.restriction import host_statistics
 from mixedstate.inference.sampling.burn_in import require_finite
 from mixedstate.inference.sampling.gibbs import Gibbs
-from mixedstate.inference.sampling.held import Goal, PooledChains
+from mixedstate.inference.sampling.held import LEAST_HELD_SITES, Goal, PooledChains
 from mixedstate.inference.sampling.records import at_step
 from mixedstate.inference.sampling.starts import initial_fields
+from mixedstate.inference.structure import tilted
+from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
-from mixedstate.noise import Words, fold
+from mixedstate.noise import Words, fold, key_words
 
 _CHAINS = Budget(sites=2**13, least=8, most=1024)
 # Each chain passes through this many replicates, and the later half are averaged.
@@ -29,9 +34,46 @@ _STEPS = 48
 # A model that comes this near by itself is left alone: in a share, and in a size.
 _SHARE_TOLERANCE = 0.015
 _SIZE_TOLERANCE = 0.1
+# A record is held as a whole by taking the nearest of this many.
+_CANDIDATES = 8
 
 
-def holding_shift(
+def shifted_to(
+    key: PRNGKeyArray, model: AutoModel, sites: Shape, goal: Goal
+) -> AutoModel:
+    """The model with its α shifted, so that its replicates together reach a goal."""
+    if goal.target.taper is not None:
+        raise ModelError("a tapered fit can be simulated only for its own covariates")
+    model.require_integrable(sites)
+    with on_host(Gibbs(), (key, model, goal)):
+        return tilted(model, _holding_shift(key_words(key), model, sites, goal))
+
+
+def is_held_whole(model: AutoModel, sites: Shape, goal: Goal) -> bool:
+    """Whether the replicates are too small to be held one by one, but not together."""
+    is_long = math.prod((*model.replicates, *sites)) >= LEAST_HELD_SITES
+    return bool(model.replicates) and is_long and goal.pooled
+
+
+def nearest_records(
+    draw: Callable[..., AnyArray], model: AutoModel, goal: Goal, chains: int | None
+) -> Real[Host, "..."]:
+    """For each chain, the one of a few records whose statistics are nearest the goal."""
+    count = 1 if chains is None else chains
+    records = np.asarray(draw(chains=_CANDIDATES * count))
+    family = model.family
+    flat = host_statistics(family, records.reshape(-1, *family.event_shape))
+    means = flat.reshape(len(records), -1, len(family.names)).mean(axis=1)
+    if model.graph.mask is not None:
+        means /= np.mean(model.graph.mask)
+    spreads = means.std(axis=0)
+    errors = (means - goal.target.pooled_means) / np.where(spreads > 0, spreads, np.inf)
+    best = np.sum(errors**2, axis=1).reshape(count, _CANDIDATES).argmin(axis=1)
+    nearest = np.asarray(records[_CANDIDATES * np.arange(count) + best])
+    return np.asarray(nearest[0]) if chains is None else nearest
+
+
+def _holding_shift(
     seed: Words, model: AutoModel, sites: Shape, goal: Goal
 ) -> Float[Host, "statistics *sites"]:
     """What to add to each α so that the replicates together reach the goal."""
@@ -46,7 +88,7 @@ def holding_shift(
         return [np.asarray(part, float)[_STEPS // 2 :].mean(axis=0) for part in by_step]
 
     _, reached = later_means(is_steered=False)
-    wanted = np.reshape(goal.target.means, (len(reached), -1)).mean(axis=1)
+    wanted = goal.target.pooled_means
     allowed = np.full(len(wanted), np.inf)
     allowed[list(goal.held)] = _SHARE_TOLERANCE
     allowed[list(goal.bounded)] = _SIZE_TOLERANCE * np.abs(wanted[list(goal.bounded)])
