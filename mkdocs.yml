@@ -24,6 +24,6 @@ plugins:
             members_order: source
 nav:
   - Quick start: index.md
-  - Tutorials: [tutorials/define.md, tutorials/verify.md, tutorials/video.md]
-  - How to: [engines.md, fitting.md, realism.md, extending.md, scaling.md]
+  - Tutorials: [tutorials/define.md, tutorials/verify.md, tutorials/video.md, tutorials/areal.md, tutorials/rain.md]
+  - How to: [engines.md, fitting.md, regression.md, realism.md, extending.md, scaling.md]
   - Reference: [theory.md, methods.md, formats.md, commands.md, api.md, benchmarks.md]

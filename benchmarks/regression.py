@@ -58,7 +58,7 @@ def generator_of(rain):
     terms += ms.covariate_terms(seasons(rain.index), ["s", "x"], graph, per="replicate")
     terms += [
         ms.EdgeTerm("wet together", ("s", "s")),
-        ms.EdgeTerm("heavy together", ("x", "x")),
+        ms.EdgeTerm("heavy together", ("x", "x"), shared=False),
         ms.EdgeTerm("wet beside heavy", {("s", "x"): 1, ("x", "s"): 1}),
         ms.SiteTerm("wet after wet", "s", lag=ms.Lag("s")),
         ms.SiteTerm("wet after wet nearby", "s", lag=ms.Lag("s", neighbours=True)),
@@ -125,7 +125,7 @@ def generator(data):
 
 
 def speed(data):
-    """Seconds for the 42 parameters of the generator, on 10 gauges over 10 years."""
+    """Seconds for the 86 parameters of the generator, on 10 gauges over 10 years."""
     train, _ = decades(data, *RECORDS[0])
     model = generator_of(train)
     first, warm = first_and_warm(lambda: inference.fit(model, train))

@@ -178,7 +178,9 @@ def aligned(
     """
     done: list[Term] = []
     for term in terms:
-        if isinstance(term, SiteTerm) and term.labels != Labels():
+        if isinstance(term, SiteTerm) and (
+            term.labels.of_value or term.labels.of_weight
+        ):
             if isinstance(graph, Graph):
                 graph, term = _on_graph(graph, term)
             what = f"term {term.name!r}"

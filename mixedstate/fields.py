@@ -225,16 +225,24 @@ def check_fields(
     )
 
 
-def for_each_replicate(model: AutoModel, fields: Fields) -> tuple[AutoModel, Fields]:
+def for_each_replicate(
+    model: AutoModel, fields: Fields, completed: Host | None = None
+) -> tuple[AutoModel, Fields]:
     """The model with covariates in the layout of some fields, and its lags among them.
 
-    The fields come back with the sites whose past is unknown marked as unscored.
+    The fields come back with the sites whose past is unknown marked as unscored. If
+    the values are also given with their gaps `completed`, the lags are read from those.
     """
     if model.lags:
         records = (*fields.batch, *fields.shape)
         values = fields.values.reshape(*records, *model.family.event_shape)
         seen = fields.observed.reshape(records)
-        model, unknown = model.with_past(values, seen)
+        given_past, unknown = model.with_past(values, seen)
+        if completed is not None:
+            assert fields.missing is not None
+            exists = seen | fields.missing.reshape(records)
+            given_past, _ = model.with_past(completed.reshape(values.shape), exists)
+        model = given_past
         unknown = unknown.reshape(-1, *fields.shape)
         if fields.missing is not None:
             unknown = unknown & ~fields.missing

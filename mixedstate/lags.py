@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mixedstate.arrays import AnyArray, detached, is_traced
+from mixedstate.arrays import AnyArray, Numeric, detached, is_traced
 from mixedstate.errors import DataError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
+from mixedstate.natural import accumulate
 from mixedstate.terms import Lag, SiteTerm, Term
 
 Record = Float[Array, "..."]
@@ -110,3 +111,13 @@ def _pasts(
         pasts.append(jnp.where(was_known, delayed(readings, lag.steps), mean))
         unknown |= ~was_known
     return pasts, unknown
+
+
+def feedback(terms: Sequence[Term]) -> dict[str, Numeric]:
+    """How strongly each statistic's past acts on it, summed over the lags."""
+    totals: dict[str, Numeric] = {}
+    for term in terms:
+        if isinstance(term, SiteTerm) and term.labels.past and term.value is not None:
+            name = term.labels.past.statistic
+            accumulate(totals, name, dict(term.statistics).get(name, 0.0) * term.value)
+    return totals

@@ -28,4 +28,5 @@ class Target(eqx.Module):
     @property
     def pooled_means(self) -> Float[Host, " statistics"]:
         """The means over all the sites."""
-        return np.asarray(self.means, float).reshape(len(self.means), -1).mean(axis=1)
+        by_site = np.asarray(self.means, float).reshape(len(self.means), -1)
+        return np.asarray(by_site.mean(axis=1))

@@ -118,11 +118,16 @@ class TableColumn:
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """What a site term remembers of the labelled data that it was made from."""
+    """What a site term remembers of the data that it was made from.
+
+    Attributes:
+        past: The lag whose values are its whole covariate, after `given_past`.
+    """
 
     of_value: AxisNames = ()
     of_weight: AxisNames = ()
     column: TableColumn | None = None
+    past: Lag | None = None
 
 
 _UNLABELLED = Labels()
@@ -184,18 +189,21 @@ class SiteTerm(AbstractTerm):
             axis_names(value) or labels.of_value,
             axis_names(weight) or labels.of_weight,
             labels.column,
+            labels.past,
         )
 
     def with_weight(self, weight: Numeric) -> "SiteTerm":
         """A copy with an unlabelled covariate, made with no checks."""
-        return unchecked_copy(self, weight=weight, labels=_UNLABELLED)
+        return unchecked_copy(self, weight=weight, labels=Labels(past=self.labels.past))
 
     def given_past(self, past: AnyArray) -> "SiteTerm":
         """A copy in which the values of the lag have become part of the covariate."""
+        labels = Labels(past=self.lag)
         if self.weight is not None:
+            labels = _UNLABELLED
             weight = namespace(past).asarray(self.weight, past.dtype)
             past = add_batch_axes(past, weight) * add_batch_axes(weight, past)
-        return unchecked_copy(self, weight=past, lag=None, labels=_UNLABELLED)
+        return unchecked_copy(self, weight=past, lag=None, labels=labels)
 
 
 class EdgeTerm(AbstractTerm):

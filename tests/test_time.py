@@ -141,3 +141,28 @@ def test_a_long_thin_graph_is_judged_by_its_largest_eigenvalue(share):
     ]
     model = ms.AutoModel(ms.Gaussian(), ms.Graph.from_edges(shuffled), terms)
     assert bool(model.integrability()) == (share < 1)
+
+
+def test_a_fit_does_not_let_a_gaussian_record_grow_without_end():
+    terms = [ms.SiteTerm("b", "-x^2"), ms.SiteTerm("p", "x", lag=ms.Lag("x"))]
+    growing = 1.02 ** np.arange(100)[:, None] * np.random.default_rng(0).normal(
+        5, 0.1, (100, 4)
+    )
+    fitted = inference.fit(ms.AutoModel(ms.Gaussian(), GRAPH, terms), growing)
+    assert 0.99 < fitted.params["p"] / (2 * fitted.params["b"]) < 1
+    assert "p" in fitted.constrained
+
+
+def test_gaps_are_drawn_forward_through_a_record(key):
+    record = np.array([STATES[15], [np.nan] * 4, [np.nan] * 4])
+    filled = inference.impute(key, MODEL, record, draws=4000, sweeps=30)
+    expected = [TRANSITIONS[15], TRANSITIONS[15] @ TRANSITIONS] @ STATES
+    small_binary.assert_shares(filled[:, 1:], expected)
+
+
+def test_a_gauge_that_is_long_out_of_order_leaves_the_fit_unbiased(record):
+    x = record.copy()
+    x[200:800, 2] = np.nan
+    fitted = inference.fit(MODEL, x, engine=inference.MaximumLikelihood(), max_steps=90)
+    for name, value in MODEL.params.items():
+        assert abs(fitted.params[name] - value) < 3 * fitted.stderr[name]

@@ -89,7 +89,8 @@ class Surrogate:
         )
         excess = family.log_normalizer(tuple(self.theta + change)) - at_anchor - linear
         gaussian = move @ (self.slope - self.remainder @ move / 2)
-        return self.correction.at(point) + gaussian - self.weight * excess.sum()
+        adjusted = gaussian - self.weight * excess.sum()
+        return jnp.asarray(adjusted + self.correction.at(point))
 
     def corrected(self, points: Host, slopes: Host, root: Host) -> "Surrogate":
         """With the true slopes at some draws, whose covariance is root·rootᵀ."""
@@ -101,7 +102,7 @@ class Surrogate:
 
 @jax.jit
 def _slopes(surrogate: Surrogate, points: Array) -> Array:
-    return jax.vmap(jax.grad(surrogate.log_likelihood))(points)
+    return jnp.asarray(jax.vmap(jax.grad(surrogate.log_likelihood))(points))
 
 
 def _adjustment(

@@ -3,18 +3,20 @@
 import dataclasses
 from typing import Any, Protocol, runtime_checkable
 
+import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from mixedstate import limits
 from mixedstate.arrays import Data, Host, Observations
 from mixedstate.errors import ModelError
-from mixedstate.fields import Fields, check_fields, for_each_replicate
+from mixedstate.fields import Fields, check_fields
 from mixedstate.inference.bayes.adjusted import AdjustedPseudoLikelihood, Draws
 from mixedstate.inference.bayes.prior import LogPrior
 from mixedstate.inference.diagnostics import diagnose
 from mixedstate.inference.fitting import tables
 from mixedstate.inference.fitting.coordinates import FreeTerms
+from mixedstate.inference.fitting.lagged import as_regression
 from mixedstate.inference.fitting.targets import calibrated
 from mixedstate.inference.guarantee import Engine
 from mixedstate.inference.sampling.run import require_at_least
@@ -125,7 +127,9 @@ def posterior(
     with on_host(engine, (key, model, x, mask)):
         model = calibrated(model, x)
         products = tables.as_products(model) if tables.has_table(model) else model
-        regression, fields = for_each_replicate(products, check_fields(model, x, mask))
+        past_key, key = jax.random.split(key)
+        fields = check_fields(model, x, mask)
+        regression, fields = as_regression(products, fields, past_key)
         free = FreeTerms.of(regression, fields.shape)
         limits.require(free.size, _MOST_PARAMETERS, "parameters for a posterior")
         limits.require(chains * draws * free.size, _MOST_VALUES, "values in all draws")

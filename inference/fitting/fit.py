@@ -12,9 +12,10 @@ from jaxtyping import PRNGKeyArray, PyTree
 from mixedstate.arrays import Data, Observations, Sparse, default_key, is_traced
 from mixedstate.control import is_being_staged
 from mixedstate.errors import DataError, ModelError
-from mixedstate.fields import Fields, check_fields, for_each_replicate, per_site_option
+from mixedstate.fields import Fields, check_fields, per_site_option
 from mixedstate.inference.fitting import tables
 from mixedstate.inference.fitting.criteria import checksum_of
+from mixedstate.inference.fitting.lagged import as_regression
 from mixedstate.inference.fitting.optimisers import Optimiser
 from mixedstate.inference.fitting.pseudo import PseudoLikelihood
 from mixedstate.inference.fitting.result import Fit, Model
@@ -200,7 +201,7 @@ def _fit_model(
     if isinstance(data, Stream):
         return _fit_stream(model, data, check, engine, settings)
     model = calibrated(model, data)
-    regression, fields = for_each_replicate(model, check(model, data))
+    regression, fields = as_regression(model, check(model, data), key)
     fitted = _fit_checked(regression, fields, engine, settings, key)
     values = {term.name: term.value for term in fitted.model.terms}
     return fitted.replace(model=model.holding(values))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from mixedstate import control, limits
+from mixedstate import control, lags, limits
 from mixedstate.arrays import (
     AnyArray,
     Count,
@@ -194,6 +194,7 @@ class Region:
             self.margin / 2,
             model.centred,
         )
+        joint = dataclasses.replace(joint, feedback=lags.feedback(terms))
         if not self.integrable:
             return joint.positive(*model.family.positive)
         return conditions_of(model.family, joint)[0]

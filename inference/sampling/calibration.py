@@ -58,7 +58,7 @@ def is_held_whole(model: AutoModel, sites: Shape, goal: Goal) -> bool:
 def nearest_records(
     draw: Callable[..., AnyArray], model: AutoModel, goal: Goal, chains: int | None
 ) -> Real[Host, "..."]:
-    """For each chain, the one of a few records whose statistics are nearest the goal."""
+    """For each chain, the one of a few records that comes nearest to the goal."""
     count = 1 if chains is None else chains
     records = np.asarray(draw(chains=_CANDIDATES * count))
     family = model.family

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mixedstate import limits
 from mixedstate.arrays import Data, Host, Numeric, as_float, is_traced
+from mixedstate.errors import ModelError
 from mixedstate.fields import (
     Fields,
     alignment_of,
@@ -28,6 +29,7 @@ from mixedstate.inference.sampling.conditional import draw_gaps
 from mixedstate.inference.sampling.gaps import GapBurnIn
 from mixedstate.inference.sampling.gibbs import OVER_RELAXED
 from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
+from mixedstate.inference.sampling.records import filled_forward
 from mixedstate.inference.sampling.run import Run, begin, require_at_least
 from mixedstate.inference.sampling.starts import initial_fields
 from mixedstate.inference.tracing import host_error, is_compiling, on_host
@@ -52,7 +54,7 @@ def impute(
 
     An ordinary call simulates only the missing sites, so its cost follows their number.
     A latent field needs no sweeps and no engine, and runs outside `jit`. Under lagged
-    terms, each field is drawn given `model.given_past(x)`, and later ones play no part.
+    terms, each gap is drawn given its own field and the earlier ones, outside `jit`.
 
     With `sweeps=`, this also runs under `jit` and `vmap`, where the key, the model, the
     data with its gaps and the mask may all be traced. It then sweeps the whole field
@@ -110,15 +112,18 @@ def _impute_on_host(
     data = in_site_order(model, x)
     fields = check_fields(model, data, mask)
     limits.require(draws * data.size, limits.VALUES, "values in all draws")
-    model = _law_of(model, fields)
+    law = _law_of(model, fields)
 
     filled = np.repeat(data.reshape(1, *fields.values.shape), draws, axis=0)
     if fields.missing is not None:
-        if sampler.guarantee is Guarantee.EXACT:
-            drawn = _draw_exactly(key, model, fields, draws, sampler)
+        if model.lags:
+            records = filled_forward(key_words(key), model, fields, draws, sweeps)
+            drawn = records[:, fields.missing]
+        elif sampler.guarantee is Guarantee.EXACT:
+            drawn = _draw_exactly(key, law, fields, draws, sampler)
         else:
             values = np.asarray(fields.values)
-            gaps = Restriction.of(model, values, np.asarray(fields.missing))
+            gaps = Restriction.of(law, values, np.asarray(fields.missing))
             if sweeps is None:
                 rule = burn_in or GapBurnIn()
                 drawn = draw_gaps(key_words(key), gaps, draws, engine, rule)
@@ -173,6 +178,8 @@ def _impute_traced(
     """Check whatever is concrete, and impute without knowing where the gaps are."""
     if engine.guarantee is Guarantee.EXACT:
         raise host_error(engine)
+    if model.lags:
+        raise ModelError("under jit, impute takes no lags; pass model.given_past(x)")
     data = as_float(x) if is_traced(x) else as_numbers(x)
     model, data = refuse_biased_derivative((model, data), model.family, engine)
     if sweeps is None:

@@ -17,6 +17,7 @@ from mixedstate import lags, limits
 from mixedstate.arrays import AnyArray, Count, Host, Numeric, Shape, unchecked_copy
 from mixedstate.covariates import at_every_site
 from mixedstate.errors import ConvergenceError, ModelError
+from mixedstate.fields import Fields
 from mixedstate.inference.progress import Progress
 from mixedstate.inference.restriction import existing
 from mixedstate.inference.sampling.gibbs import Gibbs
@@ -114,10 +115,11 @@ class Forward:
         n_steps = len(record.free)
         stretches = []
         for first in range(0, n_steps, length):
-            # The last stretch repeats its last step, with no sweeps, to keep its shape.
+            # The last stretch repeats its last step, to keep its shape.
             steps = np.arange(first, first + length)
             stretch = Record(*(part.take(steps, 0, mode="clip") for part in record))
-            each = np.where(steps < n_steps, sweeps, 0)
+            has_work = stretch.free.reshape(length, -1).any(axis=1) & (steps < n_steps)
+            each = np.where(has_work, sweeps, 0)
             history, fields = _stretch(
                 self.engine, on_device, history, stretch, fold(seed, first), each
             )
@@ -185,3 +187,20 @@ def at_step(
         pasts[lag], _ = lags.read(lag, model.family, model.graph, earlier, exists)
     terms = lags.bound(model.of_replicates(replicate).terms, pasts)
     return unchecked_copy(model, terms=at_every_site(terms, sites))
+
+
+def filled_forward(
+    seed: Words, model: AutoModel, fields: Fields, draws: int, sweeps: Numeric | None
+) -> Float[Host, "draws replicates ..."]:
+    """Records with each gap drawn given its own field and the earlier ones."""
+    assert fields.missing is not None
+    length = fields.batch[-1] if fields.batch else 1
+    own = np.arange(math.prod(model.replicates)).reshape(model.replicates)
+    numbers = np.broadcast_to(own, fields.batch).ravel()
+    whole = Record(np.asarray(fields.values), np.asarray(fields.missing), numbers)
+    forward = Forward(model, draws, Gibbs())
+    records = []
+    for first in range(0, len(numbers), length):
+        record = Record(*(part[first : first + length] for part in whole))
+        records.append(forward.run(fold(seed, first), record, sweeps))
+    return np.concatenate(records, axis=1)

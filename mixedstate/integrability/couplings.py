@@ -66,6 +66,8 @@ class Couplings:
         shape: The shape of the sites, if it is known.
         finite: Judge a lattice of this shape alone, and not one of any size.
         margin: The share of each strict bound that the caller will hold back.
+        feedback: If a record must also not grow without end, how strongly each
+            statistic's past acts on it.
     """
 
     continuous: tuple[str, ...]
@@ -75,6 +77,7 @@ class Couplings:
     shape: Shape | None
     finite: bool = False
     margin: float = 0.0
+    feedback: Mapping[str, Numeric] = dataclasses.field(default_factory=dict)
 
     def coupled(self, u: str, v: str) -> bool:
         """Whether any term joins u at an edge's head to v at its tail."""
@@ -211,6 +214,9 @@ class Couplings:
             value: The name of y.
             positive: Whether y > 0, so that negative couplings do no harm.
         """
+        if value in self.feedback:
+            steady = self._with_feedback(square, value)
+            return steady.gaussian(square=square, value=value, positive=positive)
         signs = self.repulsive(square, free=[(value, value)])
         dominant = self._dominance(square, value, positive)
         if self._dominance_is_enough(dominant, square, value):
@@ -299,6 +305,15 @@ class Couplings:
     @functools.cached_property
     def _n_classes(self) -> int:
         return len(self.graph.classes)
+
+    def _with_feedback(self, square: str, value: str) -> "Couplings":
+        """With precision Q and lags Lₖ, a steady record needs Q − ΣLₖ definite."""
+        total = self._xp.maximum(self.feedback[value], 0)
+        part = Contribution(
+            "feedback", {square: -0.5}, None, self._xp.reshape(total, -1), 1
+        )
+        contributions = (*self.contributions, part)
+        return dataclasses.replace(self, contributions=contributions, feedback={})
 
     def _is_attractive(self, u: str) -> bool:
         """Whether the coupling of u with itself is known never to be negative."""
