@@ -131,14 +131,14 @@ def log_prior(params):
 
 
 def calibration():
-    """Simulation-based calibration on 16², from 300 draws of the prior.
+    """Simulation-based calibration on 16², from 400 draws of the prior.
 
     p is that of Kolmogorov and Smirnov's test that the truth's ranks are uniform.
     """
     model = ms.AutoModel(MIXED, ms.Lattice.within(1), ALL_COUPLED)
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
     ranks = []
-    while len(ranks) < 300:
+    while len(ranks) < 400:
         truth = {name: law.rvs(random_state=rng) for name, law in PRIOR.items()}
         if not 0 < 2 * truth["h"] < truth["b"]:
             continue

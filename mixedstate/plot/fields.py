@@ -28,6 +28,8 @@ from mixedstate.plot.maps import Places
 
 ATOM_COLOURS = (NEAR_BLACK, "#e69f00", "#009e73", "#cc79a7")
 _MISSING_COLOUR = "#b8b8b8"
+# The darkest part of viridis would look like the first atom.
+_SEQUENTIAL = ListedColormap(colormaps["viridis"](np.linspace(0.25, 1, 192)))
 # Scales span these quantiles, so that a few outliers do not flatten the rest.
 _COLOUR_QUANTILES = (0.02, 0.98)
 _PLOTTED_RANKS = 400
@@ -63,8 +65,8 @@ def field(
         limits = _colour_limits(values, atoms)
     low, high = limits
 
-    name = DIVERGING if low < 0 < high else "viridis"
-    colours = colormaps[name].with_extremes(bad=_MISSING_COLOUR)
+    scale = colormaps[DIVERGING] if low < 0 < high else _SEQUENTIAL
+    colours = scale.with_extremes(bad=_MISSING_COLOUR)
     draw: Callable[..., ScalarMappable]
     if where is None:
         draw = functools.partial(_image, ax)
