@@ -10,15 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mixedstate.arrays import Host, Observations, detached
+from mixedstate.arrays import Host, Observations, as_numbers, detached
 from mixedstate.errors import DataError, ModelError
 from mixedstate.families.mixed import MixedState
-from mixedstate.fields import (
-    as_numbers,
-    check_fields,
-    for_each_replicate,
-    in_site_order,
-)
+from mixedstate.fields import check_fields, for_each_replicate, in_site_order
 from mixedstate.inference.budget import Budget
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.simulated import observed_statistics

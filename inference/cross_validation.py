@@ -172,6 +172,8 @@ def _scores(
 
 
 def _labels(model: AutoModel, blocks: int | Data, used: Host) -> Host:
+    import pandas
+
     shape: Shape = used.shape
     if np.ndim(blocks):
         labels = np.asarray(per_site_option(model, blocks, "the blocks"))
@@ -179,6 +181,8 @@ def _labels(model: AutoModel, blocks: int | Data, used: Host) -> Host:
             raise DataError(
                 f"the blocks have shape {labels.shape}, but the sites have {shape}"
             )
+        if pandas.isna(labels).any():
+            raise DataError("the blocks must give a label to every site, but lack some")
         return labels
     count = int(np.asarray(blocks))
     if not 2 <= count <= used.sum():

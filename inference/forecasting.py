@@ -15,7 +15,9 @@ from mixedstate.inference.sampling.run import require_at_least
 from mixedstate.inference.structure import require_auto_model
 from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
+from mixedstate.names import axis_names
 from mixedstate.noise import key_words
+from mixedstate.terms import SiteTerm
 
 # A record that is drawn from nothing first runs for this many steps, to forget that.
 _WARM_UP = 100
@@ -45,7 +47,8 @@ def forecast(
         sweeps: The Gibbs sweeps at each step. By default, as many as converge.
 
     Returns:
-        An array of shape (draws, steps, *sites), with the sites ordered as in `past`.
+        An array of shape (draws, steps, *sites). If `past` is labelled, each draw has
+        its order of axes and of sites.
 
     Example:
         >>> import jax
@@ -64,6 +67,7 @@ def forecast(
         )
     require_at_least(1, draws, "draws")
     require_at_least(1, 1 if steps is None else steps, "steps")
+    _require_future_covariates(model, past)
     engine = Gibbs()
     with on_host(engine, (key, model, past)):
         # The covariates are the future's, so the past need not suit them.
@@ -76,6 +80,20 @@ def forecast(
             model.family.output(jnp.asarray(drawn[:, len(known.free) :]))
         )
     return alignment_of(timeless, past).undo(fields)
+
+
+def _require_future_covariates(model: AutoModel, past: Data) -> None:
+    """Raise if the covariates still carry the labels of the record itself."""
+    for term in model.terms:
+        names = term.labels.of_weight if isinstance(term, SiteTerm) else ()
+        times = names[0] if len(names) > model.ndim else None
+        if times is None or times.is_numbering:
+            continue
+        if any(own and times.texts[0] in own.texts for own in axis_names(past)):
+            raise DataError(
+                f"the covariate of term {term.name!r} starts at {times[0]}, which is "
+                "in the past; pass model.with_covariates(future)"
+            )
 
 
 def _last_fields(model: AutoModel, timeless: AutoModel, past: Data) -> Record:

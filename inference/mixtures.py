@@ -10,9 +10,8 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from mixedstate import limits
-from mixedstate.arrays import AnyArray, Data, Host, default_key, first_index
+from mixedstate.arrays import AnyArray, Data, Host, as_numbers, default_key, first_index
 from mixedstate.errors import DataError, ModelError
-from mixedstate.fields import as_numbers
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.inference.assignment import Assignment, LabelEngine, is_soft, one_hot
 from mixedstate.inference.labels.graph_cut import GraphCut

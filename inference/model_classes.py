@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from mixedstate import inference
-from mixedstate.arrays import Data, Host
+from mixedstate.arrays import Data, Host, as_numbers
 from mixedstate.errors import DataError, ModelError
-from mixedstate.fields import as_numbers
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.model import AutoModel
 

@@ -1,6 +1,7 @@
 """What a model expects at each site, on the scale of the data."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +29,7 @@ from mixedstate.inference.structure import acting_edge_terms, require_auto_model
 from mixedstate.inference.support import off_atoms
 from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
-from mixedstate.names import Names
+from mixedstate.names import Names, axis_names
 from mixedstate.noise import Noise
 from mixedstate.table import Table, Tabular
 
@@ -61,9 +62,9 @@ class Prediction(Tabular):
     def to_table(self) -> Table:
         """One row for each site."""
         shape = np.shape(self.mean)
-        sites: list[Any] = list(np.ndindex(shape))
-        if len(shape) == 1:
-            sites = list(getattr(self.mean, "index", self.ids or range(*shape)))
+        names = axis_names(self.mean) or (*[None] * (len(shape) - 1), self.ids)
+        axes = [own or range(length) for own, length in zip(names, shape)]
+        sites = list(itertools.product(*axes) if len(axes) > 1 else axes[0])
         parts = {
             "mean": self.mean,
             "P(atom)": self.atom,
@@ -111,11 +112,11 @@ def predict(
     with on_host(predict, (model, x, key)):
         if x is None:
             sites = model.resolve_shape(shape)
-            law, fields = _simulated(field_key, model, sites, draws)
+            fields = _simulated(field_key, model, sites, draws)
         else:
-            law, fields = _completed(field_key, model, x, draws)
+            fields = _completed(field_key, model, x, draws)
             sites = fields.shape[-model.ndim :]
-        atom, of_atoms, of_rest = _averages(value_key, law, fields)
+        atom, of_atoms, of_rest = _averages(value_key, model, fields)
 
     parts = [
         (of_atoms + of_rest).mean(axis=0),
@@ -132,7 +133,7 @@ def predict(
 
 def _simulated(
     key: PRNGKeyArray, model: AutoModel, sites: Shape, draws: int | None
-) -> tuple[AutoModel, Real[Host, "chains draws ..."]]:
+) -> Real[Host, "chains draws ..."]:
     if model.lags:
         raise ModelError(
             "a model with lagged terms predicts from a record: pass x, or "
@@ -142,27 +143,25 @@ def _simulated(
     if not acting_edge_terms(model):
         model.require_integrable(sites)
         fields = np.asarray(sample(key, model, sites, sweeps=0))
-        return model, fields[None, None]
+        return fields[None, None]
     total = draws or _DRAWS.count(whole)
     chains = min(_CHAINS.count(whole), total)
     each = math.ceil(total / chains)
     drawn = sample(key, model, sites, chains=chains, draws=each, thin=_THIN)
-    return model, np.asarray(drawn)
+    return np.asarray(drawn)
 
 
 def _completed(
     key: PRNGKeyArray, model: AutoModel, x: Observations, draws: int | None
-) -> tuple[AutoModel, Real[Host, "chains draws ..."]]:
-    """The law of each field given the past, and the data with its gaps drawn."""
+) -> Real[Host, "chains draws ..."]:
+    """The data with its gaps drawn."""
     data = in_site_order(model, x)
-    fields = check_fields(model, x)
-    law = model.given_past(data)
-    if fields.missing is None:
-        return law, data[None, None]
+    if check_fields(model, x).missing is None:
+        return data[None, None]
     total = draws or _DRAWS.count(data.shape)
-    filled = impute(key, law, data, draws=math.ceil(total / 2) * 2)
+    filled = impute(key, model, data, draws=math.ceil(total / 2) * 2)
     n_groups = math.gcd(len(filled), 8)
-    return law, filled.reshape(n_groups, -1, *data.shape)
+    return np.asarray(filled).reshape(n_groups, -1, *data.shape)
 
 
 def _averages(
@@ -180,7 +179,7 @@ def _averages(
 
 def _valid_conditionals(model: AutoModel, x: Array) -> site_laws.Theta:
     """θ, with a harmless law at the absent sites."""
-    theta = model.conditionals(x)
+    theta = model.given_past(x).conditionals(x)
     if model.graph.mask is None:
         return theta
     exists = jnp.broadcast_to(model.graph.mask, theta[0].shape)

@@ -1,6 +1,7 @@
 """Standard errors and intervals from refits to other data sets."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from mixedstate.arrays import Host, Numeric, Observations
+from mixedstate.arrays import Host, Numeric, Observations, Shape, as_numbers
 from mixedstate.errors import ConvergenceError, DataError, MixedStateError, ModelError
-from mixedstate.fields import as_numbers, check_fields, in_site_order
+from mixedstate.fields import check_fields, in_site_order
 from mixedstate.inference.assessment import simulated_data
 from mixedstate.inference.fitting import robust
 from mixedstate.inference.fitting.cold_start import holds_by_itself
@@ -83,7 +84,8 @@ def bootstrap(
     """Refit a model to data sets like `x`. Unlike the sandwich, this holds at a bound.
 
     By default the data sets are resampled from up to 12 blocks of `x`: runs of whole
-    replicates, or bands of space if there are fewer than 4. So the model may be wrong.
+    replicates, so the model may be wrong. They are bands of space if there are fewer
+    than 4 replicates, or if these share a covariate on 64 sites or more.
 
     Args:
         key: A JAX random key.
@@ -169,12 +171,21 @@ def _resampled(
         return
     fields = check_fields(model, x, options.get("mask"), options.get("weights"))
     usable = np.asarray(fields.conditional_weights(model.graph), float)
-    runs = np.broadcast_to(robust.partitions_of(model, fields)[-1].labels, usable.shape)
+    partitions = robust.partitions_of(model, fields)
+    partition = partitions[-1] if _needs_bands(model, fields.shape) else partitions[0]
+    runs = np.broadcast_to(partition.labels, usable.shape)
     blocks = _blocks(np.bincount(runs.ravel(), usable.ravel()))
     given = 1.0 if fields.weights is None else fields.weights
     for _ in range(samples):
         weights = (given * _counts(rng, blocks)[runs]).astype(np.float32)
         yield x, options | {"weights": weights.reshape(*fields.batch, *fields.shape)}
+
+
+def _needs_bands(model: AutoModel, sites: Shape) -> bool:
+    """Whether all replicates share a covariate, on enough sites to cut into bands."""
+    weights = [term.weight for term in model.terms if term.weight is not None]
+    is_shared = any(weight.ndim <= model.ndim for weight in weights)
+    return is_shared and math.prod(sites) >= robust.RUNS
 
 
 def _resampled_replicates(

@@ -1,5 +1,6 @@
 """Array aliases, and helpers that treat concrete and traced values alike."""
 
+import math
 import typing
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -11,6 +12,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
+
+from mixedstate import limits
+from mixedstate.errors import DataError
 
 Host: TypeAlias = np.ndarray
 """A NumPy array."""
@@ -93,6 +97,30 @@ def as_parameter(value: Data | None) -> AnyArray | None:
     if is_traced(value):
         return as_float(value)
     return np.asarray(value, np.float64)
+
+
+def as_numbers(x: Any, what: str = "the data") -> Host:
+    """An array of floats in which masked entries are NaN."""
+    if isinstance(x, Sparse):
+        limits.require(math.prod(x.shape), limits.VALUES, "values in dense form")
+        x = x.toarray()
+    is_masked = np.ma.isMaskedArray(x)
+    try:
+        array = np.ma.getdata(x, subok=False) if is_masked else np.asarray(x)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"its type is {array.dtype}")
+        if array.dtype.kind == "O" and hasattr(x, "to_numpy"):
+            # pandas' nullable columns mark their gaps with an object of their own.
+            array = x.astype(float).to_numpy()
+        if array.dtype not in (np.float32, np.float64):
+            # float32 holds every integer of up to 16 bits exactly.
+            exact_type = np.float32 if array.dtype.itemsize <= 2 else np.float64
+            array = array.astype(exact_type)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} must be an array of real numbers: {error}") from error
+    if is_masked:
+        return np.where(np.ma.getmaskarray(np.asanyarray(x)), np.nan, array)
+    return np.asarray(array)
 
 
 def as_float(x: Data) -> jax.Array:

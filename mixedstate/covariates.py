@@ -13,7 +13,14 @@ from mixedstate.arrays import AnyArray, Count, Host, Shape, namespace, shape_of
 from mixedstate.errors import DataError, ModelError
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.graph import Graph
-from mixedstate.names import Alignment, axis_names, listed, require_same_names
+from mixedstate.names import (
+    Alignment,
+    Dimensions,
+    axis_names,
+    dimensions_of,
+    listed,
+    require_same_names,
+)
 from mixedstate.terms import Labels, SiteTerm, TableColumn, Term
 
 
@@ -132,10 +139,13 @@ def _from_column(term: SiteTerm, values: Any, graph: AbstractGraph) -> SiteTerm:
     assert column is not None
     weight = _numbers_of(column, values)
     names = axis_names(values)
+    dimensions = dimensions_of(values)
     if column.by_replicate:
         weight = weight.reshape(*weight.shape, *[1] * graph.ndim)
         names = names and (*names, *[None] * graph.ndim)
-    return term.replace(weight=weight, labels=Labels((), names, column))
+        dimensions = dimensions and (*dimensions, *[None] * graph.ndim)
+    labels = Labels(of_weight=names, column=column, dimensions=dimensions)
+    return term.replace(weight=weight, labels=labels)
 
 
 def with_new_weights(
@@ -181,9 +191,11 @@ def aligned(
         if isinstance(term, SiteTerm) and (
             term.labels.of_value or term.labels.of_weight
         ):
+            what = f"term {term.name!r}"
             if isinstance(graph, Graph):
                 graph, term = _on_graph(graph, term)
-            what = f"term {term.name!r}"
+            else:
+                require_covariate_dimensions(term.labels.dimensions, done, what)
             require_covariate_names(term.labels.of_weight, done, what)
         done.append(term)
     return graph, tuple(done)
@@ -201,7 +213,8 @@ def _on_graph(graph: Graph, term: SiteTerm) -> tuple[Graph, SiteTerm]:
         changes[part] = alignment.apply(getattr(term, part))
         if part == "weight":
             labels = dataclasses.replace(labels, of_weight=alignment.other_names(names))
-        if graph.ids is None and len(sites) == graph.n_sites:
+        has_names = graph.ids is not None and not graph.ids.is_numbering
+        if not has_names and alignment.order is None and len(sites) == graph.n_sites:
             graph = graph.named(sites)
     if not changes:
         return graph, term
@@ -215,7 +228,41 @@ def require_covariate_names(names: Any, terms: Sequence[Term], what: str) -> Non
         return
     for term in terms:
         if isinstance(term, SiteTerm):
-            require_same_names(names, term.labels.of_weight, what)
+            require_same_names(
+                names,
+                term.labels.of_weight,
+                f"{what} and the model's covariates",
+                "Reindex it, or give the model its own covariates by with_covariates",
+            )
+
+
+def require_covariate_dimensions(
+    dimensions: Dimensions, terms: Sequence[Term], what: str
+) -> None:
+    """Raise if a `DataArray` has a dimension on another axis than some covariate."""
+    for term in terms:
+        own = term.labels.dimensions if isinstance(term, SiteTerm) else ()
+        for name in set(own) & set(dimensions) - {None}:
+            if own[::-1].index(name) != dimensions[::-1].index(name):
+                raise DataError(
+                    f"{what} has the dimensions {dimensions}, but term {term.name!r} "
+                    f"has {own}, and axes are paired from the last. Transpose one, or "
+                    "use broadcast_like"
+                )
+
+
+def require_whole_table(table: Mapping[str, Any], terms: Sequence[Term]) -> None:
+    """Raise if a table lacks a column, and has one that may be it, misspelt."""
+    columns = [t.labels.column for t in terms if isinstance(t, SiteTerm)]
+    kinds = {column.name: column.by_replicate for column in columns if column}
+    given_kinds = {kinds[name] for name in table if name in kinds}
+    lacking = [n for n in kinds if n not in table and kinds[n] in given_kinds]
+    unknown = sorted(table.keys() - covariate_names(terms))
+    if lacking and unknown:
+        raise DataError(
+            f"the table lacks {listed(lacking)}, and has {listed(unknown)}, which the "
+            "model does not use. To change only some covariates, pass those alone"
+        )
 
 
 def replicates_of(terms: Sequence[Term], ndim: int) -> Shape:
@@ -252,6 +299,9 @@ def at_every_site(terms: tuple[Term, ...], sites: Shape) -> tuple[Term, ...]:
 def of_replicates(terms: Sequence[Term], ndim: int, numbers: Count) -> tuple[Term, ...]:
     """The terms for some replicates, which are numbered in row-major order."""
     replicates = replicates_of(terms, ndim)
+    count = math.prod(replicates)
+    if replicates and isinstance(numbers, int) and not -count <= numbers < count:
+        raise ModelError(f"there is no replicate {numbers}: the model has {count:,}")
 
     def chosen(term: Term) -> Term:
         if not isinstance(term, SiteTerm) or len(shape_of(term.weight)) <= ndim:
@@ -261,6 +311,6 @@ def of_replicates(terms: Sequence[Term], ndim: int, numbers: Count) -> tuple[Ter
         whole: AnyArray = namespace(term.weight, numbers).broadcast_to(
             term.weight, (*replicates, *sites)
         )
-        return term.with_weight(whole.reshape(math.prod(replicates), *sites)[numbers])
+        return term.with_weight(whole.reshape(count, *sites)[numbers])
 
     return tuple(map(chosen, terms))

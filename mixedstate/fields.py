@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Integer, Shaped
 
-from mixedstate import limits
 from mixedstate.arrays import (
     AnyArray,
     Data,
     Host,
     Observations,
     Shape,
-    Sparse,
     as_float,
+    as_numbers,
     first_index,
     is_traced,
     namespace,
@@ -31,7 +30,13 @@ from mixedstate.families.mixed import MixedState
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.graph import Graph
 from mixedstate.model import AutoModel
-from mixedstate.names import Alignment, axis_names, labelled_like
+from mixedstate.names import (
+    Alignment,
+    AxisNames,
+    axis_names,
+    labelled_like,
+    require_same_names,
+)
 
 Flags = Bool[AnyArray, "replicates *sites"]
 
@@ -120,30 +125,6 @@ def beside(graph: AbstractGraph, flags: Flags) -> Flags:
     return found
 
 
-def as_numbers(x: Any, what: str = "the data") -> Host:
-    """An array of floats in which masked entries are NaN."""
-    if isinstance(x, Sparse):
-        limits.require(math.prod(x.shape), limits.VALUES, "values in dense form")
-        x = x.toarray()
-    is_masked = np.ma.isMaskedArray(x)
-    try:
-        array = np.ma.getdata(x, subok=False) if is_masked else np.asarray(x)
-        if array.dtype.kind not in "biufO":
-            raise TypeError(f"its type is {array.dtype}")
-        if array.dtype.kind == "O" and hasattr(x, "to_numpy"):
-            # pandas' nullable columns mark their gaps with an object of their own.
-            array = x.astype(float).to_numpy()
-        if array.dtype not in (np.float32, np.float64):
-            # float32 holds every integer of up to 16 bits exactly.
-            exact_type = np.float32 if array.dtype.itemsize <= 2 else np.float64
-            array = array.astype(exact_type)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"{what} must be an array of real numbers: {error}") from error
-    if is_masked:
-        return np.where(np.ma.getmaskarray(np.asanyarray(x)), np.nan, array)
-    return np.asarray(array)
-
-
 def in_site_order(model: AutoModel, x: Observations) -> Host:
     """The data as numbers, with labelled sites in the order of the model's graph."""
     return alignment_of(model, x).apply(as_numbers(x))
@@ -159,11 +140,31 @@ def labelled_like_data(model: AutoModel, x: Observations, per_site: Host) -> Any
     return labelled_like(x, alignment_of(model, x).undo(per_site))
 
 
-def per_site_option(model: AutoModel, option: Any, what: str) -> Any:
-    """A mask or its like in the order of the sites, if it is labelled."""
+def per_site_option(
+    model: AutoModel, option: Any, what: str, x: Observations | None = None
+) -> Any:
+    """A mask or its like in the order of the sites. Its labels must suit the data's."""
     if not axis_names(option):
         return option
-    return model.aligned(option, what).apply(np.asarray(option))
+    alignment = model.aligned(option, what)
+    if x is not None:
+        of_data = _unmatched_names(model, x, alignment_of(model, x))
+        require_same_names(
+            _unmatched_names(model, option, alignment),
+            of_data[: len(of_data) - len(model.family.event_shape)],
+            f"{what} and the data",
+            "Reindex one like the other",
+        )
+    return alignment.apply(np.asarray(option))
+
+
+def _unmatched_names(model: AutoModel, x: Any, alignment: Alignment) -> AxisNames:
+    """The labels of an array, but for any that were matched to the graph's."""
+    names = axis_names(x)
+    ids = getattr(model.graph, "ids", None)
+    if ids and any(own and own.has_members_of(ids) for own in names):
+        return alignment.other_names(names)
+    return names
 
 
 def check_fields(
@@ -179,8 +180,8 @@ def check_fields(
     """
     family = model.family
     values = as_float(typing.cast(Data, x)) if is_traced(x) else in_site_order(model, x)
-    mask = per_site_option(model, mask, "the mask")
-    weights = per_site_option(model, weights, "the weights")
+    mask = per_site_option(model, mask, "the mask", x)
+    weights = per_site_option(model, weights, "the weights", x)
     batch, shape = _split_axes(model, values.shape)
     model.require_replicates(batch)
     traced = is_traced((values, mask, weights, model.graph.mask, family))

@@ -17,9 +17,12 @@ from mixedstate.arrays import (
     Count,
     Data,
     Numeric,
+    Observations,
     Shape,
+    Sparse,
     add_batch_axes,
     as_float,
+    as_numbers,
     broadcasts_to,
     is_traced,
     unchecked_copy,
@@ -30,7 +33,13 @@ from mixedstate.families.base import AbstractFamily
 from mixedstate.graphs.base import AbstractGraph
 from mixedstate.graphs.graph import Graph
 from mixedstate.graphs.lattice import Lattice
-from mixedstate.names import Alignment, axis_names, listed
+from mixedstate.names import (
+    Alignment,
+    axis_names,
+    dimensions_of,
+    listed,
+    require_even_dates,
+)
 from mixedstate.natural import NaturalParameters
 from mixedstate.table import Column, Table, Tabular, describe
 from mixedstate.terms import EdgeTerm, Lag, SiteTerm, Term, terms_holding, with_values
@@ -169,6 +178,7 @@ class AutoModel(Tabular, eqx.Module):
                 f"the model has no covariate {listed(sorted(unknown or given))}; "
                 f"it has {listed(known) or 'none'}"
             )
+        covariates.require_whole_table(given | more, self.terms)
         weights = {name: given[name] for name in known if name in given} | more
         terms = covariates.with_new_weights(self.terms, weights, self.graph)
         return self.replace(terms=terms)
@@ -197,7 +207,7 @@ class AutoModel(Tabular, eqx.Module):
         """The same family and terms on another graph."""
         return self.replace(graph=graph)
 
-    def given_past(self, x: Data) -> "AutoModel":
+    def given_past(self, x: Observations) -> "AutoModel":
         """The law of each field of a record, given the earlier ones.
 
         The lags become covariates. Where one is unknown, at the start or after a gap,
@@ -351,8 +361,13 @@ class AutoModel(Tabular, eqx.Module):
         if isinstance(self.graph, Graph):
             alignment = Alignment.of(names, self.graph.ids, -1 - event_axes, what)
             names = alignment.other_names(names)
+        else:
+            dimensions = dimensions_of(x)[: len(names) - event_axes]
+            covariates.require_covariate_dimensions(dimensions, self.terms, what)
         of_sites = names[: len(names) - event_axes]
         covariates.require_covariate_names(of_sites, self.terms, what)
+        if self.lags and len(of_sites) > self.ndim:
+            require_even_dates(of_sites[-1 - self.ndim])
         return alignment
 
     def require_replicates(self, batch: Shape) -> None:
@@ -364,11 +379,11 @@ class AutoModel(Tabular, eqx.Module):
                 f"{batch}; model.with_covariates(...) gives it others"
             )
 
-    def _filled(self, x: Data) -> density.FilledField:
+    def _filled(self, x: Observations) -> density.FilledField:
         """Check the shape of a field, and fill its absent and missing sites."""
         event_axes = len(self.family.event_shape)
-        if axis_names(x):
-            x = self.aligned(x, event_axes=event_axes).apply(np.asarray(x))
+        if axis_names(x) or isinstance(x, Sparse):
+            x = self.aligned(x, event_axes=event_axes).apply(as_numbers(x))
         values = as_float(x)
         batch_and_sites = values.shape[: values.ndim - event_axes]
         self.resolve_shape(batch_and_sites[-self.graph.ndim :])

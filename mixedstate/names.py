@@ -3,7 +3,10 @@
 pandas and xarray objects are known by their attributes, so neither is imported.
 """
 
+import datetime
 import functools
+import itertools
+import typing
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias
@@ -59,6 +62,10 @@ AxisNames: TypeAlias = tuple[Names | None, ...]
 """The names along each of an array's last axes, or () if it has none."""
 
 
+Dimensions: TypeAlias = tuple[str | None, ...]
+"""What xarray calls each of an array's last axes, or () if it is another's."""
+
+
 def listed(names: Iterable[Any]) -> str:
     """The first few names, for a message."""
     texts = [repr(name) for name in names]
@@ -84,6 +91,11 @@ def axis_names(x: Any) -> AxisNames:
         indexes = [x.indexes.get(dim) for dim in x.dims]
         return tuple(None if index is None else Names.of(index) for index in indexes)
     return ()
+
+
+def dimensions_of(x: Any) -> Dimensions:
+    """Those of a `DataArray`."""
+    return tuple(map(str, x.dims)) if is_data_array(x) else ()
 
 
 def labelled_like(x: Any, values: Host) -> Any:
@@ -191,7 +203,9 @@ def _difference(own: Names, expected: Names) -> str:
     return ", and ".join(parts) or "they are in another order"
 
 
-def require_same_names(own: AxisNames, expected: AxisNames, what: str) -> None:
+def require_same_names(
+    own: AxisNames, expected: AxisNames, what: str, advice: str
+) -> None:
     """Raise if two arrays that broadcast together label an axis differently."""
     for first, second in zip(reversed(own), reversed(expected)):
         if first is None or second is None or len(first) != len(second):
@@ -200,7 +214,23 @@ def require_same_names(own: AxisNames, expected: AxisNames, what: str) -> None:
         may_differ = are_both_named or first.has_members_of(second)
         if may_differ and first.texts != second.texts:
             raise DataError(
-                f"the labels of {what} differ from those of the model's covariates: "
-                f"{_difference(first, second)}. Reindex it, or give the model the "
-                "covariates that belong to it with with_covariates"
+                f"the labels differ between {what}: {_difference(first, second)}. "
+                + advice
+            )
+
+
+def require_even_dates(times: Names | None) -> None:
+    """Raise if the dates of a record go back, or leave some out."""
+    if not times or not all(isinstance(time, datetime.date) for time in times):
+        return
+    dates = typing.cast(tuple[datetime.date, ...], times)
+    steps = [later - earlier for earlier, later in itertools.pairwise(dates)]
+    shortest = min(map(abs, steps), default=datetime.timedelta())
+    for date, step in zip(dates, steps):
+        # Months and years differ a little in length.
+        if not datetime.timedelta() < step < 1.5 * shortest:
+            raise DataError(
+                f"a lagged model needs evenly spaced dates in order, but {date} is "
+                f"followed by {date + step}. Sort and reindex the record, so that NaN "
+                "marks the gaps, or take it by position with .to_numpy()"
             )

@@ -25,7 +25,7 @@ from mixedstate.errors import ModelError
 from mixedstate.families.base import REAL_LINE, StatisticPair
 from mixedstate.graphs.base import Offset
 from mixedstate.graphs.lattice import as_offset
-from mixedstate.names import AxisNames, axis_names
+from mixedstate.names import AxisNames, Dimensions, axis_names, dimensions_of
 
 AnyTerm = TypeVar("AnyTerm", bound="AbstractTerm")
 
@@ -122,12 +122,14 @@ class Labels:
 
     Attributes:
         past: The lag whose values are its whole covariate, after `given_past`.
+        dimensions: Those of its weight.
     """
 
     of_value: AxisNames = ()
     of_weight: AxisNames = ()
     column: TableColumn | None = None
     past: Lag | None = None
+    dimensions: Dimensions = ()
 
 
 _UNLABELLED = Labels()
@@ -190,6 +192,7 @@ class SiteTerm(AbstractTerm):
             axis_names(weight) or labels.of_weight,
             labels.column,
             labels.past,
+            dimensions_of(weight) or labels.dimensions,
         )
 
     def with_weight(self, weight: Numeric) -> "SiteTerm":

@@ -15,6 +15,7 @@ from media import cut_short, write_video
 from PIL import Image
 from reference import NAMES, PHI_A, published
 
+import mixedstate as ms
 from mixedstate import cli, io
 from mixedstate.models import motion_clusters
 from mixedstate.models import motion_texture as mt
@@ -310,3 +311,12 @@ def test_interruptions_and_a_damaged_cache(tmp_path):
         for entry in entries:
             entry.write_bytes(b"damaged")
     assert first_records[0] == first_records[1]
+
+
+def test_fill_matches_the_columns_to_the_names_of_the_sites(run):
+    graph = ms.Graph.complete(["Ala", "Bra", "Cles"])
+    terms = [ms.SiteTerm("a", "x", np.array([40.0, -40, -40]), shared=False)]
+    io.save("model.json", ms.AutoModel(ms.Bernoulli(), graph, terms))
+    Path("gaps.csv").write_text("Cles,Ala,Bra\n0,1,0\nNA,NA,NA\n")
+    run("fill gaps.csv --model model.json -o filled.csv")
+    assert io.read_field("filled.csv").tolist() == [[0, 1, 0], [0, 1, 0]]

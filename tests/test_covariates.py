@@ -227,3 +227,36 @@ def test_replicates_that_do_not_match_are_refused(record):
         )
     with pytest.raises(ms.ModelError, match="marginals needs the law of one field"):
         inference.marginals(seasonal(season))
+
+
+@pytest.mark.parametrize("where", ["lattice", "fit"])
+def test_effects_leave_out_masked_sites(where):
+    rng = np.random.default_rng(0)
+    land = np.arange(900).reshape(30, 30) >= 300
+    z = np.where(land, rng.normal(size=land.shape), -9999)
+    x = np.where(land, 2 * z + rng.normal(size=land.shape), 0)
+    terms = [ms.SiteTerm("b", "-x^2"), ms.SiteTerm("z", "x", weight=z)]
+    lattice = ms.Lattice([(0, 1)], mask=land if where == "lattice" else None)
+    model = ms.AutoModel(ms.Gaussian(), lattice, terms)
+    effects = inference.fit(model, x, mask=land if where == "fit" else None).effects()
+    slope = z[land] @ x[land] / (z[land] @ z[land])
+    assert effects.changes[0, 1] == pytest.approx(slope * z[land].std(), rel=1e-3)
+
+
+def test_a_misspelt_column_is_refused():
+    graph = ms.Graph.complete(2)
+    terms = ms.covariate_terms({"age": [1, 2], "size": [3, 5]}, "x", graph)
+    model = ms.AutoModel(ms.Bernoulli(), graph, terms)
+    assert model.with_covariates({"age": [7, 8]}).terms[0].weight.tolist() == [7, 8]
+    with pytest.raises(ms.DataError, match="lacks 'size'"):
+        model.with_covariates({"age": [7, 8], "Size": [1, 2]})
+
+
+def test_the_bootstrap_of_a_few_sites_resamples_replicates(key):
+    rng = np.random.default_rng(0)
+    warmth = rng.normal(size=(180, 1))
+    x = rng.random((180, 2)) < 1 / (1 + np.exp(-warmth))
+    terms = [ms.SiteTerm("warmth", "x", weight=warmth)]
+    model = ms.AutoModel(ms.Bernoulli(), ms.Graph.complete(2), terms)
+    estimates = inference.bootstrap(key, model, x, samples=10).samples["warmth"]
+    assert len(np.unique(estimates.round(5))) == 10

@@ -170,3 +170,33 @@ def test_a_gauge_that_never_rains_is_named_and_gets_no_edges():
     assert path.fit.by_edge().columns["edge"] == [("Ala", "Bra")]
     rate = path.fit.by_site().to_dataframe().loc["Cles", "rate"]
     assert rate == pytest.approx(1 / rain.Cles[rain.Cles > 0].mean(), rel=1e-3)
+
+
+def test_a_numbered_graph_takes_the_names_of_its_covariate(data, plain):
+    numbered = small_binary.GRAPH.named(range(4))
+    fitted = inference.fit(model_of(numbered, HEIGHT), data[SHUFFLED])
+    assert fitted.params == pytest.approx(plain.params)
+
+
+@pytest.mark.parametrize("option", ["mask", "weights"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_mask_must_have_the_labels_of_the_data(data, option, axis):
+    model = model_of(small_binary.GRAPH, HEIGHT.to_numpy())
+    backwards = (data >= 0).sort_index(axis=axis, ascending=False)
+    with pytest.raises(ms.DataError, match="another order"):
+        inference.fit(model, data, **{option: backwards})
+
+
+def test_dimensions_on_a_lattice_must_agree_with_the_covariates(tmp_path):
+    height = xr.DataArray(np.arange(16.0).reshape(4, 4), dims=("y", "x"))
+    model = model_of(ms.Lattice([(0, 1)]), height).with_params(a=0, height=0, d=0)
+    io.save(tmp_path / "model.json", model)
+    for own in (model, io.load(tmp_path / "model.json")):
+        assert own.energy(height > 5) == 0
+        with pytest.raises(ms.DataError, match="Transpose"):
+            own.energy((height > 5).T)
+
+
+def test_a_table_of_predictions_has_the_labels_of_the_data(data, plain):
+    table = inference.predict(plain.model.on(GRAPH), data[SHUFFLED]).to_table()
+    assert list(table.rows())[1]["site"] == (data.index[0], SHUFFLED[1])

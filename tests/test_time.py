@@ -166,3 +166,31 @@ def test_a_gauge_that_is_long_out_of_order_leaves_the_fit_unbiased(record):
     fitted = inference.fit(MODEL, x, engine=inference.MaximumLikelihood(), max_steps=90)
     for name, value in MODEL.params.items():
         assert abs(fitted.params[name] - value) < 3 * fitted.stderr[name]
+
+
+def test_a_prediction_remembers_the_past_throughout_a_gap():
+    terms = [ms.SiteTerm("b", "-x^2", 0.5), ms.SiteTerm("r", "x", 0.9, lag=ms.Lag("x"))]
+    model = ms.AutoModel(ms.Gaussian(), GRAPH, terms)
+    x = np.zeros((20, 4))
+    x[10] = 10
+    x[11:14] = np.nan
+    means = inference.predict(model, x, draws=400).mean[11:14].mean(axis=1)
+    standard_error = np.sqrt(2 / (400 * 4))
+    assert means == pytest.approx([9, 8.1, 7.29], abs=4 * standard_error)
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 3, 4], [0, 2, 1, 3], [3, 2, 1, 0]])
+def test_dates_must_follow_one_another(record, rows):
+    dated = pd.DataFrame(record[:5], pd.date_range("2000", periods=5, freq="MS"))
+    assert MODEL.given_past(dated).replicates == (5,)
+    with pytest.raises(ms.DataError, match="evenly spaced"):
+        inference.fit(MODEL, dated.iloc[rows])
+
+
+def test_a_forecast_refuses_the_covariates_of_the_past(key, record):
+    dates = pd.date_range("2000", periods=5)
+    table = pd.DataFrame({"warmth": np.arange(5.0)}, dates)
+    terms = ms.covariate_terms(table, "x", GRAPH, per="replicate")
+    model = MODEL.replace(terms=[*MODEL.terms, *terms]).with_params({"x:warmth": 1})
+    with pytest.raises(ms.DataError, match="in the past"):
+        inference.forecast(key, model, pd.DataFrame(record[:5], dates))

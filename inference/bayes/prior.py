@@ -13,6 +13,7 @@ from mixedstate.arrays import Host, detached
 from mixedstate.errors import ModelError
 from mixedstate.inference.fitting.region import Region
 from mixedstate.inference.fitting.stages import Penalty
+from mixedstate.names import listed
 
 LogPrior = Callable[[dict[str, Any]], Any]
 """The log density, up to a constant, of the free terms' values by name."""
@@ -42,8 +43,18 @@ class Prior:
         if self.function is None:
             return -jnp.asarray(self.weak.value(point, use_prior=True))
         # The function may mix the float64 values with float32 constants.
-        with jax.numpy_dtype_promotion("standard"):
-            log_density = jnp.asarray(self.function(self.values(point)), float)
+        values = self.values(point)
+        try:
+            with jax.numpy_dtype_promotion("standard"):
+                log_density = jnp.asarray(self.function(values), float)
+        except KeyError as error:
+            raise ModelError(
+                f"the prior asks for {error}, but the free terms are {listed(values)}"
+            ) from error
+        except jax.errors.TracerArrayConversionError as error:
+            raise ModelError(
+                "the prior must be written in JAX: use jax.scipy.stats and jax.numpy"
+            ) from error
         if log_density.ndim:
             raise ModelError(
                 "the prior must return one number, the sum of its log densities, and "

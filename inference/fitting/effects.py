@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
 
 from mixedstate import lags
-from mixedstate.arrays import Host, Numeric, detached, unchecked_copy
+from mixedstate.arrays import Flag, Host, Numeric, detached, unchecked_copy
 from mixedstate.families.base import AbstractFamily
 from mixedstate.families.mixed import MixedState
+from mixedstate.fields import Fields
 from mixedstate.inference import site_laws
 from mixedstate.inference.restriction import existing
 from mixedstate.model import AutoModel
@@ -94,13 +95,32 @@ class Effects(Tabular):
         return lines
 
 
-def covariates_of(model: AutoModel) -> list[Covariate]:
+def observed_sites(model: AutoModel, fields: Fields) -> Bool[Host, "..."] | None:
+    """The sites that effects average over, unless they are all, or there are none."""
+    is_complete = fields.present is None and fields.missing is None
+    if is_complete or all(term.weight is None for term in model.terms):
+        return None
+    observed = np.asarray(fields.observed)
+    if model.replicates:
+        return observed.reshape(*fields.batch, *fields.shape)
+    return np.asarray(observed.any(axis=0))
+
+
+def _counted(model: AutoModel, observed: Flag | None) -> Bool[Host, "..."]:
+    """Which sites of which replicates count."""
+    if observed is not None:
+        return np.asarray(observed)
+    sites = model.shape or small_shape(model.graph, model.terms)
+    return np.broadcast_to(existing(model, sites), (*model.replicates, *sites))
+
+
+def covariates_of(model: AutoModel, observed: Flag | None) -> list[Covariate]:
     """The covariates of the free site terms that all sites share, lags aside."""
     groups: dict[Hashable, list[SiteTerm]] = {}
     for term in model.terms:
         if not isinstance(term, SiteTerm) or term.weight is None or term.lag:
             continue
-        if term.shared and not term.fixed and np.ptp(term.weight) > 0:
+        if term.shared and not term.fixed:
             groups.setdefault(np.asarray(term.weight).tobytes(), []).append(term)
 
     covariates = []
@@ -108,7 +128,10 @@ def covariates_of(model: AutoModel) -> list[Covariate]:
         name = " and ".join(term.name for term in terms)
         if column := terms[0].labels.column:
             name = column.label
-        values = np.asarray(terms[0].weight)
+        counted = _counted(model, observed)
+        values = np.broadcast_to(np.asarray(terms[0].weight), counted.shape)[counted]
+        if np.ptp(values) == 0:
+            continue
         spread = None if np.isin(values, (0, 1)).all() else float(values.std())
         covariates.append(Covariate(name, terms, spread))
     return covariates
@@ -118,6 +141,7 @@ def effects_of(
     model: AutoModel,
     means: Float[Host, " statistics"],
     roots: Mapping[str, Float[Host, " _"]],
+    observed: Flag | None,
 ) -> Effects:
     """The effects in a fitted model.
 
@@ -125,11 +149,12 @@ def effects_of(
         model: The model.
         means: The data's mean statistics.
         roots: Each shared term's row of a matrix R, with R Rᵀ the covariance.
+        observed: The result of `observed_sites`.
     """
     family = model.family
-    sites = _Sample.of(model)
+    sites = _Sample.of(_counted(model, observed))
     theta = _parameters(model, means, sites)
-    covariates = covariates_of(model)
+    covariates = covariates_of(model, observed)
     points = [theta[None]]
     for covariate in covariates:
         slopes = _slopes(family, covariate.terms, roots)[:, None]
@@ -179,9 +204,7 @@ class _Sample(NamedTuple):
     numbers: Integer[Host, " sample"]
 
     @classmethod
-    def of(cls, model: AutoModel) -> "_Sample":
-        sites = model.shape or small_shape(model.graph, model.terms)
-        exists = np.broadcast_to(existing(model, sites), (*model.replicates, *sites))
+    def of(cls, exists: Bool[Host, "*whole"]) -> "_Sample":
         numbers = np.flatnonzero(exists)
         size = min(len(numbers), _SAMPLED_SITES)
         return cls(

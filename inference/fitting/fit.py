@@ -15,6 +15,7 @@ from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import Fields, check_fields, per_site_option
 from mixedstate.inference.fitting import tables
 from mixedstate.inference.fitting.criteria import checksum_of
+from mixedstate.inference.fitting.effects import observed_sites
 from mixedstate.inference.fitting.lagged import as_regression
 from mixedstate.inference.fitting.optimisers import Optimiser
 from mixedstate.inference.fitting.pseudo import PseudoLikelihood
@@ -129,7 +130,9 @@ def fit(
         if settings.errors != "groups":
             return fields
         is_by_site = np.shape(errors)[-1] == fields.shape[-1]
-        labels = per_site_option(model, errors, "the groups") if is_by_site else errors
+        labels = (
+            per_site_option(model, errors, "the groups", x) if is_by_site else errors
+        )
         return fields.grouped(labels)
 
     if isinstance(model, LatentField):
@@ -276,7 +279,11 @@ def _with_record(fitted: Fit, fields: Fields) -> Fit:
     is_tapered = target is not None and target.taper is not None
     if target is None or (suits_site_targets(model, fields) and not is_tapered):
         target = target_of(model, fields)
-    return fitted.replace(target=target, _checksum=checksum_of(model.graph, fields))
+    return fitted.replace(
+        target=target,
+        _checksum=checksum_of(model.graph, fields),
+        _observed=observed_sites(model, fields),
+    )
 
 
 def _pooled(

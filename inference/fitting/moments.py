@@ -9,9 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Float, Integer
 
-from mixedstate.arrays import AnyArray, Data, Numeric, namespace
+from mixedstate.arrays import AnyArray, Data, Numeric, as_numbers, namespace
 from mixedstate.errors import DataError
-from mixedstate.fields import as_numbers
 from mixedstate.inference.fitting.regressors import (
     Covariates,
     Layout,

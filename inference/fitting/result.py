@@ -81,6 +81,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
     target: Target | None
     undetermined_entries: Mapping[str, Flag]
     _checksum: Numeric
+    _observed: Flag | None
     _status_code: Numeric
     _stderr: PyTree
     _arguments: PyTree | None
@@ -117,6 +118,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
         self.target = target
         self.undetermined_entries = {}
         self._checksum = 0
+        self._observed = None
         self._status_code = status.code if isinstance(status, Status) else status
         self._stderr = OrderedDict(stderr) if arguments is None else stderr
         self._arguments = arguments
@@ -213,7 +215,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
             covariance = np.asarray(self.covariance)[np.ix_(firsts, firsts)]
             variances, axes = np.linalg.eigh(np.nan_to_num(covariance))
             root = axes * np.sqrt(np.maximum(variances, 0))
-        return effects_of(model, means, dict(zip(self.stderr, root)))
+        return effects_of(model, means, dict(zip(self.stderr, root)), self._observed)
 
     def _has_effects(self) -> bool:
         assert isinstance(self.model, AutoModel)
@@ -275,7 +277,7 @@ class Fit(Tabular, eqx.Module, Generic[Model]):
             footnotes.append(_TAPERED)
         if isinstance(fit.model, AutoModel) and not np.ndim(fit.steps):
             footnotes += places.undetermined_notes(fit.model, fit.undetermined_entries)
-            if fit._has_effects() and covariates_of(fit.model):
+            if fit._has_effects() and covariates_of(fit.model, fit._observed):
                 footnotes += fit.effects().sentences()
         return Table(columns, fit._title(), footnotes)
 

@@ -3,9 +3,9 @@
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import Host, Observations, is_traced
+from mixedstate.arrays import Host, Observations, as_numbers, is_traced
 from mixedstate.errors import ModelError
-from mixedstate.fields import Fields, as_numbers
+from mixedstate.fields import Fields
 from mixedstate.inference.restriction import host_statistics
 from mixedstate.model import AutoModel
 from mixedstate.target import Target

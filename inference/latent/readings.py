@@ -5,9 +5,17 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mixedstate.arrays import Data, Host, Numeric, Shape, first_index, is_traced
+from mixedstate.arrays import (
+    Data,
+    Host,
+    Numeric,
+    Shape,
+    as_numbers,
+    first_index,
+    is_traced,
+)
 from mixedstate.errors import DataError, ModelError
-from mixedstate.fields import as_mask, as_numbers
+from mixedstate.fields import as_mask
 from mixedstate.latent.field import LatentField
 from mixedstate.latent.marginal import Intervals
 

@@ -7,9 +7,8 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from mixedstate import limits
-from mixedstate.arrays import AnyArray, Data, Host, first_index
+from mixedstate.arrays import AnyArray, Data, Host, as_numbers, first_index
 from mixedstate.errors import DataError, ModelError
-from mixedstate.fields import as_numbers
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.inference.fitting.settings import Settings
 from mixedstate.inference.guarantee import Engine

@@ -11,12 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mixedstate import limits
-from mixedstate.arrays import Data, Host, Numeric, as_float, is_traced
+from mixedstate.arrays import Data, Host, Numeric, as_float, as_numbers, is_traced
 from mixedstate.errors import ModelError
 from mixedstate.fields import (
     Fields,
     alignment_of,
-    as_numbers,
     check_fields,
     for_each_replicate,
     in_site_order,

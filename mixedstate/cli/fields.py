@@ -234,11 +234,11 @@ def fill(
     import numpy as np
 
     from mixedstate import inference, io
-    from mixedstate.io.fields import check_format
+    from mixedstate.io.fields import TEXT, check_format, read_named_sites
     from mixedstate.io.files import naming
 
     outputs.claim(runtime.flattened([field], model), overwrite, output, figure=plot)
-    data = io.read_field(field, variable, header=header)
+    data: Any = io.read_field(field, variable, header=header)
     keeps_draw_axis = draws > 1
     check_format(output, data.ndim + 1 if keeps_draw_axis else data.ndim)
 
@@ -246,6 +246,9 @@ def fill(
         fitted = fit_field(str(field), data, model, seed).model
     else:
         fitted = io.load(model)
+        ids = getattr(getattr(fitted, "graph", None), "ids", None)
+        if ids is not None and field.suffix.lower() in TEXT:
+            data = read_named_sites(field, ids, header)
     key = jax.random.key(seed)
     with naming(field), runtime.progress("Filling"):
         filled = inference.impute(

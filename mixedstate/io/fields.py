@@ -20,8 +20,10 @@ from mixedstate.io.files import (
     write_text,
 )
 from mixedstate.io.spreadsheet import Sheet
+from mixedstate.names import Names
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
     from xarray import DataArray
 
 TEXT = (".csv", ".tsv", ".txt")
@@ -59,6 +61,19 @@ def read_field(
         if suffix == ".npy":
             return _read_npy(file)
         return _read_npz(file, variable)
+
+
+def read_named_sites(path: PathLike, ids: Names, header: bool | None) -> "DataFrame":
+    """A CSV file with the labels that name its sites, for a graph that has these."""
+    import pandas
+
+    with reading(path, "a field"):
+        sheet = _read_sheet(local_file(path), header)
+        values = sheet.values()
+    rows, columns = sheet.labels()
+    if rows is not None and Names(rows).has_members_of(ids):
+        return pandas.DataFrame(values, index=rows)
+    return pandas.DataFrame(values, columns=columns)
 
 
 def write_field(

@@ -44,6 +44,8 @@ def describe_sources(term: SiteTerm) -> dict[str, Any]:
         description["column"] = dataclasses.asdict(term.labels.column)
     if any(term.labels.of_weight):
         description["labels"] = list(map(describe_names, term.labels.of_weight))
+    if term.labels.dimensions:
+        description["dimensions"] = list(term.labels.dimensions)
     return description
 
 
@@ -55,4 +57,5 @@ def build_sources(description: Mapping[str, Any]) -> tuple[Lag | None, Labels]:
         parts = description["column"]
         column = TableColumn(**parts | {"levels": tuple(parts["levels"])})
     names = tuple(map(build_names, description.get("labels", ())))
-    return lag, Labels(of_weight=names, column=column)
+    dimensions = tuple(description.get("dimensions", ()))
+    return lag, Labels(of_weight=names, column=column, dimensions=dimensions)

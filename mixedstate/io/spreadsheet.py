@@ -130,6 +130,14 @@ class Sheet:
                     )
         return grid
 
+    def labels(self) -> tuple[Row | None, Row | None]:
+        """The names of the grid's rows and of its columns, where it has any."""
+        body = self.cells[self.top :]
+        rows = [row[self.left - 1] for row in body] if self.left else None
+        above = self.cells[self.top - 1][self.left :] if self.top else []
+        is_header = all(above) and len(above) == len(body[0]) - self.left
+        return rows, above if is_header else None
+
     def text(self, values: Shaped[Host, "rows cols"]) -> str:
         """CSV with these numbers under the same labels."""
         row_labels = [row[: self.left] for row in self.cells[self.top :]]

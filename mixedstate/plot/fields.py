@@ -10,9 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap, ListedColormap, Normalize
 
-from mixedstate.arrays import Data, Host
+from mixedstate.arrays import Data, Host, as_numbers
 from mixedstate.errors import DataError
-from mixedstate.fields import as_numbers
 from mixedstate.inference import Trace
 from mixedstate.names import axis_names
 from mixedstate.plot.axes import (

@@ -6,10 +6,9 @@ import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.axes import Axes
 
-from mixedstate.arrays import Data, Host
+from mixedstate.arrays import Data, Host, as_numbers
 from mixedstate.errors import ModelError
 from mixedstate.families.mixed import MixedState
-from mixedstate.fields import as_numbers
 from mixedstate.inference.support import is_discrete
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel

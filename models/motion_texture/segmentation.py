@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mixedstate import inference
-from mixedstate.arrays import Data, Host, first_index
+from mixedstate.arrays import Data, Host, as_numbers, first_index
 from mixedstate.errors import DataError
-from mixedstate.fields import as_numbers
 from mixedstate.inference.assignment import LabelEngine
 from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.model import AutoModel
