@@ -56,6 +56,9 @@ def segment(
         float | None,
         Option(min=0, help="Speeds below this, in pixels a frame, are zero."),
     ] = None,
+    stabilise: Annotated[
+        bool, Option(help="Remove the camera's shake or pan, and changes of exposure.")
+    ] = True,
     history: Annotated[
         bool, Option("--history", help="Also find the changes within each region.")
     ] = False,
@@ -104,6 +107,7 @@ def segment(
             models=known,
             template=flow_model,
             measurement=measurement,
+            stabilise=stabilise,
             seed=seed,
         )
         writer = _SegmentWriter(results)
@@ -117,7 +121,7 @@ def segment(
             # Reading the steps is what writes them.
             for _ in written:
                 pass
-        writer.save_models(frames, measure, settings)
+        writer.save_models(frames, measure, settings, stabilise)
     runtime.show(writer.totals.to_table())
     if story is not None:
         runtime.show(story)
@@ -177,7 +181,11 @@ class _SegmentWriter:
                 yield step
 
     def save_models(
-        self, frames: "Frames", measure: "Measurement", settings: dict[str, Any]
+        self,
+        frames: "Frames",
+        measure: "Measurement",
+        settings: dict[str, Any],
+        stabilise: bool,
     ) -> None:
         """Fit and save each region's model, reading the clip and its labels again."""
         from mixedstate import io
@@ -185,7 +193,7 @@ class _SegmentWriter:
         from mixedstate.models.video.pairs import pairs_of
 
         def labelled_maps() -> "Iterator[tuple[Host, Host]]":
-            for pair in pairs_of(frames):
+            for pair in pairs_of(frames, stabilise=stabilise):
                 if not pair.repeated:
                     yield measure(pair), io.read_labels(self._labels_path(pair.frame))
 

@@ -160,6 +160,7 @@ def segment(
     models: Sequence[AutoModel | None] | None = None,
     template: AutoModel | None = None,
     measurement: Measurement | None = None,
+    stabilise: bool = True,
     engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Segmentation:
@@ -183,6 +184,7 @@ def segment(
         measurement: How normal flow is measured. Without it, `models` and the result's
             maps use `Measurement()`, while the default preset's own channel keeps the
             faint motion which that drops. So passing `Measurement()` can change labels.
+        stabilise: Remove the camera's shake or pan, and changes of its exposure.
         engine: Any engine of `inference.mode` or `inference.marginals`; `GraphCut()` by
             default.
         seed: The same seed gives the same result.
@@ -201,6 +203,7 @@ def segment(
         models=models,
         template=template,
         measurement=measurement,
+        stabilise=stabilise,
         engine=engine,
         seed=seed,
     )
@@ -222,6 +225,7 @@ def segment_pairs(
     models: Sequence[AutoModel | None] | None = None,
     template: AutoModel | None = None,
     measurement: Measurement | None = None,
+    stabilise: bool = True,
     engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Iterator[Segmented]:
@@ -230,7 +234,8 @@ def segment_pairs(
     count = _checked_count(n_textures, models, template)
     method = _method_of(preset, SegmentationSettings())
     measure = measurement or Measurement()
-    sources = (MeasuredPair(pair, measure) for pair in pairs_of(clip))
+    pairs = pairs_of(clip, stabilise=stabilise)
+    sources = (MeasuredPair(pair, measure) for pair in pairs)
     if isinstance(method, Energy):
         segmenter = regions.PixelSegmenter(
             count, models, template or MotionTexture(), method, engine, seed

@@ -59,6 +59,7 @@ def follow_regions(
     *,
     recognizer: Recognizer | None = None,
     preset: str = "default",
+    stabilise: bool = True,
     engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> History:
@@ -70,11 +71,14 @@ def follow_regions(
         recognizer: A trained recogniser. Each episode gets the name that most of its
             pairs are given.
         preset: "default" or "published", as for `segment` and `detect_changes`.
+        stabilise: As for `segment`.
         engine: As for `segment`.
         seed: The same seed gives the same result.
     """
     clip = read_frames(frames)
-    steps = segment_pairs(clip, n_textures, preset=preset, engine=engine, seed=seed)
+    steps = segment_pairs(
+        clip, n_textures, preset=preset, stabilise=stabilise, engine=engine, seed=seed
+    )
     return history_of(clip, steps, recognizer, preset, seed)
 
 

@@ -8,14 +8,20 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float32, Shaped
+from jaxtyping import Float, Float32, Shaped
 
 from mixedstate.arrays import Host
 from mixedstate.errors import DataError
 from mixedstate.io.frames import Frames
+from mixedstate.models.video.camera import Registration, aligned, register, relit
+from mixedstate.models.video.stabilisation import Stabilisation
 
 # Enough pixels for a mean or a standard deviation, at a cost that no frame exceeds.
 _SAMPLE_SIZE = 30_000
+# A pixel this many standard deviations out, such as a saturated one, sets no scale.
+_STRAY = 30
+# In smaller frames, the camera cannot be told from the scene.
+_LEAST_STABILISED_SIDE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +38,14 @@ class Pairing:
         interval_history: How many recent intervals the usual one is the median of.
         uneven_ratio: A pair is uneven if its interval is this many times longer or
             shorter than the usual one.
+        stabilisation: What counts as the camera's doing, over that same window.
     """
 
     window: int = 5
     repeat_share: float = 0.15
     interval_history: int = 25
     uneven_ratio: float = 1.6
+    stabilisation: Stabilisation = dataclasses.field(default_factory=Stabilisation)
 
 
 class Pair(NamedTuple):
@@ -51,6 +59,7 @@ class Pair(NamedTuple):
         repeated: Whether the second frame only repeats the first, exactly or up to
             compression noise.
         uneven: Whether the time between them is far from the clip's usual.
+        camera: How the frames lay on each other, if they were stabilised.
     """
 
     first: Host
@@ -61,6 +70,7 @@ class Pair(NamedTuple):
     interval: float | None
     repeated: bool = False
     uneven: bool = False
+    camera: Registration | None = None
 
     def scale(self) -> "Scale":
         """The mean and the contrast of the two frames together."""
@@ -83,6 +93,12 @@ class Scale(NamedTuple):
         """The scale of some frames."""
         sample = np.array([thinned(frame) for frame in frames], float)
         spread = sample.std()
+        deviations = np.abs(sample - sample.mean())
+        if deviations.max() > _STRAY * spread:
+            usual = sample[deviations <= _STRAY * spread]
+            if np.ptp(usual) > 0:
+                sample = usual
+                spread = usual.std()
         if spread == 0:  # The sample can miss a small object on a flat background.
             spread = np.std(frames)
         if spread == 0:
@@ -96,6 +112,11 @@ class Scale(NamedTuple):
         scaled *= dtype.type(1 / self.spread)
         return np.asarray(scaled, np.float32)
 
+    def levels(self, standardised: Float32[Host, "*shape"]) -> Float[Host, "*shape"]:
+        """The grey levels again, in float32 unless that would lose their detail."""
+        dtype = np.float32 if abs(self.centre) < 100 * self.spread else np.float64
+        return np.asarray(standardised * dtype(self.spread) + dtype(self.centre))
+
 
 def thinned(frame: Shaped[Host, "rows cols"]) -> Shaped[Host, "_ cols"]:
     """A sample of about 30,000 pixels, in whole rows."""
@@ -105,15 +126,21 @@ def thinned(frame: Shaped[Host, "rows cols"]) -> Shaped[Host, "_ cols"]:
     return frame[::stride]
 
 
-def pairs_of(frames: Frames, settings: Pairing | None = None) -> Iterator[Pair]:
-    """Each pair of successive frames, marked if it is a repeat or uneven."""
+def pairs_of(
+    frames: Frames, settings: Pairing | None = None, *, stabilise: bool = False
+) -> Iterator[Pair]:
+    """Each pair of successive frames, marked if it is a repeat or uneven.
+
+    With `stabilise`, the camera's motion and changes of exposure are removed from it.
+    """
     if settings is None:
         settings = Pairing()
-    unread = _measured_pairs(frames)
+    unread = _measured_pairs(frames, stabilise)
     ahead = collections.deque(itertools.islice(unread, settings.window))
     if not ahead:
         raise DataError(f"{frames.name}: motion needs at least two frames")
     earlier_changes = collections.deque[float](maxlen=settings.window)
+    earlier_cameras = collections.deque[Registration](maxlen=settings.window)
     intervals = collections.deque[float](maxlen=settings.interval_history)
     intervals.extend(pair.interval for pair, _ in ahead if pair.interval is not None)
 
@@ -130,10 +157,32 @@ def pairs_of(frames: Frames, settings: Pairing | None = None) -> Iterator[Pair]:
         earlier_changes.append(change)
         # The change is measured on a sample, so 0 does not prove the frames equal.
         identical = change == 0 and np.array_equal(pair.first, pair.second)
-        yield pair._replace(
+        pair = pair._replace(
             repeated=identical or change < settings.repeat_share * usual_change,
             uneven=_is_uneven(pair.interval, intervals, settings.uneven_ratio),
         )
+        if pair.camera is not None and not pair.repeated:
+            later = [other.pair.camera for other in ahead if other.change > 0]
+            nearby = [*earlier_cameras, pair.camera, *filter(None, later)]
+            earlier_cameras.append(pair.camera)
+            pair = _stabilised(pair, nearby, settings.stabilisation)
+        yield pair
+
+
+def _stabilised(
+    pair: Pair, nearby: Sequence[Registration], settings: Stabilisation
+) -> Pair:
+    camera = pair.camera
+    assert camera is not None
+    shift = settings.camera_shift(camera, nearby)
+    changes_light = settings.changes_light(camera)
+    if not shift.any() and not changes_light:
+        return pair
+    scale = pair.scale()
+    first, second = aligned(*pair.standardised(), shift)
+    if changes_light:
+        second = relit(second, camera.gain, camera.offset)
+    return pair._replace(first=scale.levels(first), second=scale.levels(second))
 
 
 def _change_around(earlier: Sequence[float], later: Sequence[float]) -> float:
@@ -159,7 +208,7 @@ class _MeasuredPair(NamedTuple):
     change: float
 
 
-def _measured_pairs(frames: Frames) -> Iterator[_MeasuredPair]:
+def _measured_pairs(frames: Frames, stabilise: bool) -> Iterator[_MeasuredPair]:
     """Each pair, not yet marked, with the mean absolute difference of its frames."""
     successive = itertools.pairwise(frames.timed())
     for number, ((start, first), (end, second)) in zip(frames.numbers, successive):
@@ -167,5 +216,7 @@ def _measured_pairs(frames: Frames) -> Iterator[_MeasuredPair]:
         if start is not None and end is not None and end > start:
             interval = end - start
         pair = Pair(first, second, number, frames.numbers.step, start, interval)
+        if stabilise and min(first.shape) >= _LEAST_STABILISED_SIDE:
+            pair = pair._replace(camera=register(*pair.standardised()))
         difference = np.subtract(thinned(second), thinned(first), dtype=np.float64)
         yield _MeasuredPair(pair, float(np.abs(difference).mean()))
