@@ -25,6 +25,7 @@ BENCHMARKS = {
     "errors": ["clips", "covariate"],
     "regression": ["wheat", "generator", "speed"],
     "posteriors": ["strips", "calibration", "speed"],
+    "natural": ["crowds", "steady", "recognition", "scenes"],
     "clusters": ["accuracy", "ablation", "speed"],
     "textures": [
         "segmentation",

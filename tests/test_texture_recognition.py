@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from media import write_video
+from scipy import ndimage
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -43,6 +44,21 @@ def test_a_stranger_is_none_of_these():
     assert answers.tolist() == ["waves", "?", "steam"]
 
 
+def test_a_far_clip_is_known_if_one_class_stands_out(recognizer):
+    far = 3 * recognizer.threshold_
+    distances = far * np.array([[1, 1.5, 2], [1, 1.1, 2]])
+    assert recognizer.is_known(distances).tolist() == [True, False]
+
+
+def test_held_out_clips_show_a_wrong_label():
+    kinds = ["waves"] * 4 + ["steam"] * 4 + ["leaves"]
+    clips = [small(kind, seed=seed) for seed, kind in enumerate(kinds)]
+    table = mt.held_out(mt.Recognizer(), clips, ["steam", *kinds[1:]])
+    assert table.title == "7 of 8 held-out clips get their class"
+    assert table.columns["right"] == [None, 4, 3]
+    assert table.columns["mistaken for"] == ["", "waves (1)", ""]
+
+
 def test_the_estimators_follow_scikit_learn(recognizer, tmp_path):
     clips = [small(kind, 2, seed) for seed in (1, 2) for kind in KINDS]
     distances = recognizer.distances(clips)
@@ -76,6 +92,33 @@ def test_changes_are_found_at_their_frames():
     comes_to_rest = np.concatenate([slow[:12], np.repeat(slow[11:12], 20, axis=0)])
     assert mt.detect_changes(comes_to_rest).frames == [12]
     assert mt.detect_changes(clip[:28], preset="published").frames == [14]
+
+
+def test_a_gradual_change_is_found_and_placed():
+    # On the right, the waves speed up from 1 frame a step to 5.
+    waves = mt.render("waves", 240, (64, 128))
+    speeds = np.r_[np.ones(40), np.linspace(1, 5, 25), np.full(10, 5)]
+    clip = waves[np.cumsum(speeds).round().astype(int)]
+    clip[..., :64] = clip[0, :, :64]
+    found = mt.detect_changes(clip)
+    assert len(found.frames) == 1
+    assert 45 < found.frames[0] < 70
+    assert found.boxes[0].left >= 48
+
+
+@pytest.mark.parametrize("disturbance", ["ramp", "flicker", "shake", "noise"])
+def test_the_camera_raises_no_alarm(disturbance):
+    rng = np.random.default_rng(0)
+    clip = mt.render("leaves", 50, (96, 96)) * 0.8
+    clip[:, :48] = clip[0, :48]
+    for t, frame in enumerate(clip[30:]):
+        frame[:] = {
+            "ramp": frame * (1 - t / 80),
+            "flicker": frame * rng.normal(1, 0.02),
+            "shake": ndimage.shift(frame, rng.uniform(-0.7, 0.7, 2), mode="nearest"),
+            "noise": rng.normal(frame, 3),
+        }[disturbance]
+    assert mt.detect_changes(clip.round()).frames == []
 
 
 def test_settings_vary_the_detector():

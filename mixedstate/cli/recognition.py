@@ -1,6 +1,5 @@
 """`mixedstate train`, `recognize` and `changes`."""
 
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,8 +34,8 @@ def train(
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Learn to recognise dynamic textures. A clip that cannot be read is reported and
-    left out.
+    """Learn to recognise dynamic textures, and score held-out clips. A clip that cannot
+    be read is reported and left out.
 
     Example: mixedstate train clips/ -o recognizer.json
     """
@@ -62,19 +61,10 @@ def train(
     recognizer.fit(descriptors, classes)
     recognizer.save(output, overwrite=overwrite)
 
-    runtime.show(_count_table(classes))
+    runtime.show(motion_texture.held_out(recognizer, descriptors, classes))
     runtime.tell(f"Saved {output}")
     if len(usable) < len(records):
         raise typer.Exit(1)
-
-
-def _count_table(classes: list[str]) -> "Table":
-    """How many clips each class has."""
-    from mixedstate import Table
-
-    counts = Counter(classes)
-    names = sorted(counts)
-    return Table({"class": names, "clips": [counts[name] for name in names]})
 
 
 def recognize(
@@ -86,6 +76,9 @@ def recognize(
     top: Annotated[
         int, Option(min=1, help="How many classes to list in the table.")
     ] = 3,
+    choose: Annotated[
+        bool, Option("--choose", help='Always name a class, never "none of these".')
+    ] = False,
     roi: options.Roi = None,
     mask: options.Mask = None,
     start: options.Start = 0,
@@ -106,7 +99,7 @@ def recognize(
     stride = trained.settings_["stride"]
     selection = options.selection(downscale, roi, start, stop, stride, mask)
 
-    job = motion_texture.RecognizeJob(trained, selection)
+    job = motion_texture.RecognizeJob(trained, selection, choose=choose)
     for record in runtime.each_file(job, as_clips(paths), results, scheduler):
         if json:
             runtime.show(record, as_json=True)
@@ -186,9 +179,10 @@ def changes(
                 found.readings.append(reading)
             if reading.change and not json:
                 runtime.show(_change_line(reading.frame, reading.time))
+                runtime.tell(f"  mostly in {reading.where}")
 
     if json:
-        record = {"file": frames.name, "frames": found.frames, "times": found.times}
+        record = {"file": frames.name, **found.to_record()}
         runtime.show(record, as_json=True)
     elif not found.frames:
         runtime.show("no change")

@@ -31,3 +31,4 @@ from .synthetic import render as render
 from .synthetic import render_scene as render_scene
 from .transformer import Described as Described
 from .transformer import MotionDescriptor as MotionDescriptor
+from .validation import held_out as held_out

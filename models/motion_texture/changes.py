@@ -15,6 +15,7 @@ from mixedstate.errors import DataError
 from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.models.labelling import is_published
 from mixedstate.models.motion_texture import descriptors
+from mixedstate.models.motion_texture.activity import Activity, Contrast, NormalState
 from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
 from mixedstate.models.motion_texture.readings import Changes as Changes
@@ -29,11 +30,12 @@ _PUBLISHED_FLOOR = 1e-3
 
 
 class _Waiting(NamedTuple):
-    """A pair that has no reading yet: its second frame and time, and its descriptor."""
+    """A pair that has no reading yet, with the number and time of its second frame."""
 
     frame: int
     time: float | None
     descriptor: Host
+    activity: Activity
 
 
 class Detector:
@@ -41,6 +43,8 @@ class Detector:
 
     A score compares the medians on either side of a pair, so a key frame or a flash
     does not count. The threshold rises above its floor on a clip whose scores run high.
+    By default a step must also show in the scene's activity, where the camera has no
+    part, and a drift of that activity from its normal state is a change too.
 
     Args:
         preset: "default", or any `ChangeSettings`, compares descriptors. "published"
@@ -72,6 +76,7 @@ class Detector:
         self._past = collections.deque[Host](maxlen=self._settings.window)
         self._waiting: list[_Waiting] = []
         self._scores = collections.deque[float](maxlen=self._settings.usual_pairs)
+        self._normal = NormalState(self._settings)
         self._reference: Host | None = None
         self._previous: Host | None = None
         self._repeats = 0
@@ -117,7 +122,10 @@ class Detector:
         if time is not None and pair.interval is not None:
             time += steps * pair.interval
         frame = pair.frame + steps * pair.step
-        self._waiting.append(_Waiting(frame, time, self.describe(pair, region)))
+        descriptor = self.describe(pair, region)
+        self._waiting.append(
+            _Waiting(frame, time, descriptor, Activity.of(pair, region))
+        )
 
         if len(self._waiting) > settings.window + settings.lookahead:
             return [self._next_reading()]
@@ -133,14 +141,26 @@ class Detector:
         later = [waiting.descriptor for waiting in self._waiting]
         series = np.array([*self._past, *later])
         at = len(self._past)
-        frame, time, descriptor = self._waiting.pop(0)
+        activities = [waiting.activity for waiting in self._waiting]
+        frame, time, descriptor, activity = self._waiting.pop(0)
 
         scores = [self._score(series, at + k) for k in range(settings.lookahead)]
         peak = at + int(np.argmax(scores))
         threshold = self._threshold()
-        change = False
-        if max(scores) > threshold and at >= settings.fewest_pairs - 1:
-            change = self._onset(series, peak) <= at
+        score = scores[0]
+        contrast = None
+        is_high = max(scores) > threshold and at >= settings.fewest_pairs - 1
+        if is_high and self._onset(series, peak) <= at:
+            contrast = self._contrast_of_step(activities)
+        self._normal.add(activity)
+        if contrast is not None:
+            score = max(scores)
+        elif not self._published:
+            departure = self._sensitivity * self._normal.departure()
+            if departure > 1:
+                score = departure * threshold
+                contrast = self._normal.contrast()
+        change = contrast is not None
         if scores[0] > 0:
             self._scores.append(scores[0])
 
@@ -153,18 +173,29 @@ class Detector:
             time=time,
             from_reference=self._distance(descriptor, self._reference),
             from_previous=self._distance(descriptor, self._previous),
-            score=max(scores) if change else scores[0],
+            score=score,
             threshold=threshold,
             change=change,
+            where=None if contrast is None else contrast.box(),
         )
         self._previous = descriptor
         if change:
             # This pair may straddle a cut, so it belongs to neither side.
             self._reference = None
             self._past.clear()
+            self._normal = NormalState(settings)
         else:
             self._past.append(descriptor)
         return reading
+
+    def _contrast_of_step(self, later: list[Activity]) -> Contrast | None:
+        """What a step does to the activity, unless it does too little to be real."""
+        settings = self._settings
+        earlier = list(self._normal.history)[-settings.window :]
+        contrast = Contrast.of(earlier, later[: settings.window])
+        step = contrast.step(settings.narrow_window)
+        is_real = self._sensitivity * step > settings.least_contrast
+        return contrast if is_real or self._published else None
 
     def _threshold(self) -> float:
         settings = self._settings
@@ -268,8 +299,9 @@ def detect_changes(
 ) -> Changes:
     """Find where the texture changes: at a cut, or in the speed or kind of its motion.
 
-    A change needs four pairs on either side. Repeated frames and key frames are not
-    changes.
+    A sudden change needs four pairs on either side, and a gradual one about thirty
+    before it. Repeated frames and key frames are not changes. Nor is the onset of
+    shake, flicker, noise or a new exposure.
 
     Args:
         frames: An array (time, rows, cols), a path, or an iterable of frames.

@@ -72,7 +72,7 @@ class ChangesJob(Job):
             sensitivity=self.sensitivity,
             seed=self.seed,
         )
-        return {"frames": found.frames, "times": found.times}
+        return found.to_record()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +95,15 @@ class RecognizeJob:
     """Ranks a recogniser's classes for a clip.
 
     The selection alone decides how frames are reduced. By default it is the one that
-    the recogniser was trained with.
+    the recogniser was trained with. With `choose`, the answer is always a class.
     """
 
     def __init__(
-        self, recognizer: Recognizer, selection: Selection | None = None
+        self,
+        recognizer: Recognizer,
+        selection: Selection | None = None,
+        *,
+        choose: bool = False,
     ) -> None:
         if selection is None:
             trained = recognizer.settings_
@@ -107,6 +111,7 @@ class RecognizeJob:
                 downscale=trained["downscale"], stride=trained["stride"]
             )
         self._recognizer = recognizer
+        self._choose = choose
         self._describe = DescribeJob(selection, recognizer.preset, recognizer.seed)
         self.other_inputs = self._describe.other_inputs
         # The job's repr identifies its results, so it depends on all that was learned.
@@ -121,9 +126,9 @@ class RecognizeJob:
         names = self._recognizer.classes_.tolist()
         order = np.argsort(distances)
         ranking = [{"class": names[k], "distance": distances[k]} for k in order]
-        if self._recognizer.is_known(distances):
+        if self._choose or self._recognizer.is_known(distances):
             return {"class": names[order[0]], "ranking": ranking}
         return {"class": None, "ranking": ranking}
 
     def __repr__(self) -> str:
-        return f"RecognizeJob({self._digest}, {self._describe})"
+        return f"RecognizeJob({self._digest}, {self._describe}, choose={self._choose})"

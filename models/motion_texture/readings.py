@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mixedstate.models.motion_texture.activity import Box
 from mixedstate.table import Table, Tabular
 
 
@@ -19,6 +20,7 @@ class Reading(NamedTuple):
             to their own variation.
         threshold: The score that a change must exceed.
         change: Whether `frame` is the first after a change.
+        where: For a change, the box around the parts of the frame that changed most.
     """
 
     frame: int
@@ -28,6 +30,10 @@ class Reading(NamedTuple):
     score: float
     threshold: float
     change: bool
+    where: Box | None = None
+
+
+_COLUMNS = tuple(name for name in Reading._fields if name != "where")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,10 +52,20 @@ class Changes(Tabular):
         """The same in seconds, or None if the source has no times."""
         return [reading.time for reading in self.readings if reading.change]
 
+    @property
+    def boxes(self) -> list[Box]:
+        """Where in the frame each change is."""
+        return [reading.where for reading in self.readings if reading.where]
+
+    def to_record(self) -> dict[str, Any]:
+        """The changes alone, as plain data."""
+        boxes = [list(box) for box in self.boxes]
+        return {"frames": self.frames, "times": self.times, "boxes": boxes}
+
     def to_table(self) -> Table:
         """One row for each reading."""
         title = f"Changes at frames {self.frames}" if self.frames else "No change"
-        return table_of(self.readings, Reading._fields, title)
+        return table_of(self.readings, _COLUMNS, title)
 
 
 def table_of(records: Sequence[object], names: Sequence[str], title: str) -> Table:

@@ -37,7 +37,9 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             Kullback–Leibler divergence.
         unknown: What `predict` answers for a clip that is far from every class. With
             None, it always gives the nearest class.
-        tolerance: Multiplies the distance beyond which a clip is unknown.
+        tolerance: Above 1, fewer clips are unknown. It multiplies the distance within
+            which a clip is known, and divides the log of the ratio by which a class
+            must stand out.
         shrinkage: From above 0 to 1: how far the learned correlations are shrunk toward
             none.
         downscale: Reduce frames this many times first.
@@ -150,8 +152,22 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def is_known(
         self, distances: Float[Host, "*clips classes"]
     ) -> Bool[Host, "*clips"]:
-        """Whether the nearest class in each row is near enough to be believed."""
-        return np.asarray(distances.min(-1) <= self.tolerance * self.threshold_)
+        """Whether the nearest class in each row is near, or stands out from the rest.
+
+        The distance was learned from the training clips, so a new scene of a known
+        class is far from them all. It is still much nearer to one than to the others.
+        """
+        ranked = np.sort(distances)
+        is_near = ranked[..., 0] <= self.tolerance * self.threshold_
+        if self.metric_ is None or len(self.classes_) == 1 or self.tolerance <= 0:
+            return np.asarray(is_near)
+        ratio = RECOGNITION.lone_ratio
+        rivals = ranked[..., 1]
+        if any(len(clips) > 1 for clips in self.examples_):
+            ratio = RECOGNITION.contrast_ratio
+            rivals = ranked[..., 1 : 1 + RECOGNITION.rivals].mean(-1)
+        stands_out = ranked[..., 0] <= ratio ** (1 / self.tolerance) * rivals
+        return np.asarray(is_near | stands_out)
 
     def predict(self, clips: Clips) -> Host:
         """The nearest class of each clip, or `unknown`."""

@@ -192,7 +192,13 @@ class ChangeSettings:
         threshold: The least score of a change.
         over_usual: A change must also exceed this many times the clip's median score.
         usual_pairs: That median is of the scores of up to this many pairs.
-        fewest_usual: It applies once there are this many.
+        fewest_usual: It applies once there are this many. The scene's usual level of
+            activity, which is the log of a typical frame difference, is of as many.
+        least_contrast: A step must move the blocks' levels by this much more than they
+            vary, which the camera's motion, exposure and noise do not.
+        recent_pairs: A gradual event is one in the median level of this many pairs.
+        least_drift: That must leave the usual level by this much.
+        drift_over_spread: And by this many of its median absolute deviations.
     """
 
     window: int = 6
@@ -206,13 +212,19 @@ class ChangeSettings:
     over_usual: float | int = 2.5
     usual_pairs: int = 250
     fewest_usual: int = 20
+    least_contrast: float | int = 0.15
+    recent_pairs: int = 9
+    least_drift: float | int = 0.6
+    drift_over_spread: float | int = 4.0
 
     def __post_init__(self) -> None:
         _require(self, "window", 2.0)
         _require(self, "fewest_pairs", 2.0, float(self.window))
         _require(self, "narrow_window lookahead usual_pairs fewest_usual", 1.0)
         _require(self, "longest_repeat threshold over_usual", 0.0)
-        _require(self, "spread_floor", _POSITIVE)
+        _require(self, "recent_pairs", 1.0)
+        _require(self, "least_contrast drift_over_spread", 0.0)
+        _require(self, "spread_floor least_drift", _POSITIVE)
         _require(self, "top_share", _POSITIVE, 1.0)
 
 
@@ -235,6 +247,10 @@ class RecognitionSettings:
             training clips' distances to the rest of their own class.
         own_margin: See `own_quantile`.
         calibration_clips: Both are measured on up to this many clips of each class.
+        contrast_ratio: A clip is known, however far off, if its nearest class is within
+            this share of its mean distance to the next ones.
+        rivals: How many those are.
+        lone_ratio: With one clip a class, the share of the distance to the next alone.
     """
 
     directions: int = 16
@@ -246,6 +262,9 @@ class RecognitionSettings:
     own_quantile: float | int = 0.9
     own_margin: float | int = 1.2
     calibration_clips: int = 20
+    contrast_ratio: float | int = 0.88
+    rivals: int = 4
+    lone_ratio: float | int = 0.8
 
 
 RECOGNITION = RecognitionSettings()
