@@ -54,3 +54,13 @@ def test_flicker_is_no_motion():
     gains = 1 + 0.03 * (-1) ** np.arange(len(SCENE))
     found = mt.segment(SCENE * gains[:, None, None], 2)
     assert np.mean(found.motion[DISC == 0] == 0) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("task", "delay"),
+    [(mt.motion_maps, 5), (lambda clip: mt.segment_pairs(clip, 2), 8), (mt.watch, 15)],
+)
+def test_a_live_task_answers_within_its_stated_delay(task, delay):
+    frames = iter(mt.render("waves", 30, (64, 80)))
+    next(task(frames))
+    assert len(list(frames)) == 30 - 2 - delay

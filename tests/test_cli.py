@@ -151,6 +151,8 @@ def test_compare_needs_equal_settings(run):
     record = run("compare a.json b.json --json").record()
     assert record["divergence"] > 20 * record["stderr"] > 0
     assert "window 3 against 5" in run("compare a.json c.json", status=1).err
+    records = run("compare a.json b.json b.json --against-first --json").records()
+    assert [record["first"] for record in records] == ["a.json", "a.json"]
 
 
 def test_arrays_are_frames_or_fields_and_gaps_are_filled(run):
@@ -210,7 +212,9 @@ def test_changes(run):
 def test_segment(run):
     scene, truth = mt.render_scene(frames=4)
     write_video("scene.mp4", scene)
-    run("segment scene.mp4 -n 2 -o out --history")
+    record = run("segment scene.mp4 -n 2 -o out --history --json").record()
+    assert record["regions"][1]["share"] == pytest.approx(truth.mean(), abs=0.06)
+    assert [episode["region"] for episode in record["episodes"]] == [0, 1]
     assert np.mean(io.read_labels("out/labels_00002.png") != truth[2]) < 0.06
     assert np.asarray(io.read_frames("out/overlay.mp4")).shape == truth.shape
     background = io.load("out/region_0.json")

@@ -159,6 +159,10 @@ def _summary(field: "Host", atoms: tuple[float, ...], title: str) -> "Table":
 def compare(
     first: Annotated[Path, Argument(metavar="A.json")],
     others: Annotated[list[Path], Argument(metavar="B.json...")],
+    against_first: Annotated[
+        bool,
+        Option("--against-first", help="Compare only the first with each other one."),
+    ] = False,
     json: options.Json = False,
     seed: options.Seed = 0,
 ) -> None:
@@ -177,6 +181,8 @@ def compare(
     models = [ms.io.load(path) for path in paths]
     settings = [ms.io.load_measurement(path) for path in paths]
     pairs = list(itertools.combinations(range(len(paths)), 2))
+    if against_first:
+        pairs = [pair for pair in pairs if 0 in pair]
     for i, j in pairs:
         require_same_settings(settings[i], settings[j], f"{paths[i]} and {paths[j]}")
 

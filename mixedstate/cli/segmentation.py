@@ -44,6 +44,7 @@ def segment(
     paths: options.Clips,
     count: Count = "auto",
     output: Folder = Path("segments"),
+    json: options.Json = False,
     model: Annotated[
         list[Path] | None,
         Option(metavar="MODEL.json", help="A known class; repeat it for each."),
@@ -122,7 +123,14 @@ def segment(
             for _ in written:
                 pass
         writer.save_models(frames, measure, settings, stabilise)
-    runtime.show(writer.totals.to_table())
+    regions = writer.totals.to_table()
+    if json:
+        record = {"file": clip.name, "regions": regions.rows()}
+        if story is not None:
+            record["episodes"] = story.to_table().rows()
+        runtime.show(record, as_json=True)
+        return
+    runtime.show(regions)
     if story is not None:
         runtime.show(story)
 
