@@ -47,8 +47,8 @@ def covariate_terms(
         >>> import mixedstate as ms
         >>> table = {"height": [3, 1, 2], "soil": ["clay", "sand", "clay"]}
         >>> terms = ms.covariate_terms(table, "s", ms.Graph.complete(3))
-        >>> [term.name for term in terms]
-        ['s:height', 's:soil[sand]']
+        >>> print(*(term.name for term in terms))
+        s:height s:soil[sand]
     """
     if per not in ("site", "replicate"):
         raise ModelError(f"per is 'site' or 'replicate', not {per!r}")
