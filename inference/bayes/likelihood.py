@@ -29,6 +29,8 @@ _BURN_IN = 4
 _BATCHES = 8
 _LONGEST_BATCH = 64
 _CATCHING_UP = 2
+# Drawing the gaps adds noise to a gradient, so it is then averaged this many times.
+_COMPLETIONS = 10
 _MANY_COPIES = 32
 
 Point = Float[Host, " parameters"]
@@ -133,7 +135,9 @@ class SimulatedLikelihood:
         """A rough gradient at another point, once the chains have caught up with it."""
         for _ in range(_CATCHING_UP):
             self._evaluate(point)
-        return -np.asarray(self._evaluate(point).gradient)
+        count = 1 if self._fields.missing is None else _COMPLETIONS
+        gradients = [self._evaluate(point).gradient for _ in range(count)]
+        return -np.asarray(np.mean(gradients, axis=0))
 
     def _evaluate(self, point: Point) -> Evaluation:
         self._progress.report(f"step {self._loss.averages.calls}")
