@@ -64,7 +64,7 @@ def test_gaps_widen_the_posterior_as_they_should(key, fields):
     found = inference.posterior(key, BINARY, x, prior=prior)
     assert_moments(found, *binary_posterior(x))
     with pytest.raises(ms.ModelError, match="Exchange takes no missing values"):
-        inference.posterior(key, BINARY, x, engine=inference.Exchange())
+        inference.posterior(jax.random.key(1), BINARY, x, engine=inference.Exchange())
 
 
 def test_a_gaussian_strip_stays_integrable_and_matches_its_closed_form(key):
