@@ -53,27 +53,29 @@ class Activity(NamedTuple):
     @classmethod
     def of(cls, pair: Pair, region: Bool[Host, "rows cols"]) -> "Activity":
         """That of a region of a pair."""
-        first, second = pair.standardised()
+        scale = pair.scale()
+        first = scale(pair.first)
+        second = scale(pair.second)
         found = camera.register(first, second)
         first, second = camera.aligned(first, second, found.shift)
         difference = camera.relit(second, found.gain, found.offset) - first
         coarse = camera.block_means(camera.halved(difference) ** 2)
         whole = camera.block_means(camera.halved(difference**2))
-        noise = _NOISE_LEFT * noise_level(pair.first, pair.second, pair.scale()) ** 2
+        noise = _NOISE_LEFT * noise_level(pair.first, pair.second, scale) ** 2
         slopes = np.gradient(camera.halved(first))
         steepness = camera.block_means(np.square(slopes).sum(axis=0))
         return cls(
             coarse - noise,
             np.maximum(whole - coarse - _MOST_NOISE, 0),
             camera.FLOOR + noise + _RESIDUAL_SHIFT**2 * steepness,
-            camera.block_means(camera.halved(region.astype(np.float32))),
+            camera.block_means(camera.halved(region.astype(np.float32)))
+            + _LEAST_WEIGHT,
         )
 
     def overall(self) -> tuple[float, float]:
         """The mean energy and the mean floor."""
-        weights = self.weights + _LEAST_WEIGHT
-        energy = np.average(self.energy, weights=weights)
-        return float(energy), float(np.average(self.floor, weights=weights))
+        energy = np.average(self.energy, weights=self.weights)
+        return float(energy), float(np.average(self.floor, weights=self.weights))
 
 
 def _levels(energy: Host, floor: Host) -> Host:
@@ -98,7 +100,7 @@ class Contrast(NamedTuple):
         old = Activity(*np.swapaxes(np.array(before), 0, 1))
         new = Activity(*np.swapaxes(np.array(after), 0, 1))
         floor = np.maximum(np.median(old.floor, 0), np.median(new.floor, 0))
-        weights = old.weights.mean(0) + new.weights.mean(0) + _LEAST_WEIGHT
+        weights = old.weights.mean(0) + new.weights.mean(0)
         return cls(
             _levels(old.energy + old.fine, floor),
             _levels(new.energy + new.fine, floor),

@@ -179,7 +179,7 @@ def _stabilised(
     if not shift.any() and not changes_light:
         return pair
     scale = pair.scale()
-    first, second = aligned(*pair.standardised(), shift)
+    first, second = aligned(scale(pair.first), scale(pair.second), shift)
     if changes_light:
         second = relit(second, camera.gain, camera.offset)
     return pair._replace(first=scale.levels(first), second=scale.levels(second))
