@@ -5,9 +5,11 @@ from itertools import compress
 import footage
 import numpy as np
 import pandas as pd
+from scipy import ndimage
 from scores import best_overlap
 
 from mixedstate import io
+from mixedstate.models import motion_clusters
 from mixedstate.models import motion_texture as mt
 
 
@@ -68,7 +70,56 @@ def scenes(data):
                 masks = footage.moved(255 * np.uint8(masks), offsets) > 127
             labels = mt.segment(clip, 2).labels
             row[name] = np.mean(list(map(best_overlap, labels, masks)))
+        boxes = [central_box(~mask), central_box(mask)]
+        labels = mt.segment(frames, examples=boxes).labels
+        row["from boxes"] = np.mean([best_overlap(own, mask) for own in labels])
         yield row
+
+
+def central_box(region, side=32):
+    """A square around the pixel that lies deepest within a region."""
+    depths = ndimage.distance_transform_cdt(np.pad(region, 1))[1:-1, 1:-1]
+    row, col = np.unravel_index(depths.argmax(), depths.shape)
+    half = min(side // 2, depths.max() - 1)
+    return (col - half, row - half, 2 * half, 2 * half)
+
+
+def tracks(masks, least_area=150):
+    """Each object's pixels in each frame, followed by their overlap."""
+    found = []
+    for t, mask in enumerate(masks):
+        parts, count = ndimage.label(mask)
+        unclaimed = [track for track in found if t - 1 in track]
+        for part in (parts == k for k in range(1, count + 1)):
+            if part.sum() < least_area:
+                continue
+            overlaps = [(track[t - 1] & part).sum() for track in unclaimed]
+            if max(overlaps, default=0) > 0:
+                unclaimed.pop(np.argmax(overlaps))[t] = part
+            else:
+                found.append({t: part})
+    return found
+
+
+def highway(data):
+    """How many cars have most of their pixels in one and the same layer throughout."""
+    masks = np.load(data / "natural" / "highway_masks.npz")["moving"][:-1]
+    cars = [track for track in tracks(masks) if len(track) >= 10]
+    for count in ("auto", 3, 4, 6):
+        labels = motion_clusters.segment(data / "natural/highway.mp4", count).labels
+        background = np.bincount(labels.ravel()).argmax()
+        layers = [
+            [np.bincount(labels[t][part]).argmax() for t, part in car.items()]
+            for car in cars
+        ]
+        yield {
+            "clusters": count,
+            "cars": len(cars),
+            "keep a layer": sum(
+                background not in own and len(set(own)) == 1 for own in layers
+            ),
+            "changes": sum(np.count_nonzero(np.diff(own)) for own in layers),
+        }
 
 
 def recognition(data):

@@ -25,7 +25,7 @@ BENCHMARKS = {
     "errors": ["clips", "covariate"],
     "regression": ["wheat", "generator", "speed"],
     "posteriors": ["strips", "calibration", "speed"],
-    "natural": ["crowds", "steady", "recognition", "scenes"],
+    "natural": ["crowds", "steady", "recognition", "scenes", "highway"],
     "clusters": ["accuracy", "ablation", "speed"],
     "textures": [
         "segmentation",

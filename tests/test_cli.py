@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -205,8 +206,55 @@ def test_changes(run):
     out = run("changes cut.mp4 --csv c.csv --plot c.png").out
     assert out == "change at frame 10, 0.400 s\n"
     assert len(Path("c.csv").read_text().splitlines()) == 20
-    records = run("changes cut.mp4 sea.mp4").records()
+    records = run("changes cut.mp4 sea.mp4 --json").records()
     assert [record["frames"] for record in records] == [[10], []]
+
+
+@pytest.mark.parametrize("command", ["fit", "fit --per-frame", "changes"])
+def test_two_files_print_what_each_would_alone(command, run):
+    shutil.copy("sea.mp4", "copy.mp4")
+    names = ["sea.mp4", "copy.mp4"]
+    alone = [run(f"{command} {name} --json").out for name in names]
+    assert run(f"{command} sea.mp4 copy.mp4 --json").out == "".join(alone)
+    text = run(f"{command} sea.mp4").out
+    both = run(f"{command} gone.mp4 sea.mp4", status=1).out
+    assert both == f"==> gone.mp4 <==\n==> sea.mp4 <==\n{text}"
+
+
+def test_a_clip_is_brought_to_the_size_and_rate_of_a_model(run):
+    frames = mt.render("waves", 9, (128, 160))
+    write_video("large.mp4", frames)
+    run("fit large.mp4 --downscale 2 --stride 2 --dead-band 0.1 -o m.json")
+    saved = io.load_measurement("m.json")
+    assert (saved["size"], saved["rate"]) == ([64, 80], 12.5)
+    alike = run("fit large.mp4 --like m.json --json").record()
+    assert alike["params"] == io.load("m.json").params
+
+    # One that is small already needs no reducing.
+    run("fit sea.mp4 --like m.json -o sea.json")
+    run("compare m.json sea.json")
+    run("segment large.mp4 --model m.json --model sea.json --stop 3 -o out")
+    assert io.read_labels("out/labels_00000.png").shape == (64, 80)
+
+
+def test_segment_from_boxes_or_scribbles_within_a_mask(run):
+    scene, truth = mt.render_scene(frames=3)
+    write_video("scene.mp4", scene)
+    row, col = np.argwhere(truth[0]).mean(0).astype(int)
+    boxes = f"--example {col - 8},{row - 8},16,16 --example 0,0,20,20"
+    mask = np.indices(truth[0].shape)[0] < 100
+    Image.fromarray(mask).save("mask.png")
+    run(f"segment scene.mp4 {boxes} --mask mask.png -o boxes")
+    labels = io.read_labels("boxes/labels_00000.png")
+    assert (labels[~mask] == 255).all()
+    assert np.mean((labels == truth[0])[mask]) < 0.08
+
+    drawing = np.repeat(scene[0, ..., None], 3, axis=-1)
+    drawing[4:6, 4:60] = (237, 28, 36)
+    drawing[row : row + 2, col - 12 : col + 12] = (0, 162, 232)
+    Image.fromarray(drawing).save("strokes.png")
+    run("segment scene.mp4 --scribbles strokes.png -o strokes")
+    assert np.mean(io.read_labels("strokes/labels_00000.png") != truth[0]) < 0.08
 
 
 def test_segment(run):
@@ -278,6 +326,7 @@ def test_demo(run):
         ("fit sea.mp4 -o half.avi", "already exists"),
         ("fit sea.mp4 -o no/m.json", "does not exist"),
         ("simulate sea.mp4", "sea.mp4: cannot be read as a model"),
+        ("segment half.avi -o a/b", "half.avi: "),
         ("train .", "one subfolder"),
     ],
 )

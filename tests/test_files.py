@@ -176,6 +176,7 @@ def test_a_version_1_recognizer_opens(name):
     kinds = ["steam", "leaves"]
     clips = [motion_texture.render(kind, 3, seed=5) for kind in kinds]
     assert recognizer.predict(clips).tolist() == kinds
+    assert not recognizer.stabilise
 
 
 @pytest.mark.parametrize(

@@ -155,3 +155,23 @@ def test_weighted_least_squares_matches_an_augmented_system(target_sets):
 def test_bad_requests_name_the_cause(frames, options, message):
     with pytest.raises(ms.MixedStateError, match=message):
         mc.segment(frames, **options)
+
+
+def test_an_object_that_starts_to_move_gets_a_layer_and_the_other_keeps_its_own():
+    frames, truth = mc.crossing_figures(6, speed=2.0)
+    # The figure on the right stands still for the first two pairs.
+    frames[:2, :, 80:] = frames[2, :, 80:]
+    labels = mc.segment(frames).labels
+    assert labels[0].max() == 1
+    for t in (0, 2, 4):
+        assert np.mean(labels[t][truth[t] == 1] == 1) > 0.85
+    assert np.mean(labels[4][truth[4] == 2] == 2) > 0.85
+
+
+def test_an_object_outside_the_mask_takes_no_layer():
+    frames, truth = mc.crossing_figures()
+    mask = np.indices(truth[0].shape)[1] < 80
+    layers = mc.segment(frames, 2, mask=mask)
+    assert (layers.labels[0, ~mask] == -1).all()
+    assert np.mean((layers.labels != truth)[0, mask]) < 0.05
+    assert layers.velocities[0, 1] == pytest.approx([3, 0], abs=0.1)

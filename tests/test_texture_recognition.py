@@ -78,7 +78,7 @@ def test_the_estimators_follow_scikit_learn(recognizer, tmp_path):
 def test_bad_requests(recognizer):
     clip = small("waves")
     with pytest.raises(ms.DataError, match="downscale 1 against 2"):
-        recognizer.predict([ms.io.read_frames(clip, downscale=2)])
+        recognizer.predict([mt.MotionDescriptor(downscale=2).describe(clip)])
     with pytest.raises(ms.DataError, match="list of clips"):
         recognizer.predict(clip)
     with pytest.raises(ms.DataError, match=r"fewest_pairs must be .* from 2 to 3"):

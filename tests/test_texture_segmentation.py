@@ -254,6 +254,10 @@ ON_A_LINE = ms.AutoModel(ms.Gaussian(), ms.Lattice([1]))
         (SCENE, {"n_textures": 0}, "n_textures"),
         (SCENE, {"n_textures": 2, "preset": "paper"}, "preset"),
         (SCENE, {"models": [None, None]}, "all still"),
+        (SCENE, {"examples": [(0, 0, 9, 9)]}, "1 has none"),
+        (SCENE, {"examples": [(0, 0, 9, 9), (5, 5, 9, 9)]}, "overlaps"),
+        (SCENE, {"examples": [(0, 0, 9, 9), (500, 5, 9, 9)]}, "does not lie within"),
+        (SCENE, {"mask": np.ones((5, 5))}, "mask must have shape"),
         (SCENE, {"template": POSITIVE}, "outside the support"),
     ],
 )
@@ -271,3 +275,53 @@ def test_bad_models_and_settings():
         mt.SegmentationSettings(memory=2.0)
     with pytest.raises(ms.DataError, match="opening_pairs must be a whole number"):
         mt.SegmentationSettings(opening_pairs=0)
+
+
+def with_noise(frames, sd):
+    noise = np.random.default_rng(0).normal(size=frames.shape)
+    return np.rint(frames + sd * noise)
+
+
+@pytest.mark.parametrize("count", ["auto", 2])
+def test_a_noisy_still_scene_is_one_class_until_something_moves(count):
+    opening = np.repeat(STEAM[:1], 8, axis=0)
+    frames, truth = mt.render_scene(("still", "steam"), 8)
+    clip = np.concatenate([opening, frames])
+    # Noise grows with the light, as a sensor's does.
+    found = mt.segment(with_noise(clip, np.sqrt(clip) / 6), count)
+    assert found.n_textures == 2
+    assert not found.labels[:8].any()
+    assert np.mean(found.labels[-3:] != truth[-3:]) < 0.06
+
+
+def test_a_texture_that_appears_later_gets_a_class_of_its_own():
+    clip = mt.render("waves", 24)
+    disc = np.hypot(*(np.indices(clip.shape[1:]) - 60)) < 36
+    assert mt.segment(clip).n_textures == 1
+    clip[8:, disc] = mt.render("leaves", 16, seed=1)[:, disc]
+    labels = mt.segment(clip).labels
+    assert not labels[:7].any()
+    assert np.mean(labels[-1] != disc) < disc.mean() / 3
+
+
+def test_examples_decide_which_class_is_which():
+    row, col = np.argwhere(TRUTH[0]).mean(0).astype(int)
+    boxes = [(col - 8, row - 8, 16, 16), (0, 0, 20, 20)]
+    labels = mt.segment(SCENE[:5], examples=boxes).labels
+    assert np.mean(labels != 1 - TRUTH[:4]) < 0.05
+
+    scribbles = np.full(TRUTH[0].shape, -1)
+    scribbles[4, 4:60] = 0
+    scribbles[row, col - 12 : col + 12] = 1
+    labels = mt.segment(SCENE[:5], examples=scribbles).labels
+    assert np.mean(labels != TRUTH[:4]) < 0.05
+
+
+def test_nothing_outside_a_mask_is_labelled_or_takes_a_class():
+    clip = SCENE[:5].copy()
+    clip[:, :, :32] = mt.render("steam", 5)[:, :, :32]
+    clip[:, :40, :32] = 100
+    mask = np.indices(TRUTH[0].shape)[1] >= 40
+    labels = mt.segment(clip, 2, mask=mask).labels
+    assert (labels[:, ~mask] == -1).all()
+    assert wrong(labels[:, mask], TRUTH[:4][:, mask]) < 0.06

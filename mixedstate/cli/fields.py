@@ -66,6 +66,7 @@ def simulate(
         Path | None,
         Option("--output", "-o", help="Save the field: .npy, .npz, .csv or .nc."),
     ] = None,
+    json: options.Json = False,
     plot: options.Plot = None,
     sweeps: Sweeps = None,
     atom_share: Annotated[
@@ -106,9 +107,6 @@ def simulate(
         )
         field = np.asarray(draw)
 
-    runtime.show(_summary(field, atoms, f"A field of shape {sites}"))
-    if output:
-        ms.io.write_field(output, field, overwrite=overwrite)
     if plot:
         with outputs.figure(plot, rows=1, columns=1, size=(6, 5)) as (ax,):
             ms.plot.field(field, ax, atoms=atoms)
@@ -116,6 +114,9 @@ def simulate(
             if atom_share is not None:
                 title = f"Simulation, with the share of zeros held at {atom_share:g}"
             ax.set_title(title)
+    if output:
+        ms.io.write_field(output, field, overwrite=overwrite)
+    runtime.show_table(_summary(field, atoms, f"A field of shape {sites}"), json)
     if not output and not plot:
         runtime.tell("To keep the field, add -o FIELD.npy or --plot FIGURE.png")
 
@@ -175,7 +176,7 @@ def compare(
     import numpy as np
 
     import mixedstate as ms
-    from mixedstate.models.motion_texture.fitting import require_same_settings
+    from mixedstate.models.motion_texture import comparability
 
     paths = [first, *others]
     models = [ms.io.load(path) for path in paths]
@@ -184,7 +185,14 @@ def compare(
     if against_first:
         pairs = [pair for pair in pairs if 0 in pair]
     for i, j in pairs:
-        require_same_settings(settings[i], settings[j], f"{paths[i]} and {paths[j]}")
+        both = f"{paths[i]} and {paths[j]}"
+        comparability.require_same_settings(settings[i], settings[j], both)
+        if comparability.rates_differ(settings[i], settings[j]):
+            runtime.complain(
+                f"{both} differ in frame rate, and speeds are in pixels a frame; "
+                f"refit the second with --like {paths[i]}",
+                "warning",
+            )
 
     key = jax.random.key(seed)
     targets = [ms.io.load_target(path) for path in paths]
@@ -201,11 +209,7 @@ def compare(
             "stderr": [float(errors[pair]) for pair in pairs],
         }
     )
-    if json:
-        for row in table.rows():
-            runtime.show(row, as_json=True)
-    else:
-        runtime.show(table)
+    runtime.show_table(table, json)
 
 
 def fill(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mixedstate.inference import Fit
     from mixedstate.io.frames import Frames
     from mixedstate.io.selection import Clip, Selection
-    from mixedstate.models.motion_texture import Measurement
+    from mixedstate.models.motion_texture import FitJob
 
 
 class Kind(enum.StrEnum):
@@ -25,35 +25,6 @@ class Kind(enum.StrEnum):
 
     frames = "frames"
     fields = "fields"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Report:
-    """What the options ask to be done with a single fit."""
-
-    as_json: bool
-    output: Path | None
-    plot: Path | None
-    seed: int
-    overwrite: bool
-
-    def save_and_show(
-        self, fitted: "Fit[Any]", settings: Mapping[str, Any] | None
-    ) -> None:
-        """Save a fit with the settings of its measurement, and print it."""
-        from mixedstate import io
-
-        if self.output:
-            io.save(
-                self.output,
-                fitted,
-                measurement=settings,
-                overwrite=self.overwrite,
-            )
-        if self.as_json:
-            runtime.show({**fitted.to_record(), "measurement": settings}, as_json=True)
-        else:
-            runtime.show(fitted)
 
 
 def fit(
@@ -75,8 +46,17 @@ def fit(
     stop: options.Stop = None,
     stride: options.Stride = 1,
     dead_band: Annotated[
-        float, Option(min=0, help="Speeds below this, in pixels a frame, are zero.")
-    ] = 0.05,
+        float | None,
+        Option(min=0, help="Speeds below this, in pixels a frame, are zero: 0.05."),
+    ] = None,
+    stabilise: options.Stabilise = True,
+    like: Annotated[
+        Path | None,
+        Option(
+            metavar="MODEL.json",
+            help="Measure as for this model, at its size and frame rate.",
+        ),
+    ] = None,
     kind: Annotated[
         Kind | None,
         Option(
@@ -96,43 +76,73 @@ def fit(
 
     Example: mixedstate fit river.mp4 --downscale 2 -o river.json --plot river.png
     """
-    from mixedstate import io
     from mixedstate.io.selection import as_clips
     from mixedstate.models import motion_texture
 
     clips = as_clips(paths)
     selection = options.selection(downscale, roi, start, stop, stride, mask, variable)
-    inputs = runtime.flattened(clips, mask, model, results)
+    inputs = runtime.flattened(clips, mask, model, like, results)
     outputs.claim(inputs, overwrite, output, figure=plot)
-    is_batch = len(clips) > 1 or results is not None or scheduler is not None
-    many_fits = is_batch or per_frame
-    if many_fits and (output or plot):
+    is_batch = results is not None or scheduler is not None
+    if (len(clips) > 1 or is_batch or per_frame) and (output or plot):
         raise typer.BadParameter("--output and --plot need one file, fitted as a whole")
+    is_other_model = model not in (None, templates.MOTION_TEXTURE)
+    if is_other_model and (is_batch or per_frame):
+        raise typer.BadParameter("another --model cannot be fitted by pair or in batch")
+
+    job = motion_texture.FitJob(selection, per_frame=per_frame, stabilise=stabilise)
+    if like is not None:
+        job = job.measuring_like(like)
+    if dead_band is not None:
+        measurement = dataclasses.replace(job.measurement, dead_band=dead_band)
+        job = dataclasses.replace(job, measurement=measurement)
     report = _Report(json, output, plot, seed, overwrite)
 
-    kinds = {_kind_of(path, kind, variable, header) for path in paths}
-    if Kind.fields in kinds:
-        if many_fits:
-            raise typer.BadParameter("fields are fitted one file at a time, as a whole")
-        array = io.read_field(paths[0], variable, header=header)
-        data, region = selection.fields(array, paths[0])
-        fitted = fields.fit_field(paths[0], data, model, seed, region)
-        _report_fields(fitted, data, report)
-        return
+    def holds_fields(clip: "Clip") -> bool:
+        if isinstance(clip, list):
+            return False
+        return _kind_of(clip, kind, variable, header) is Kind.fields
 
-    if model == templates.MOTION_TEXTURE:
-        model = None
-    if model is not None and many_fits:
-        raise typer.BadParameter("another --model needs one file, fitted as a whole")
-    measurement = motion_texture.Measurement(dead_band=dead_band)
+    def fit_one(clip: "Clip") -> None:
+        if holds_fields(clip):
+            _fit_fields(str(clip), selection, header, model, report)
+        elif per_frame:
+            _fit_each_pair(clip, job, json)
+        else:
+            _fit_whole_clip(clip, job, model if is_other_model else None, report)
+
+    if (is_batch or per_frame) and any(map(holds_fields, clips)):
+        raise typer.BadParameter("fields cannot be fitted by pair or in batch")
     if is_batch:
-        job = motion_texture.FitJob(selection, measurement, per_frame)
         for record in runtime.each_file(job, clips, results, scheduler):
             runtime.show(record, as_json=True)
-    elif per_frame:
-        _fit_each_pair(clips[0], selection, measurement, json)
     else:
-        _fit_whole_clip(clips[0], selection, measurement, model, report)
+        runtime.in_turn(clips, fit_one, json)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Report:
+    """What the options ask to be done with a single fit."""
+
+    as_json: bool
+    output: Path | None
+    plot: Path | None
+    seed: int
+    overwrite: bool
+
+    def save_and_show(
+        self, name: str, fitted: "Fit[Any]", settings: Mapping[str, Any] | None
+    ) -> None:
+        """Save the fit to a file's data with its measurement, and print it."""
+        from mixedstate import io
+
+        if self.output:
+            io.save(self.output, fitted, measurement=settings, overwrite=self.overwrite)
+        if self.as_json:
+            record = {"file": name, **fitted.to_record(), "measurement": settings}
+            runtime.show(record, as_json=True)
+        else:
+            runtime.show(fitted)
 
 
 def _kind_of(
@@ -154,70 +164,76 @@ def _kind_of(
     return Kind.fields
 
 
-def _report_fields(fitted: "Fit[Any]", data: "Host", report: _Report) -> None:
-    report.save_and_show(fitted, settings=None)
+def _fit_fields(
+    path: str,
+    selection: "Selection",
+    header: bool | None,
+    model: str | None,
+    report: _Report,
+) -> None:
+    from mixedstate import io
+
+    array = io.read_field(path, selection.variable, header=header)
+    data, region = selection.fields(array, path)
+    fitted = fields.fit_field(path, data, model, report.seed, region)
     if report.plot:
         first_field = data.reshape(-1, *data.shape[-2:])[0]
         with outputs.figure(report.plot, rows=1, columns=3) as axes:
             outputs.draw_fit(axes, first_field, fitted, report.seed, "Data")
+    report.save_and_show(path, fitted, settings=None)
 
 
 def _fit_whole_clip(
-    clip: "Clip",
-    selection: "Selection",
-    measurement: "Measurement",
-    model: str | None,
-    report: _Report,
+    clip: "Clip", job: "FitJob", model: str | None, report: _Report
 ) -> None:
     import jax
 
     from mixedstate import inference
     from mixedstate.models import motion_texture
-    from mixedstate.models.motion_texture.fitting import settings_of
+    from mixedstate.models.video.framing import scene_of
 
-    with runtime.counted(selection.frames(clip)) as frames:
-        mask = selection.region(clip)
+    whole, mask = job.inputs(clip)
+    scene, mask = scene_of(whole, mask, job.stabilise)
+    with runtime.counted(scene) as frames:
         fitted: Fit[Any]
         if model is None:
-            fitted = motion_texture.fit_clip(frames, mask=mask, measurement=measurement)
+            fitted = motion_texture.fit_clip(frames, mask=mask, **job.options)
         else:
             template, engine = templates.template_and_engine(model)
-            maps = motion_texture.some_maps(frames, measurement)
+            maps = motion_texture.some_maps(frames, **job.options)
             key = jax.random.key(report.seed)
             fitted = inference.fit(template, maps, mask=mask, engine=engine, key=key)
-    report.save_and_show(fitted, settings_of(frames, measurement))
     if report.plot:
-        frame, motion_map = _first_motion(frames, measurement)
+        frame, motion_map = _first_motion(scene, job)
         with outputs.figure(report.plot, rows=1, columns=4) as axes:
             outputs.draw_frame(axes[0], frame)
             outputs.draw_fit(
                 axes[1:], motion_map, fitted, report.seed, outputs.MOTION_MAP
             )
+    report.save_and_show(whole.name, fitted, job.settings(whole))
 
 
-def _first_motion(frames: "Frames", measurement: "Measurement") -> "tuple[Host, Host]":
+def _first_motion(frames: "Frames", job: "FitJob") -> "tuple[Host, Host]":
     """The first frame after which anything moves, and its motion map."""
     from mixedstate.models.video.pairs import pairs_of
 
-    for pair in pairs_of(frames):
-        motion_map = measurement(pair)
+    for pair in pairs_of(frames, stabilise=job.stabilise):
+        motion_map = job.measurement(pair)
         if motion_map.any():
             return pair.first, motion_map
     raise AssertionError("a clip that could be fitted has motion")
 
 
-def _fit_each_pair(
-    clip: "Clip", selection: "Selection", measurement: "Measurement", as_json: bool
-) -> None:
+def _fit_each_pair(clip: "Clip", job: "FitJob", as_json: bool) -> None:
     """Print a line for each pair of frames, as soon as it is fitted."""
     from mixedstate.models import motion_texture
 
-    with runtime.counted(selection.frames(clip)) as frames:
-        mask = selection.region(clip)
-        pairs = motion_texture.fit_pairs(frames, mask=mask, measurement=measurement)
+    whole, mask = job.inputs(clip)
+    with runtime.counted(whole) as frames:
+        pairs = motion_texture.fit_pairs(frames, mask=mask, **job.options)
         for n, pair in enumerate(pairs):
             if as_json:
-                runtime.show(pair.to_record(), as_json=True)
+                runtime.show({"file": frames.name, **pair.to_record()}, as_json=True)
                 continue
             # The heading waits for the first fit, so that a bad clip prints nothing.
             if n == 0:

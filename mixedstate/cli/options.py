@@ -38,6 +38,9 @@ Mask = Annotated[
         metavar="IMAGE", help="Use only the pixels that are bright in this picture."
     ),
 ]
+Stabilise = Annotated[
+    bool, Option(help="Remove the camera's shake or pan, and changes of its exposure.")
+]
 Preset = Annotated[
     PresetName, Option(help="The method that measures best, or the paper's.")
 ]
@@ -90,6 +93,12 @@ def whole_numbers(text: str, option: str, count: int | None = None) -> tuple[int
     return tuple(int(part) for part in parts)
 
 
+def box(text: str, option: str) -> tuple[int, int, int, int]:
+    """Parse a rectangle."""
+    left, top, width, height = whole_numbers(text, option, 4)
+    return left, top, width, height
+
+
 def count_or_auto(text: str, option: str) -> int | Literal["auto"]:
     """Parse a count, or the word auto."""
     if text == "auto":
@@ -112,8 +121,7 @@ def selection(
 
     rectangle = None
     if roi is not None:
-        left, top, width, height = whole_numbers(roi, "--roi", 4)
-        rectangle = (left, top, width, height)
+        rectangle = box(roi, "--roi")
     if mask:
         # A cluster's workers run in folders of their own.
         mask = str(Path(mask).absolute())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mixedstate.cli import runtime
-from mixedstate.errors import DataError
+from mixedstate.errors import DataError, MixedStateError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,9 +52,9 @@ def claim(
 class ResultFolder:
     """A folder of results whose names match a pattern.
 
-    Results appear as they are finished. But where an earlier run's are to be replaced,
-    the new ones wait in a hidden folder, and take their place only if the block
-    succeeds.
+    Results appear as they are finished, and go again if the input turns out to be bad.
+    Where an earlier run's are to be replaced, the new ones wait in a hidden folder, and
+    take their place only if the block succeeds.
 
     Args:
         folder: Where the results go.
@@ -67,13 +67,17 @@ class ResultFolder:
         self, folder: Path, pattern: str, inputs: "Sequence[PathLike]", overwrite: bool
     ) -> None:
         _refuse_folder_of_frames(folder, inputs)
-        self._earlier = [
-            path for path in folder.glob("*") if re.fullmatch(pattern, path.name)
-        ]
+        self._folder = folder
+        self._pattern = pattern
+        self._earlier = self._results()
         for path in self._earlier:
             claim(inputs, overwrite, path)
-        self._folder = folder
         self._working_folder = folder
+        self._made = [path for path in (folder, *folder.parents) if not path.exists()]
+
+    def _results(self) -> list[Path]:
+        paths = self._folder.glob("*")
+        return [path for path in paths if re.fullmatch(self._pattern, path.name)]
 
     def __enter__(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -91,6 +95,12 @@ class ResultFolder:
             if succeeded:
                 self._replace_earlier()
             shutil.rmtree(self._working_folder)
+        elif error_type is not None and issubclass(error_type, MixedStateError):
+            for path in self._results():
+                path.unlink()
+            for folder in self._made:
+                with contextlib.suppress(OSError):  # Another program has written there.
+                    folder.rmdir()
         if succeeded:
             runtime.tell(f"Saved the results in {self._folder}")
 

@@ -13,6 +13,8 @@ from mixedstate.errors import DataError
 if TYPE_CHECKING:
     from mixedstate import Table
     from mixedstate.io.batch import Record
+    from mixedstate.io.selection import Clip
+    from mixedstate.models.motion_texture import Changes, ChangesJob
 
 _RECOGNIZER = Path("recognizer.json")
 
@@ -22,6 +24,7 @@ def train(
     output: Annotated[
         Path, Option("--output", "-o", help="Where to save the recogniser.")
     ] = _RECOGNIZER,
+    json: options.Json = False,
     preset: options.Preset = PresetName.default,
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
@@ -29,6 +32,7 @@ def train(
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
+    stabilise: options.Stabilise = True,
     results: options.Results = None,
     scheduler: options.Scheduler = None,
     seed: options.Seed = 0,
@@ -47,7 +51,7 @@ def train(
     outputs.claim(runtime.flattened(clips, mask, results), overwrite, output)
     selection = options.selection(downscale, roi, start, stop, stride, mask)
 
-    job = motion_texture.DescribeJob(selection, preset.value, seed)
+    job = motion_texture.DescribeJob(selection, preset.value, seed, stabilise)
     records = list(runtime.each_file(job, clips, results, scheduler, fail=False))
     usable = [record for record in records if "error" not in record]
     classes = [class_of[record["file"]] for record in usable]
@@ -57,11 +61,14 @@ def train(
         raise DataError(f"{subfolder}: none of the class's clips could be used")
 
     descriptors = [motion_texture.Described.from_record(record) for record in usable]
-    recognizer = motion_texture.Recognizer(preset.value, downscale=downscale, seed=seed)
+    recognizer = motion_texture.Recognizer(
+        preset.value, downscale=downscale, seed=seed, stabilise=stabilise
+    )
     recognizer.fit(descriptors, classes)
+    scores = motion_texture.held_out(recognizer, descriptors, classes)
     recognizer.save(output, overwrite=overwrite)
 
-    runtime.show(motion_texture.held_out(recognizer, descriptors, classes))
+    runtime.show_table(scores, json)
     runtime.tell(f"Saved {output}")
     if len(usable) < len(records):
         raise typer.Exit(1)
@@ -86,8 +93,8 @@ def recognize(
     results: options.Results = None,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Name the texture in each clip, or answer "none of these". Frames are reduced as
-    in training.
+    """Name the texture in each clip, or answer "none of these". Clips are brought to
+    the size and frame rate of those in training.
 
     Example: mixedstate recognize recognizer.json new/*.mp4
     """
@@ -95,9 +102,7 @@ def recognize(
     from mixedstate.models import motion_texture
 
     trained = motion_texture.Recognizer.load(recognizer)
-    downscale = trained.settings_["downscale"]
-    stride = trained.settings_["stride"]
-    selection = options.selection(downscale, roi, start, stop, stride, mask)
+    selection = options.selection(1, roi, start, stop, 1, mask)
 
     job = motion_texture.RecognizeJob(trained, selection, choose=choose)
     for record in runtime.each_file(job, as_clips(paths), results, scheduler):
@@ -139,6 +144,7 @@ def changes(
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
+    stabilise: options.Stabilise = True,
     results: options.Results = None,
     scheduler: options.Scheduler = None,
     seed: options.Seed = 0,
@@ -149,7 +155,7 @@ def changes(
     Example: mixedstate changes river.mp4 --csv river.csv --plot river.png
     """
     import mixedstate as ms
-    from mixedstate.io.files import naming, write_text
+    from mixedstate.io.files import write_text
     from mixedstate.io.selection import as_clips
     from mixedstate.models import motion_texture
 
@@ -157,40 +163,49 @@ def changes(
     selection = options.selection(downscale, roi, start, stop, stride, mask)
     outputs.claim(runtime.flattened(clips, mask), overwrite, csv, figure=plot)
     saves_readings = csv is not None or plot is not None
+    is_batch = results is not None or scheduler is not None
+    if saves_readings and (len(clips) > 1 or is_batch):
+        raise typer.BadParameter("--csv and --plot need one file")
+    job = motion_texture.ChangesJob(
+        selection, preset.value, sensitivity, seed, stabilise
+    )
 
-    if len(clips) > 1 or results or scheduler:
-        if saves_readings:
-            raise typer.BadParameter("--csv and --plot need one file")
-        job = motion_texture.ChangesJob(selection, preset.value, sensitivity, seed)
+    def watch_one(clip: "Clip") -> None:
+        found = _watched(clip, job, json, keeps_all=saves_readings)
+        if plot:
+            with outputs.figure(plot, rows=1, columns=1, size=(9, 4)) as (ax,):
+                ms.plot.changes(found, ax)
+        if csv:
+            write_text(csv, found.to_table().to_csv(), overwrite=overwrite)
+
+    if is_batch:
         for record in runtime.each_file(job, clips, results, scheduler):
             runtime.show(record, as_json=True)
-        return
+    else:
+        runtime.in_turn(clips, watch_one, json)
 
-    (clip,) = clips
+
+def _watched(
+    clip: "Clip", job: "ChangesJob", as_json: bool, keeps_all: bool
+) -> "Changes":
+    """Print a clip's changes as they come, and return them or all its readings."""
+    from mixedstate.io.files import naming
+    from mixedstate.models import motion_texture
+
     found = motion_texture.Changes([])
-    with runtime.counted(selection.frames(clip)) as frames, naming(frames.name):
-        region = selection.region(clip)
-        readings = motion_texture.watch(
-            frames, preset=preset.value, mask=region, sensitivity=sensitivity, seed=seed
-        )
-        for reading in readings:
+    with runtime.counted(job.selection.frames(clip)) as frames, naming(frames.name):
+        for reading in job.readings(frames, job.selection.region(clip)):
             # Keeping only the changes lets a clip of any length fit in memory.
-            if reading.change or saves_readings:
+            if reading.change or keeps_all:
                 found.readings.append(reading)
-            if reading.change and not json:
+            if reading.change and not as_json:
                 runtime.show(_change_line(reading.frame, reading.time))
                 runtime.tell(f"  mostly in {reading.where}")
-
-    if json:
-        record = {"file": frames.name, **found.to_record()}
-        runtime.show(record, as_json=True)
+    if as_json:
+        runtime.show({"file": frames.name, **found.to_record()}, as_json=True)
     elif not found.frames:
         runtime.show("no change")
-    if csv:
-        write_text(csv, found.to_table().to_csv(), overwrite=overwrite)
-    if plot:
-        with outputs.figure(plot, rows=1, columns=1, size=(9, 4)) as (ax,):
-            ms.plot.changes(found, ax)
+    return found
 
 
 def _change_line(frame: int, time: float | None) -> str:

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING
 import platformdirs
 import typer
 
-from mixedstate.errors import DataError
+from mixedstate.errors import DataError, MixedStateError
 
 if TYPE_CHECKING:
     from mixedstate.io.batch import Executor, Record
     from mixedstate.io.files import PathLike
     from mixedstate.io.frames import Frames, Timed
     from mixedstate.io.selection import Clip
+    from mixedstate.table import Table
 
 # The most compiled code that is kept between runs.
 _CACHE_BYTES = 2**28
@@ -97,6 +98,12 @@ def show(result: object, as_json: bool = False) -> None:
     print(result, flush=True)
 
 
+def show_table(table: "Table", as_json: bool) -> None:
+    """Print a table, or as JSON an object for each row."""
+    for result in table.rows() if as_json else [table]:
+        show(result, as_json)
+
+
 @contextlib.contextmanager
 def progress(
     description: str, total: int | None = None
@@ -135,6 +142,31 @@ def counted(frames: "Frames") -> Iterator["Frames"]:
                 yield item
 
         yield dataclasses.replace(frames, source=source)
+
+
+def in_turn(
+    clips: "Sequence[Clip]", command: "Callable[[Clip], None]", as_json: bool
+) -> None:
+    """Run a command on each clip. Of several, each gets a heading, and may fail."""
+    from mixedstate.io.files import naming
+
+    if len(clips) == 1:
+        command(clips[0])
+        return
+    any_failed = False
+    for clip in map(str, clips):
+        if not as_json:
+            show(f"==> {''.join(map(_escape, clip))} <==")
+        try:
+            with naming(clip):
+                command(clip)
+        except (MixedStateError, OSError) as error:
+            complain(str(error))
+            if as_json:
+                show({"file": clip, "error": str(error)}, as_json=True)
+            any_failed = True
+    if any_failed:
+        raise typer.Exit(1)
 
 
 def each_file(

@@ -1,5 +1,6 @@
 """`mixedstate segment` and `layers`."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,9 +16,9 @@ from mixedstate.errors import DataError
 if TYPE_CHECKING:
     from mixedstate.arrays import Host
     from mixedstate.io.frames import Frames
-    from mixedstate.io.selection import Clip
+    from mixedstate.io.selection import Clip, Selection
     from mixedstate.model import AutoModel
-    from mixedstate.models.motion_texture import Measurement
+    from mixedstate.models.motion_texture import FitJob
     from mixedstate.models.motion_texture.segmentation import RegionTotals, Segmented
 
 # The seconds between the overlay's frames, for a source that has no times.
@@ -45,6 +46,20 @@ def segment(
     count: Count = "auto",
     output: Folder = Path("segments"),
     json: options.Json = False,
+    example: Annotated[
+        list[str] | None,
+        Option(
+            metavar="LEFT,TOP,WIDTH,HEIGHT",
+            help="A box around some of a class in the first frame; repeat it for each.",
+        ),
+    ] = None,
+    scribbles: Annotated[
+        Path | None,
+        Option(
+            metavar="IMAGE",
+            help="Strokes over the first frame, in a colour for each class.",
+        ),
+    ] = None,
     model: Annotated[
         list[Path] | None,
         Option(metavar="MODEL.json", help="A known class; repeat it for each."),
@@ -57,9 +72,7 @@ def segment(
         float | None,
         Option(min=0, help="Speeds below this, in pixels a frame, are zero."),
     ] = None,
-    stabilise: Annotated[
-        bool, Option(help="Remove the camera's shake or pan, and changes of exposure.")
-    ] = True,
+    stabilise: options.Stabilise = True,
     history: Annotated[
         bool, Option("--history", help="Also find the changes within each region.")
     ] = False,
@@ -70,6 +83,7 @@ def segment(
     preset: options.Preset = PresetName.default,
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
+    mask: options.Mask = None,
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
@@ -84,31 +98,40 @@ def segment(
     """
     from mixedstate.io import files
     from mixedstate.models import motion_texture
-    from mixedstate.models.motion_texture import fitting, space_time
+    from mixedstate.models.motion_texture import space_time
 
     source = _one_clip(paths)
-    clip = options.selection(downscale, roi, start, stop, stride).frames(source)
-    measurement = None
+    n_textures = options.count_or_auto(count, "--count")
+    selection = options.selection(downscale, roi, start, stop, stride, mask)
+    examples = _examples(source, selection, example, scribbles)
+    job = motion_texture.FitJob(selection, stabilise=stabilise)
+    if model:
+        job = _measuring_like(job, model)
     if dead_band is not None:
-        measurement = motion_texture.Measurement(dead_band=dead_band)
-    measure = measurement or motion_texture.Measurement()
-    settings = fitting.settings_of(clip, measure)
-    known = _known_models(model, settings, clip.name) if model else None
+        measurement = dataclasses.replace(job.measurement, dead_band=dead_band)
+        job = dataclasses.replace(job, measurement=measurement)
+    clip, region = job.inputs(source)
+    known = _known_models(model, job.settings(clip), clip.name) if model else None
+    is_own_measurement = (
+        dead_band is not None or job.measurement != motion_texture.Measurement()
+    )
     flow_model = _auto_model(template) if template else None
     namer = motion_texture.Recognizer.load(recognizer) if recognizer else None
     pattern = r"labels_\d+\.png|region_\d+\.json|overlay\.mp4|history\.csv"
-    inputs = runtime.flattened([source], recognizer, model, template)
+    inputs = runtime.flattened([source], recognizer, model, template, mask, scribbles)
     results = outputs.ResultFolder(output, pattern, inputs, overwrite)
 
     with results, runtime.counted(clip) as frames, files.naming(clip.name):
         steps = motion_texture.segment_pairs(
             frames,
-            options.count_or_auto(count, "--count"),
+            n_textures,
             preset=preset.value,
+            examples=examples,
+            mask=region,
             models=known,
             template=flow_model,
-            measurement=measurement,
-            stabilise=stabilise,
+            measurement=job.measurement if is_own_measurement else None,
+            stabilise=job.stabilise,
             seed=seed,
         )
         writer = _SegmentWriter(results)
@@ -122,7 +145,7 @@ def segment(
             # Reading the steps is what writes them.
             for _ in written:
                 pass
-        writer.save_models(frames, measure, settings, stabilise)
+        writer.save_models(frames, job)
     regions = writer.totals.to_table()
     if json:
         record = {"file": clip.name, "regions": regions.rows()}
@@ -135,12 +158,45 @@ def segment(
         runtime.show(story)
 
 
+def _examples(
+    source: "Clip", selection: "Selection", boxes: list[str] | None, path: Path | None
+) -> "list[Host] | None":
+    """A mask for each class, cut and reduced as the frames are."""
+    import numpy as np
+
+    from mixedstate.io.frames import crop
+    from mixedstate.io.images import read_scribbles
+
+    if boxes and path:
+        raise typer.BadParameter("give either --example or --scribbles")
+    if not boxes and not path:
+        return None
+    shape = selection.whole_shape(source)
+    masks = read_scribbles(path) if path else []
+    for text in boxes or []:
+        masks.append(np.zeros(shape, bool))
+        crop(masks[-1], options.box(text, "--example"), "--example")[:] = True
+    name = str(path or "--example")
+    # A stroke may be thinner than a reduced pixel.
+    return [selection.coverage(mask, shape, name) > 0 for mask in masks]
+
+
+def _measuring_like(job: "FitJob", models: list[Path]) -> "FitJob":
+    """The job that measures as for the first model of video, if there is one."""
+    from mixedstate import io
+
+    for path in models:
+        if "downscale" in (io.load_measurement(path) or {}):
+            return job.measuring_like(path)
+    return job
+
+
 def _known_models(
     paths: list[Path], settings: dict[str, Any], clip_name: str
 ) -> "list[AutoModel]":
     """The saved models, which must have been measured as the clip will be."""
     from mixedstate import io
-    from mixedstate.models.motion_texture.fitting import require_same_settings
+    from mixedstate.models.motion_texture.comparability import require_same_settings
 
     models = [_auto_model(path) for path in paths]
     for path in paths:
@@ -188,23 +244,19 @@ class _SegmentWriter:
                 self._totals += RegionTotals.of(step.labels, step.motion, count)
                 yield step
 
-    def save_models(
-        self,
-        frames: "Frames",
-        measure: "Measurement",
-        settings: dict[str, Any],
-        stabilise: bool,
-    ) -> None:
+    def save_models(self, frames: "Frames", job: "FitJob") -> None:
         """Fit and save each region's model, reading the clip and its labels again."""
         from mixedstate import io
         from mixedstate.models.motion_texture.segmentation import region_models
         from mixedstate.models.video.pairs import pairs_of
 
         def labelled_maps() -> "Iterator[tuple[Host, Host]]":
-            for pair in pairs_of(frames, stabilise=stabilise):
+            for pair in pairs_of(frames, stabilise=job.stabilise):
                 if not pair.repeated:
-                    yield measure(pair), io.read_labels(self._labels_path(pair.frame))
+                    labels = io.read_labels(self._labels_path(pair.frame))
+                    yield job.measurement(pair), labels
 
+        settings = job.settings(frames)
         models = region_models(labelled_maps, len(self.totals.sizes))
         for label, model in enumerate(models):
             if model is not None:
@@ -220,6 +272,7 @@ def layers(
     preset: options.Preset = PresetName.default,
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
+    mask: options.Mask = None,
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
@@ -237,15 +290,17 @@ def layers(
     from mixedstate.table import Table
 
     source = _one_clip(paths)
-    clip = options.selection(downscale, roi, start, stop, stride).frames(source)
+    selection = options.selection(downscale, roi, start, stop, stride, mask)
+    clip = selection.frames(source)
+    region = selection.region(source)
     pattern = r"labels_\d+\.png|flow_\d+\.flo|layers\.png"
     results = outputs.ResultFolder(
-        output, pattern, runtime.flattened([source]), overwrite
+        output, pattern, runtime.flattened([source], mask), overwrite
     )
     n_clusters = options.count_or_auto(count, "--count")
     with results, runtime.counted(clip) as frames:
         steps = motion_clusters.stream(
-            frames, n_clusters, preset=preset.value, seed=seed
+            frames, n_clusters, preset=preset.value, mask=region, seed=seed
         )
         for number, found in zip(clip.numbers, steps):
             (labels,) = found.labels
@@ -259,7 +314,12 @@ def layers(
             table = Table(columns, f"Frame {number}")
             if json:
                 (motions,) = found.motions
-                record = {"frame": number, "clusters": table.rows(), "motions": motions}
+                record = {
+                    "file": clip.name,
+                    "frame": number,
+                    "clusters": table.rows(),
+                    "motions": motions,
+                }
                 runtime.show(record, as_json=True)
             else:
                 runtime.show(table)

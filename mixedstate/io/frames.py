@@ -44,6 +44,8 @@ class Frames:
         repeatable: Whether they can be iterated over more than once.
         downscale: How many times smaller they are than their source.
         numbers: Which frames of the source they are.
+        cropped: Whether they are a part of the source's picture.
+        time_scale: Motion between them is to be measured as this many times larger.
     """
 
     name: str
@@ -51,6 +53,8 @@ class Frames:
     repeatable: bool = True
     downscale: int = 1
     numbers: range = range(_UNBOUNDED)
+    cropped: bool = False
+    time_scale: float = 1.0
 
     def timed(self) -> Iterator[Timed]:
         """Each frame with its time in seconds, or None if the source has no times."""
@@ -114,10 +118,10 @@ def read_frames(
             cropped = crop(frame, roi, frames.name)
             yield time, block_means(cropped, downscale, frames.name)
 
-    return Frames(
-        frames.name,
-        selected,
-        repeatable=frames.repeatable,
+    return dataclasses.replace(
+        frames,
+        source=selected,
+        cropped=frames.cropped or roi is not None,
         downscale=frames.downscale * downscale,
         numbers=frames.numbers[start:stop:stride],
     )

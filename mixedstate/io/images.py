@@ -35,6 +35,12 @@ COLOURS = np.array(
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # The number with which a Middlebury `.flo` file begins.
 _FLO_TAG = 202021.25
+# On scales of 0 to 255: the least opacity and chroma of a stroke, and a step of hue.
+_LEAST_OPACITY = 128
+_LEAST_CHROMA = 64
+_HUE_STEP = 8
+# A hue with less than this share of the commonest one's pixels is no stroke.
+_RARE_HUE = 0.02
 
 
 def check_frame_size(width: int, height: int) -> None:
@@ -167,6 +173,31 @@ def read_mask(path: PathLike) -> Bool[Host, "*sites"]:
             return np.asarray(array != 0)
     picture = next(read_pictures(path))
     return np.asarray(picture > picture.max() / 2)
+
+
+def read_scribbles(path: PathLike) -> list[Bool[Host, "rows cols"]]:
+    """Read a mask for each colour of strokes, in the order of the rainbow from red.
+
+    Grey, black, white and transparent pixels are no strokes, so they may be drawn on a
+    grey copy of the frame.
+    """
+    from PIL import Image
+    from scipy import ndimage
+
+    with reading(path, "a picture"), Image.open(local_file(path)) as image:
+        colours = image.convert("RGBA")
+    hue, saturation, value = np.moveaxis(np.asarray(colours.convert("HSV"), int), -1, 0)
+    is_opaque = np.asarray(colours)[..., 3] >= _LEAST_OPACITY
+    is_stroke = is_opaque & (saturation * value > 255 * _LEAST_CHROMA)
+
+    # Red lies on both sides of 0, so the circle is cut between magenta and red.
+    bins = (hue + 2 * _HUE_STEP) % 256 // _HUE_STEP
+    counts = np.bincount(bins[is_stroke], minlength=256 // _HUE_STEP)
+    # Where strokes meet, or a codec has blurred them, a few pixels have other hues.
+    classes, count = ndimage.label(counts > _RARE_HUE * counts.max())
+    if count < 2:
+        raise DataError(f"{path}: this needs strokes in two or more bright colours")
+    return [is_stroke & (classes[bins] == k) for k in range(1, count + 1)]
 
 
 def overlay(

@@ -77,9 +77,12 @@ class Selection:
         """
         if self.mask is None:
             return None
-        whole_frames = read_frames(self._with_variable(source))
-        first_frame = next(iter(whole_frames))
-        return self._read_mask(self.mask, first_frame.shape)
+        return self._read_mask(self.mask, self.whole_shape(source))
+
+    def whole_shape(self, source: FrameSource) -> Shape:
+        """That of the frames before they are cut or reduced."""
+        shape: Shape = next(iter(read_frames(self._with_variable(source)))).shape
+        return shape
 
     def fields(
         self, array: Data, name: str
@@ -116,8 +119,8 @@ class Selection:
         frames = read_frames(read_field(source, self.variable))
         return dataclasses.replace(frames, name=os.fspath(source))
 
-    def _read_mask(self, path: str, frame_shape: Shape) -> Bool[Host, "rows cols"]:
-        mask = images.read_mask(path)
+    def coverage(self, mask: Host, frame_shape: Shape, path: str) -> Host:
+        """The share of each chosen pixel that a mask of the whole frame covers."""
         rows, cols = frame_shape
         factor = max(mask.shape[0] // rows, 1)
         if mask.shape != (factor * rows, factor * cols):
@@ -125,11 +128,12 @@ class Selection:
                 f"{path}: the mask has shape {mask.shape}, "
                 f"but the frames have shape {frame_shape}"
             )
-        # A reduced pixel is selected if the mask covers more than half of it.
         coverage = block_means(mask.astype(np.uint8), factor, path)
         coverage = crop(coverage, self.roi, path)
-        coverage = block_means(coverage, self.downscale, path)
-        selected = coverage > 0.5
+        return block_means(coverage, self.downscale, path)
+
+    def _read_mask(self, path: str, frame_shape: Shape) -> Bool[Host, "rows cols"]:
+        selected = self.coverage(images.read_mask(path), frame_shape, path) > 0.5
         if not selected.any():
             raise DataError(f"{path}: the mask selects no pixel")
         return selected

@@ -37,6 +37,7 @@ class Level(eqx.Module):
         slopes: The gradient of the first frame: to the right, then down.
         coupling: What neighbours gain by sharing a layer: to the right, then down.
         matches: The rough flow at each pixel of this level.
+        inside: The share of each pixel that is within the user's mask.
         frame_shape: The shape of the frames at full resolution.
         stride: The size of a pixel of this level, in pixels of the frames.
     """
@@ -46,6 +47,7 @@ class Level(eqx.Module):
     slopes: Float[Array, "2 rows cols"]
     coupling: Float[Array, "2 rows cols"]
     matches: Matches
+    inside: Float[Array, "rows cols"]
     frame_shape: Shape = eqx.field(static=True)
     stride: int = eqx.field(static=True)
 
@@ -59,6 +61,7 @@ def level_of(
     first: Float[Array, "rows cols"],
     second: Float[Array, "rows cols"],
     matches: Matches,
+    inside: Float[Array, "rows cols"],
     settings: AffineLayers,
     *,
     half: bool,
@@ -69,6 +72,7 @@ def level_of(
         stride = MATCH_STRIDE
         first = halved(first)
         second = halved(second)
+        inside = halved(inside)
     else:
         stride = 1
         matches = jax.tree.map(lambda part: doubled(part, shape), matches)
@@ -78,7 +82,7 @@ def level_of(
     # A coarse pixel stands for stride² scores, but its side for only stride edges.
     coupling = jnp.minimum(coupling, settings.coupling_cap) / stride
     slopes = jnp.stack(gradient(first))
-    return Level(first, second, slopes, coupling, matches, shape, stride)
+    return Level(first, second, slopes, coupling, matches, inside, shape, stride)
 
 
 class Exposure(NamedTuple):
@@ -99,6 +103,7 @@ class LayerClasses(eqx.Module):
         shares: Each layer's share of the frame. A layer with none is forbidden.
         spreads: The typical squared distance from each layer's motion to its matches.
             It is larger for an animal with limbs than for a wall.
+        memory: What each pixel's score gains from the layers of the pair before.
         outside_cost: The cost of a pixel that a motion takes out of the frame. It is a
             leaf, so that one compilation serves scoring both with it and without it.
         hold_shares: Whether a refit leaves the shares and the spreads alone.
@@ -108,21 +113,26 @@ class LayerClasses(eqx.Module):
     exposure: Exposure
     shares: Float[AnyArray, " layers"]
     spreads: Float[AnyArray, " layers"]
+    memory: Float[AnyArray, "layers _ _"]
     outside_cost: float
     settings: AffineLayers = eqx.field(static=True)
     hold_shares: bool = eqx.field(static=True, default=False)
 
     @classmethod
     def starting_from(
-        cls, motions: Float[Array, "layers 2 3"], settings: AffineLayers
+        cls,
+        motions: Float[AnyArray, "layers 2 3"],
+        level: Level,
+        settings: AffineLayers,
     ) -> "LayerClasses":
         """Layers of equal share and spread, with no change of exposure."""
         count = len(motions)
         exposure = Exposure(np.ones((), np.float32), np.zeros((), np.float32))
         shares = np.full(count, 1 / count, np.float32)
         spreads = np.ones(count, np.float32)
+        memory = np.zeros((count, *level.first.shape), np.float32)
         outside_cost = float(settings.outside_cost)
-        return cls(motions, exposure, shares, spreads, outside_cost, settings)
+        return cls(motions, exposure, shares, spreads, memory, outside_cost, settings)
 
     def log_scores(self, data: Level) -> Float[Array, "layers rows cols"]:
         """How well each layer explains each pixel's grey level and match."""
@@ -186,7 +196,8 @@ def _log_scores(layers: LayerClasses, level: Level) -> Float[Array, "layers rows
 
     shares = layers.shares[:, None, None]
     prior = jnp.where(shares > 0, settings.share_weight * jnp.log(shares), -jnp.inf)
-    return prior - settings.residual_weight * cost - match_weight * match_cost
+    evidence = -settings.residual_weight * cost - match_weight * match_cost
+    return prior + level.inside[None] * (layers.memory + evidence)
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -201,7 +212,7 @@ def _gauss_newton(
     count = len(motions)
     thinning = max(round((level.first.size / (settings.fit_pixels * count)) ** 0.5), 1)
     basis = level.basis(thinning)
-    weights = weights[:, ::thinning, ::thinning]
+    weights = (weights * level.inside[None])[:, ::thinning, ::thinning]
     first = level.first[None, ::thinning, ::thinning]
     slopes = level.slopes[:, ::thinning, ::thinning]
     variance = _residual_variance(slopes, settings)

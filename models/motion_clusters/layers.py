@@ -15,12 +15,13 @@ from mixedstate.inference.labels.propagation import BeliefPropagation
 from mixedstate.inference.mixtures import Mixture, alternate
 from mixedstate.models.motion_clusters import affine
 from mixedstate.models.motion_clusters.affine import MotionEstimate
+from mixedstate.models.motion_clusters.continuity import Past, continuing
 from mixedstate.models.motion_clusters.layer_classes import (
     LayerClasses,
     Level,
     level_of,
 )
-from mixedstate.models.motion_clusters.matching import match, polished
+from mixedstate.models.motion_clusters.matching import MATCH_STRIDE, match, polished
 from mixedstate.models.motion_clusters.proposals import propose
 from mixedstate.models.motion_clusters.settings import AffineLayers
 from mixedstate.models.video.imaging import doubled
@@ -39,7 +40,8 @@ def estimate(
     count: int | None,
     engine: LabelEngine | None,
     key: PRNGKeyArray,
-    previous: Float[Host, "clusters 2 3"] | None,
+    previous: Past | None,
+    mask: Bool[Host, "rows cols"],
 ) -> MotionEstimate:
     """The layers of one pair of frames.
 
@@ -50,30 +52,42 @@ def estimate(
         count: The number of layers, or None to choose it.
         engine: The label engine, or None for belief propagation.
         key: A random key, for the proposals.
-        previous: The motions of the pair before, if there are any.
+        previous: The layers of the pair before, if there are any.
+        mask: The pixels that count.
     """
     if engine is None:
         engine = BeliefPropagation(settings.sweeps, tolerance=0, schedule="sequential")
     matches = match(first, second, settings.matching)
-    slots = settings.most_clusters if count is None else count
+    inside = mask.astype(np.float32)
+    confidence = matches.confidence * inside[::MATCH_STRIDE, ::MATCH_STRIDE]
+    matches = matches._replace(confidence=confidence)
+    fewest = 0 if previous is None else len(previous.motions)
+    if count is None and previous is not None:
+        previous = previous.with_a_spare(settings.most_clusters)
+    slots = count or settings.most_clusters
+    if previous is not None:
+        slots = len(previous.motions)
     motions = propose(matches, first.shape, slots, key, previous, settings.proposals)
 
     # EM at half resolution.
-    half = level_of(first, second, matches, settings, half=True)
+    half = level_of(first, second, matches, inside, settings, half=True)
+    start = LayerClasses.starting_from(motions, half, settings)
+    is_new = np.ones(slots, bool)
+    if previous is not None:
+        start, is_new = continuing(previous, start, half)
     coarse = alternate(
-        LayerClasses.starting_from(motions, settings),
-        half,
-        coupling=half.coupling,
-        engine=engine,
-        rounds=settings.rounds,
+        start, half, coupling=half.coupling, engine=engine, rounds=settings.rounds
     )
-    needed = _needed_layers(coarse, half, choose_count=count is None)
+    needed = _needed_layers(coarse, half, on_trial=is_new & (count is None))
 
     # At full resolution: refit, label with the layers that are needed, and refit again.
-    full = level_of(first, second, matches, settings, half=False)
+    full = level_of(first, second, matches, inside, settings, half=False)
     shares = coarse.classes.shares * needed
+    memory = _doubled(start.memory, first.shape)
     fine = alternate(
-        dataclasses.replace(coarse.classes, shares=shares, hold_shares=True),
+        dataclasses.replace(
+            coarse.classes, shares=shares, memory=memory, hold_shares=True
+        ),
         full,
         coupling=full.coupling,
         engine=engine,
@@ -84,21 +98,30 @@ def estimate(
 
     flow = np.asarray(_dense_flow(layers, full, fine.weights))
     if count is None:
-        kept_motions = np.asarray(layers.motions)[needed]
-        return MotionEstimate(kept_motions, fine.weights[needed], flow)
+        kept = needed | ~is_new
+        # A layer that has emptied keeps its number.
+        kept[np.flatnonzero(~kept)[: max(fewest - kept.sum(), 0)]] = True
+        return MotionEstimate(
+            np.asarray(layers.motions)[kept], fine.weights[kept], flow
+        )
     return MotionEstimate(np.asarray(layers.motions), fine.weights, flow)
 
 
 def _needed_layers(
-    mixture: Mixture[LayerClasses], level: Level, *, choose_count: bool
+    mixture: Mixture[LayerClasses], level: Level, *, on_trial: Bool[Host, " layers"]
 ) -> Bool[Host, " layers"]:
-    """Which layers explain their pixels clearly better than another layer would."""
+    """Which layers explain their pixels clearly better than another layer would.
+
+    One that is on trial adds to the count, and so must gain more.
+    """
     layers = mixture.classes
     settings = layers.settings
     # Only the motions are compared. Pixels that leave the frame cost nothing, since
     # they are no reason for a layer of their own.
     ones = np.ones(len(layers.motions), np.float32)
-    alike = dataclasses.replace(layers, shares=ones, spreads=ones, outside_cost=0.0)
+    alike = dataclasses.replace(
+        layers, shares=ones, spreads=ones, memory=0 * layers.memory, outside_cost=0.0
+    )
     scores = np.asarray(alike.log_scores(level))[:, ::_GAIN_STRIDE, ::_GAIN_STRIDE]
     labels = best_labels(mixture.weights[:, ::_GAIN_STRIDE, ::_GAIN_STRIDE]).ravel()
 
@@ -106,18 +129,16 @@ def _needed_layers(
     totals = [np.bincount(labels, plane.ravel(), count) for plane in scores]
     totals_by_layer = np.stack(totals, axis=1) / labels.size
     shares = np.bincount(labels, minlength=count) / labels.size
-    if choose_count:
-        return _merge(
-            totals_by_layer, shares, settings.least_gain, settings.least_own_gain
-        )
-    return _merge(totals_by_layer, shares, settings.distinct_gain, 0.0)
+    least_gain = np.where(on_trial, settings.least_gain, settings.distinct_gain)
+    least_own_gain = settings.least_own_gain * on_trial
+    return _merge(totals_by_layer, shares, least_gain, least_own_gain)
 
 
 def _merge(
     totals: Float[Host, "layers layers"],
     shares: Float[Host, " layers"],
-    least_gain: float,
-    least_own_gain: float,
+    least_gain: Float[Host, " layers"],
+    least_own_gain: Float[Host, " layers"],
 ) -> Bool[Host, " layers"]:
     """Merge layers, the cheapest first, until each gains enough. Return which are left.
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from mixedstate.arrays import AnyArray, Shape
+from mixedstate.arrays import Shape
 from mixedstate.models.motion_clusters import affine
+from mixedstate.models.motion_clusters.continuity import Past
 from mixedstate.models.motion_clusters.least_squares import Regression
 from mixedstate.models.motion_clusters.matching import MATCH_STRIDE, Matches
 from mixedstate.models.motion_clusters.settings import Proposals
@@ -27,7 +28,7 @@ def propose(
     shape: Shape,
     count: int,
     key: PRNGKeyArray,
-    previous: Float[AnyArray, "motions 2 3"] | None,
+    previous: Past | None,
     settings: Proposals,
 ) -> Motions:
     """`count` motions that together explain the matches in a frame of this shape.
@@ -37,11 +38,21 @@ def propose(
     """
     points = _Points(matches, shape, settings)
     candidates = _candidates(points, key, settings)
-    chosen = _choose(points.costs(candidates), count, settings.passes)
-    fresh = points.fitted_jointly(candidates[chosen])
+    costs = points.costs(candidates)
+    fresh = points.fitted_jointly(candidates[_choose(costs, count, settings.passes)])
     if previous is None:
         return fresh
-    carried = points.fitted_jointly(jnp.asarray(previous))
+
+    labels = jnp.asarray(previous.labels)[:: points.stride, :: points.stride].ravel()
+    members = jax.nn.one_hot(labels, count, dtype=jnp.float32, axis=0)
+    carried = points.fitted_jointly(jnp.asarray(previous.motions), members)
+    # The first empty cluster starts again from what the others leave unexplained.
+    is_empty = members.sum(1) == 0
+    left = jnp.where(is_empty[:, None], jnp.inf, points.costs(carried)).min(0)
+    newcomer = candidates[jnp.minimum(costs, left[None]).sum(1).argmin()]
+    is_spare = is_empty & (jnp.arange(count) == is_empty.argmax())
+    carried = jnp.where(is_spare[:, None, None], newcomer[None], carried)
+
     allowance = settings.keep_ratio * points.total_cost(fresh)
     return jnp.where(points.total_cost(carried) < allowance, carried, fresh)
 
@@ -52,8 +63,9 @@ class _Points:
     def __init__(self, matches: Matches, shape: Shape, settings: Proposals) -> None:
         stride = max(round((matches.confidence.size / settings.points) ** 0.5), 1)
         self.settings = settings
+        self.stride = MATCH_STRIDE * stride
         self.unit = affine.unit(shape)
-        self.basis = affine.basis(shape, MATCH_STRIDE * stride).reshape(3, -1)
+        self.basis = affine.basis(shape, self.stride).reshape(3, -1)
         self.flow = matches.flow[:, ::stride, ::stride].reshape(2, -1)
         self.confidence = matches.confidence[::stride, ::stride].ravel()
 
@@ -90,11 +102,19 @@ class _Points:
         centre = motions * (_ANCHOR / ridge)[:, None]
         return Regression.on(self.basis).fit(self.flow[None], weights, ridge, centre)
 
-    def fitted_jointly(self, motions: Motions) -> Motions:
-        """As in k-means, give each match to its nearest motion and refit, in turn."""
+    def fitted_jointly(
+        self, motions: Motions, members: Float[Array, "motions points"] | None = None
+    ) -> Motions:
+        """As in k-means, give each match to its nearest motion and refit, in turn.
+
+        A match leaves the layer that it is a member of only for a far nearer motion.
+        """
+        handicaps = jnp.ones((1, 1), jnp.float32)
+        if members is not None:
+            handicaps -= self.settings.loyalty * members
 
         def step(_: Array, motions: Motions) -> Motions:
-            nearest = self.squared_errors(motions).argmin(0)
+            nearest = (handicaps * self.squared_errors(motions)).argmin(0)
             members = jax.nn.one_hot(nearest, len(motions), dtype=jnp.float32, axis=0)
             return self.refitted(motions, members, self.settings.joint_scale)
 

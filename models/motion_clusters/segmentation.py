@@ -5,17 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.inference.assignment import LabelEngine, best_labels
 from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.models.labelling import check_count, is_published, matching_order
 from mixedstate.models.motion_clusters import affine, layers
 from mixedstate.models.motion_clusters.affine import MotionEstimate
+from mixedstate.models.motion_clusters.continuity import Past
 from mixedstate.models.motion_clusters.published import Published
 from mixedstate.models.motion_clusters.settings import AffineLayers
+from mixedstate.models.video.framing import checked_mask
 from mixedstate.models.video.pairs import Pair, Scale, pairs_of
 from mixedstate.table import Table, Tabular
 
@@ -80,6 +82,7 @@ def segment(
     n_clusters: int | str = "auto",
     *,
     preset: str | AffineLayers | Published = "default",
+    mask: Data | None = None,
     engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Layers:
@@ -87,10 +90,11 @@ def segment(
 
     Args:
         frames: An array (time, rows, cols), a path, or an iterable of frames.
-        n_clusters: How many, or "auto" to choose on the first pair that moves. Clusters
-            beyond the scene's distinct motions stay empty.
+        n_clusters: How many, or "auto" to choose, and to add one for a new motion.
+            Clusters beyond the scene's distinct motions stay empty.
         preset: "default" or "published"; or, for either with other settings, an
             `AffineLayers` or a `Published`.
+        mask: True at the pixels to use, for the default method. The rest get label −1.
         engine: Any engine of `inference.marginals` or `inference.mode`, for the E-step.
         seed: The same seed gives the same result.
 
@@ -101,7 +105,9 @@ def segment(
         >>> sorted(round(right) for right, down in layers.velocities[0].tolist())
         [-3, 0, 3]
     """
-    parts = list(stream(frames, n_clusters, preset=preset, engine=engine, seed=seed))
+    parts = list(
+        stream(frames, n_clusters, preset=preset, mask=mask, engine=engine, seed=seed)
+    )
     return _concatenated(parts)
 
 
@@ -110,6 +116,7 @@ def stream(
     n_clusters: int | str = "auto",
     *,
     preset: str | AffineLayers | Published = "default",
+    mask: Data | None = None,
     engine: LabelEngine | None = None,
     seed: int = 0,
 ) -> Iterator[Layers]:
@@ -122,9 +129,11 @@ def stream(
     clip = read_frames(frames)
     if isinstance(method, Published):
         count = _published_count(method, count)
+        if mask is not None:
+            raise DataError("a mask needs the default method")
 
     last: Layers | None = None
-    motions: Host | None = None
+    past: Past | None = None
     for pair in pairs_of(clip):
         shape = pair.first.shape
         if min(shape) < SMALLEST_SIDE:
@@ -139,16 +148,16 @@ def stream(
             )
             continue
 
-        found = _estimate(method, pair, count, engine, seed, motions)
-        labels = best_labels(found.weights)
-        order = _cluster_order(method, labels, len(found.motions), last)
+        region = checked_mask(mask, shape)
+        found = _estimate(method, pair, count, engine, seed, past, region)
+        labels = np.where(region, best_labels(found.weights), np.int32(-1))
+        order = _cluster_order(method, labels, len(found.motions), past)
         last = _renumbered(found, labels, order)
         yield last
 
-        # A still opening, with its one cluster, does not settle the count.
+        # While there is one cluster, the count is chosen afresh.
         if count is not None or last.n_clusters > 1:
-            count = last.n_clusters
-            motions = found.motions[order]
+            past = Past.of(found.motions[order], last.labels[0], last.flow[0])
 
 
 def _method(preset: str | AffineLayers | Published) -> AffineLayers | Published:
@@ -184,7 +193,8 @@ def _estimate(
     count: int | None,
     engine: LabelEngine | None,
     seed: int,
-    previous: Host | None,
+    previous: Past | None,
+    mask: Bool[Host, "rows cols"],
 ) -> MotionEstimate:
     """Run a method on one pair, in the grey levels that it expects."""
     key = jax.random.key(seed)
@@ -192,7 +202,9 @@ def _estimate(
         # Scaling each frame on its own undoes most of a change of exposure.
         first = _CONTRAST * Scale.of(pair.first)(pair.first)
         second = _CONTRAST * Scale.of(pair.second)(pair.second)
-        return layers.estimate(method, first, second, count, engine, key, previous)
+        return layers.estimate(
+            method, first, second, count, engine, key, previous, mask
+        )
 
     if pair.first.dtype == np.uint8:
         first = pair.first.astype(np.float32)
@@ -202,35 +214,23 @@ def _estimate(
         first *= _CONTRAST
         second *= _CONTRAST
     assert count is not None
-    return method.estimate(first, second, count, engine, key, previous)
+    motions = None if previous is None else np.asarray(previous.motions)
+    return method.estimate(first, second, count, engine, key, motions)
 
 
 def _cluster_order(
     method: AffineLayers | Published,
     labels: Int[Host, "rows cols"],
     count: int,
-    last: Layers | None,
+    past: Past | None,
 ) -> Int[Host, " clusters"]:
     """Which of the clusters that were found takes each number."""
-    if last is not None and last.n_clusters == count:
-        return matching_order(_carried_labels(last), labels, count)
+    if past is not None:
+        return matching_order(np.asarray(past.labels), labels, count)
     if isinstance(method, Published):
         return np.arange(count)  # The order of the starting velocities.
-    sizes = np.bincount(labels.ravel(), minlength=count)
+    sizes = np.bincount(labels[labels >= 0], minlength=count)
     return np.argsort(-sizes, kind="stable")
-
-
-def _carried_labels(last: Layers) -> Int[Host, "rows cols"]:
-    """The last labels moved along their flow, with −1 where nothing lands."""
-    labels = last.labels[0]
-    right, down = np.moveaxis(last.flow[0], -1, 0)
-    rows, cols = np.indices(labels.shape)
-    height, width = labels.shape
-    new_rows = np.clip(np.rint(rows + down), 0, height - 1).astype(int)
-    new_cols = np.clip(np.rint(cols + right), 0, width - 1).astype(int)
-    carried: Host = np.full_like(labels, -1)
-    carried[new_rows, new_cols] = labels
-    return carried
 
 
 def _renumbered(
@@ -240,16 +240,17 @@ def _renumbered(
 ) -> Layers:
     """The result for one pair, with its clusters in that order."""
     new_numbers = np.argsort(order).astype(np.int32)
+    inside = labels >= 0
     return Layers(
-        labels=new_numbers[labels][None],
-        probabilities=np.moveaxis(found.weights[order], 0, -1)[None],
+        labels=np.where(inside, new_numbers[labels], labels)[None],
+        probabilities=np.moveaxis(found.weights[order] * inside, 0, -1)[None],
         motions=affine.in_pixels(found.motions[order], labels.shape)[None],
         flow=found.flow[None],
     )
 
 
 def _concatenated(parts: Sequence[Layers]) -> Layers:
-    """All pairs in one result. Those of a still opening get empty clusters."""
+    """All pairs in one result. A cluster is empty until it appears."""
     if len(parts) == 1:
         return parts[0]
     count = parts[-1].n_clusters

@@ -111,6 +111,7 @@ class Proposals:
         passes: The passes over the clusters: the first chooses, and the rest exchange.
         joint_steps: The rounds of giving each match to its best motion and refitting.
         joint_scale: The error at which a match has half its weight in those rounds.
+        loyalty: The share of its squared error that a match forgives its own layer.
         keep_ratio: The previous pair's motions are kept while they cost less than this
             many times what a fresh choice does.
     """
@@ -129,11 +130,14 @@ class Proposals:
     passes: int = 3
     joint_steps: int = 6
     joint_scale: float = 0.5
-    keep_ratio: float = 1.1
+    loyalty: float = 0.75
+    keep_ratio: float = 1.5
 
     def __post_init__(self) -> None:
         steps = ("local_steps", "joint_steps")
-        _check_fields(self, (*steps, "strain_length", "linear_cost", "keep_ratio"))
+        _check_fields(
+            self, (*steps, "strain_length", "linear_cost", "keep_ratio", "loyalty")
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -188,6 +192,8 @@ class AffineLayers:
         share_weight: The weight of the logarithm of a layer's share of the frame. At
             full weight the largest layer would grow without end.
         share_floor: It is added to every share, so that an empty layer can return.
+        memory: What a pixel with detail gains by staying in its layer.
+        switch_cost: What any pixel loses by passing from one object to another.
         edge_contrast: The step in grey level over which neighbours decouple.
         coupling_weight: The factor on the published coupling, −log(compatibility). It
             is large because the residuals of neighbours are far from independent.
@@ -230,6 +236,8 @@ class AffineLayers:
     spread_stride: int = 4
     share_weight: float = 0.015
     share_floor: float = 1e-4
+    memory: float = 0.3
+    switch_cost: float = 2.0
 
     # The coupling of neighbours.
     edge_contrast: float = 30.0
@@ -252,5 +260,7 @@ class AffineLayers:
     def __post_init__(self) -> None:
         weights = ("residual_weight", "match_weight", "share_weight", "coupling_weight")
         costs = ("outside_cost", "spread_penalty", "flow_variance", "least_own_gain")
-        _check_fields(self, (*weights, *costs, "sweeps", "fit_steps"))
+        _check_fields(
+            self, (*weights, *costs, "sweeps", "fit_steps", "memory", "switch_cost")
+        )
         limits.require(self.most_clusters, limits.REGIONS, "most_clusters")

@@ -23,6 +23,12 @@ _MOST_NOISE = 0.125
 _RESIDUAL_SHIFT = 0.025
 # A thin region at the border may lie outside all the blocks, which then count alike.
 _LEAST_WEIGHT = 1e-9
+# A block is quiet within this much of the level of its floor.
+_QUIET = 1.0
+# Local events are slow, so they are looked for at every so many pairs, and the past is
+# thinned to about so many.
+_LOCAL_STRIDE = 5
+_PAST_SAMPLE = 40
 
 
 class Box(NamedTuple):
@@ -51,14 +57,18 @@ class Activity(NamedTuple):
     weights: Blocks
 
     @classmethod
-    def of(cls, pair: Pair, region: Bool[Host, "rows cols"]) -> "Activity":
+    def of(
+        cls, pair: Pair, region: Bool[Host, "rows cols"], stabilise: bool
+    ) -> "Activity":
         """That of a region of a pair."""
         scale = pair.scale()
         first = scale(pair.first)
         second = scale(pair.second)
-        found = camera.register(first, second)
-        first, second = camera.aligned(first, second, found.shift)
-        difference = camera.relit(second, found.gain, found.offset) - first
+        if stabilise:
+            found = camera.register(first, second)
+            first, second = camera.aligned(first, second, found.shift)
+            second = camera.relit(second, found.gain, found.offset)
+        difference = second - first
         coarse = camera.block_means(camera.halved(difference) ** 2)
         whole = camera.block_means(camera.halved(difference**2))
         noise = _NOISE_LEFT * noise_level(pair.first, pair.second, scale) ** 2
@@ -76,6 +86,16 @@ class Activity(NamedTuple):
         """The mean energy and the mean floor."""
         energy = np.average(self.energy, weights=self.weights)
         return float(energy), float(np.average(self.floor, weights=self.weights))
+
+
+def _stacked(stretch: Sequence[Activity]) -> Activity:
+    """With a leading axis of pairs."""
+    return Activity(*np.swapaxes(np.array(stretch), 0, 1))
+
+
+def _higher_floor(old: Activity, new: Activity) -> Host:
+    """Two stretches share it, so that the onset of noise moves nothing."""
+    return np.asarray(np.maximum(np.median(old.floor, 0), np.median(new.floor, 0)))
 
 
 def _levels(energy: Host, floor: Host) -> Host:
@@ -96,10 +116,10 @@ class Contrast(NamedTuple):
 
     @classmethod
     def of(cls, before: Sequence[Activity], after: Sequence[Activity]) -> "Contrast":
-        """Both take the higher floor, so that the onset of noise moves nothing."""
-        old = Activity(*np.swapaxes(np.array(before), 0, 1))
-        new = Activity(*np.swapaxes(np.array(after), 0, 1))
-        floor = np.maximum(np.median(old.floor, 0), np.median(new.floor, 0))
+        """That of two stretches."""
+        old = _stacked(before)
+        new = _stacked(after)
+        floor = _higher_floor(old, new)
         weights = old.weights.mean(0) + new.weights.mean(0)
         return cls(
             _levels(old.energy + old.fine, floor),
@@ -128,11 +148,15 @@ class Contrast(NamedTuple):
     def box(self) -> Box:
         """The box around the blocks that moved at least half as far as the most."""
         moved = self.shares * _distances(self.before, self.after)
-        rows, cols = np.nonzero(moved >= moved.max() / 2)
-        side = 2 * camera.BLOCK
-        corner = side * np.array([cols.min(), rows.min()])
-        size = side * np.array([cols.max() + 1, rows.max() + 1]) - corner
-        return Box(*corner.tolist(), *size.tolist())
+        return _box_around(moved >= moved.max() / 2)
+
+
+def _box_around(blocks: Bool[Host, "block_rows block_cols"]) -> Box:
+    rows, cols = np.nonzero(blocks)
+    side = 2 * camera.BLOCK
+    corner = side * np.array([cols.min(), rows.min()])
+    size = side * np.array([cols.max() + 1, rows.max() + 1]) - corner
+    return Box(*corner.tolist(), *size.tolist())
 
 
 def _distances(first: Host, second: Host) -> Host:
@@ -141,20 +165,53 @@ def _distances(first: Host, second: Host) -> Host:
 
 
 class NormalState:
-    """The scene's activity since its last change, against which a drift shows."""
+    """The scene's activity since its last change, against which slow events show."""
 
     def __init__(self, settings: ChangeSettings) -> None:
         self._settings = settings
         length = settings.usual_pairs + settings.recent_pairs
         self.history = collections.deque[Activity](maxlen=length)
         self._overall = collections.deque[tuple[float, float]](maxlen=length)
+        self._count = 0
 
     def add(self, activity: Activity) -> None:
         """Take in the next pair."""
+        self._count += 1
         self.history.append(activity)
         self._overall.append(activity.overall())
 
-    def departure(self) -> float:
+    def event(self, sensitivity: float | int) -> tuple[float, Box] | None:
+        """Any gradual or local event: its size, where 1 is the least, and its box."""
+        drift = sensitivity * self._drift()
+        if drift > 1:
+            history = list(self.history)
+            recent = self._settings.recent_pairs
+            return drift, Contrast.of(history[:-recent], history[-recent:]).box()
+
+        settings = self._settings
+        is_early = len(self.history) < settings.quiet_pairs + settings.lasting_pairs
+        if is_early or self._count % _LOCAL_STRIDE:
+            return None
+        rises = sensitivity * self._rises() / settings.least_stirring
+        if np.count_nonzero(rises > 1) < settings.fewest_blocks:
+            return None
+        return float(np.median(rises[rises > 1])), _box_around(rises > 1)
+
+    def _rises(self) -> Blocks:
+        """How far each quiet block's recent lows lie above its earlier highs."""
+        history = list(self.history)
+        earlier = history[: -self._settings.lasting_pairs]
+        recent = history[len(earlier) :]
+        old = _stacked(earlier[:: max(len(earlier) // _PAST_SAMPLE, 1)])
+        new = _stacked(recent)
+        floor = _higher_floor(old, new)
+        highs = np.quantile(_levels(old.energy, floor), 0.95, axis=0)
+        lows = np.quantile(_levels(new.energy, floor), 0.1, axis=0)
+        was_quiet = highs < np.log(floor) / 2 + _QUIET
+        is_watched = new.weights.mean(0) > 0.5
+        return np.asarray((lows - highs) * (was_quiet & is_watched))
+
+    def _drift(self) -> float:
         """How far the recent level lies from the usual one, where 1 is an event."""
         settings = self._settings
         recent = settings.recent_pairs
@@ -167,9 +224,3 @@ class NormalState:
         spread = np.median(np.abs(levels[:-recent] - usual))
         limit = max(settings.least_drift, settings.drift_over_spread * spread)
         return float(abs(np.median(levels[-recent:]) - usual) / limit)
-
-    def contrast(self) -> Contrast:
-        """That of the recent pairs with the earlier ones."""
-        history = list(self.history)
-        recent = self._settings.recent_pairs
-        return Contrast.of(history[:-recent], history[-recent:])

@@ -19,9 +19,6 @@ from mixedstate.models.motion_texture.evidence import Evidence
 from mixedstate.models.motion_texture.pixel_classes import PixelClasses
 from mixedstate.models.motion_texture.settings import Energy, SegmentationSettings
 
-# The margin of safety of the quick test that a class has not changed.
-_SCREEN = 0.4
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CellClasses:
@@ -44,11 +41,11 @@ class CellClasses:
     @functools.cached_property
     def models(self) -> dict[Channel, AutoModel]:
         """Each channel's fitted model, whose values have an axis of classes."""
-        engine = LeastSquares(self.settings.shrinkage, self.settings.variance_floor)
-        return {
-            channel: engine.solve(channel.model, moments)
-            for channel, moments in self.moments.items()
-        }
+        models = {}
+        for channel, moments in self.moments.items():
+            engine = LeastSquares(self.settings.shrinkage, channel.variance_floor)
+            models[channel] = engine.solve(channel.model, moments)
+        return models
 
     @functools.cached_property
     def _costs(self) -> dict[Channel, "_Cost"]:
@@ -61,7 +58,7 @@ class CellClasses:
         self, evidence: Evidence, weights: Float[Host, "classes rows cols"]
     ) -> "CellClasses":
         """The classes, each fitted to a weighted mean of the cells."""
-        members = weights.reshape(len(weights), -1)
+        members = weights.reshape(len(weights), -1) * evidence.grid.inside
         # A little weight on every cell gives even an empty class a model.
         shares = members + np.float32(self.settings.prior_cells / members.shape[1])
         shares /= shares.sum(1, keepdims=True)
@@ -184,73 +181,3 @@ class _Cost(NamedTuple):
         np.log(np.maximum(costs, 1, out=costs), out=costs)
         costs *= self.weight / 2 * (self.freedom + off_atom)
         return np.asarray(costs)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class FadingClasses:
-    """Classes that follow a clip: a refit takes in one more pair, and the past fades.
-
-    They serve one round of `alternate` for each pair, which refits and then labels.
-
-    Attributes:
-        current: The classes, fitted to the pairs so far.
-        recent: The evidence of the last few pairs, which is what the classes score.
-    """
-
-    current: CellClasses
-    recent: Evidence
-
-    @property
-    def n_classes(self) -> int:
-        """The number of classes."""
-        return self.current.n_classes
-
-    def refitted(
-        self, evidence: Evidence, weights: Float[Host, "classes rows cols"]
-    ) -> "FadingClasses":
-        """Take in a new pair. A class whose content has changed forgets its past."""
-        settings = self.current.settings
-        fresh = self.current.refitted(evidence, weights)
-        # One pair is too little to tell the known models apart, so identities stay.
-        fresh = dataclasses.replace(fresh, identities=self.current.identities)
-        if fresh.moments.keys() != self.current.moments.keys():
-            # Only repeats followed the first pair, so one channel has no past yet.
-            return FadingClasses(fresh, evidence)
-
-        sizes = weights.sum((1, 2))
-        # An empty class keeps its models, so that its texture is known if it returns.
-        rates = np.where(sizes < 0.5, 0.0, settings.learning_rate)
-        updated = self._moved_toward(fresh, rates)
-        past_scores = self.current.log_scores(evidence)
-
-        def gains(classes: CellClasses) -> Host:
-            by_cell = classes.log_scores(evidence) - past_scores
-            return np.asarray((by_cell * weights).sum((1, 2)))
-
-        # The usual update brings about its rate's share of the gain of a fresh fit. So
-        # where it gains far less than that, the fresh models need not be solved for.
-        surprising = settings.surprise * sizes * evidence.weight
-        changed = np.zeros(self.n_classes, bool)
-        may_have_changed = gains(updated) >= _SCREEN * rates * surprising
-        if may_have_changed[rates > 0].any():
-            changed = gains(fresh) > surprising
-        if changed.any():
-            updated = self._moved_toward(fresh, np.where(changed, 1, rates))
-
-        unchanged_share = weights[~changed].sum(0).ravel()
-        recent = evidence.blended(self.recent, settings.memory * unchanged_share)
-        return FadingClasses(updated, recent)
-
-    def _moved_toward(
-        self, fresh: CellClasses, rates: Float[Host, " classes"]
-    ) -> CellClasses:
-        """The classes, each with that share of its moments from the newest pair."""
-        moments = {
-            channel: past.blended(fresh.moments[channel], rates)
-            for channel, past in self.current.moments.items()
-        }
-        return dataclasses.replace(fresh, moments=moments)
-
-    def log_scores(self, _newest: Evidence, /) -> Float[Host, "classes rows cols"]:
-        """The scores of the recent evidence, into which the refit has put this pair."""
-        return self.current.log_scores(self.recent)

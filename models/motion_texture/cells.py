@@ -57,9 +57,7 @@ class Search:
         if evidence.fields and evidence.moments:
             # A model that is fitted pixel by pixel has no scale for each cell. It would
             # gain from splitting any texture whose strength varies, so it has no say.
-            by_moments = self.best_count(
-                Evidence(evidence.grid, evidence.moments), pairs
-            )
+            by_moments = self.best_count(evidence.only_moments(), pairs)
             return self.best(evidence, by_moments.classes.n_classes)
 
         settings = self.settings
@@ -67,7 +65,7 @@ class Search:
         best = self.best(evidence, 1)
         for count in range(2, settings.most_textures + 1):
             trial = self.best(evidence, count)
-            gain = (best.energy - trial.energy) / (trial.labels.size * evidence.weight)
+            gain = (best.energy - trial.energy) / evidence.total_weight
             all_used = len(np.unique(trial.labels)) == count
             if gain * math.sqrt(pairs) < needed or not all_used:
                 break
@@ -100,8 +98,8 @@ class Search:
         if count == 1:
             return np.zeros((1, *shape), np.int32)
         settings = self.settings
-        evidence = Evidence(evidence.grid, evidence.moments)
-        members = self._random_patches(shape, count)
+        evidence = evidence.only_moments()
+        members = self._random_patches(evidence.grid, count)
         classes = CellClasses(len(members) * count, settings)
         for _ in range(settings.start_rounds):
             classes = classes.refitted(evidence, members.reshape(-1, *shape))
@@ -114,18 +112,17 @@ class Search:
         return np.asarray(labels[np.argsort(energies)])
 
     def _random_patches(
-        self, shape: tuple[int, ...], count: int
+        self, grid: Grid, count: int
     ) -> Float[Host, "starts classes rows cols"]:
         """A square patch of cells for each class of each start."""
         settings = self.settings
         # Two classes are no harder to find than three, so they get no more starts.
         n_starts = settings.start_classes // max(count, 3)
         n_starts = max(n_starts, settings.finished_starts)
-        n_cells = math.prod(shape)
-        radius = max(settings.start_radius * math.sqrt(n_cells), 1)
-        centres = np.random.default_rng(self.seed).integers(
-            n_cells, size=(n_starts, count)
-        )
+        shape = grid.shape
+        cells = np.flatnonzero(grid.inside)
+        radius = max(settings.start_radius * math.sqrt(len(cells)), 1)
+        centres = np.random.default_rng(self.seed).choice(cells, (n_starts, count))
         rows, cols = np.unravel_index(centres, shape)
         near_row = np.abs(np.arange(shape[0]) - rows[..., None]) <= radius
         near_col = np.abs(np.arange(shape[1]) - cols[..., None]) <= radius

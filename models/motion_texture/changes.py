@@ -15,12 +15,18 @@ from mixedstate.errors import DataError
 from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.models.labelling import is_published
 from mixedstate.models.motion_texture import descriptors
-from mixedstate.models.motion_texture.activity import Activity, Contrast, NormalState
+from mixedstate.models.motion_texture.activity import (
+    Activity,
+    Box,
+    Contrast,
+    NormalState,
+)
 from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
 from mixedstate.models.motion_texture.readings import Changes as Changes
 from mixedstate.models.motion_texture.readings import Reading
 from mixedstate.models.motion_texture.settings import ChangeSettings
+from mixedstate.models.video.framing import checked_mask
 from mixedstate.models.video.pairs import Pair, pairs_of
 
 # For the published preset: the penalty that keeps the fit to one pair finite, and the
@@ -44,13 +50,14 @@ class Detector:
     A score compares the medians on either side of a pair, so a key frame or a flash
     does not count. The threshold rises above its floor on a clip whose scores run high.
     By default a step must also show in the scene's activity, where the camera has no
-    part, and a drift of that activity from its normal state is a change too.
+    part, and a drift of that activity, or a quiet place that stirs, is a change too.
 
     Args:
         preset: "default", or any `ChangeSettings`, compares descriptors. "published"
             takes the divergence between 11-parameter models.
         sensitivity: Divides the threshold.
         seed: For the published preset's simulations.
+        stabilise: Whether the activity leaves out the camera's motion and exposure.
 
     Attributes:
         moved: Whether any pair so far was more than a repeat.
@@ -61,6 +68,7 @@ class Detector:
         preset: str | ChangeSettings = "default",
         sensitivity: float | int = 1.0,
         seed: int = 0,
+        stabilise: bool = True,
     ) -> None:
         if not sensitivity > 0:
             raise DataError(f"the sensitivity must be positive, not {sensitivity}")
@@ -72,6 +80,7 @@ class Detector:
             self._settings = ChangeSettings()
         self._sensitivity = sensitivity
         self._seed = seed
+        self._stabilise = stabilise
         # The descriptors of the pairs before and after the next reading.
         self._past = collections.deque[Host](maxlen=self._settings.window)
         self._waiting: list[_Waiting] = []
@@ -107,13 +116,7 @@ class Detector:
         if 0 < self._repeats <= settings.longest_repeat:
             return []
 
-        if region is None:
-            region = np.ones(pair.first.shape, bool)
-        region = np.asarray(region, bool)
-        if region.shape != pair.first.shape or not region.any():
-            raise DataError(
-                f"the mask must have shape {pair.first.shape} and not be empty"
-            )
+        region = checked_mask(region, pair.first.shape)
         steps = 1
         if self._repeats == settings.longest_repeat + 1:
             # The repeats turn out to be a rest, which is dated from the first of them.
@@ -123,9 +126,8 @@ class Detector:
             time += steps * pair.interval
         frame = pair.frame + steps * pair.step
         descriptor = self.describe(pair, region)
-        self._waiting.append(
-            _Waiting(frame, time, descriptor, Activity.of(pair, region))
-        )
+        activity = Activity.of(pair, region, self._stabilise)
+        self._waiting.append(_Waiting(frame, time, descriptor, activity))
 
         if len(self._waiting) > settings.window + settings.lookahead:
             return [self._next_reading()]
@@ -148,19 +150,17 @@ class Detector:
         peak = at + int(np.argmax(scores))
         threshold = self._threshold()
         score = scores[0]
-        contrast = None
+        where = None
         is_high = max(scores) > threshold and at >= settings.fewest_pairs - 1
         if is_high and self._onset(series, peak) <= at:
-            contrast = self._contrast_of_step(activities)
+            where = self._box_of_step(activities)
         self._normal.add(activity)
-        if contrast is not None:
+        if where is not None:
             score = max(scores)
-        elif not self._published:
-            departure = self._sensitivity * self._normal.departure()
-            if departure > 1:
-                score = departure * threshold
-                contrast = self._normal.contrast()
-        change = contrast is not None
+        elif not self._published and (event := self._normal.event(self._sensitivity)):
+            size, where = event
+            score = size * threshold
+        change = where is not None
         if scores[0] > 0:
             self._scores.append(scores[0])
 
@@ -176,7 +176,7 @@ class Detector:
             score=score,
             threshold=threshold,
             change=change,
-            where=None if contrast is None else contrast.box(),
+            where=where,
         )
         self._previous = descriptor
         if change:
@@ -188,14 +188,14 @@ class Detector:
             self._past.append(descriptor)
         return reading
 
-    def _contrast_of_step(self, later: list[Activity]) -> Contrast | None:
-        """What a step does to the activity, unless it does too little to be real."""
+    def _box_of_step(self, later: list[Activity]) -> Box | None:
+        """Where a step shows in the activity, unless it does too little to be real."""
         settings = self._settings
         earlier = list(self._normal.history)[-settings.window :]
         contrast = Contrast.of(earlier, later[: settings.window])
         step = contrast.step(settings.narrow_window)
         is_real = self._sensitivity * step > settings.least_contrast
-        return contrast if is_real or self._published else None
+        return contrast.box() if is_real or self._published else None
 
     def _threshold(self) -> float:
         settings = self._settings
@@ -275,12 +275,13 @@ def watch(
     preset: str | ChangeSettings = "default",
     mask: Data | None = None,
     sensitivity: float | int = 1.0,
+    stabilise: bool = True,
     seed: int = 0,
 ) -> Iterator[Reading]:
     """`detect_changes` online: readings as the frames arrive, in constant memory."""
     clip = read_frames(frames)
-    detector = Detector(preset, sensitivity, seed)
-    for pair in pairs_of(clip):
+    detector = Detector(preset, sensitivity, seed, stabilise)
+    for pair in pairs_of(clip, retime=stabilise):
         yield from detector.update(pair, mask)
     if not detector.moved:
         raise DataError(
@@ -295,6 +296,7 @@ def detect_changes(
     preset: str | ChangeSettings = "default",
     mask: Data | None = None,
     sensitivity: float | int = 1.0,
+    stabilise: bool = True,
     seed: int = 0,
 ) -> Changes:
     """Find where the texture changes: at a cut, or in the speed or kind of its motion.
@@ -309,6 +311,7 @@ def detect_changes(
             between 11-parameter models.
         mask: True at the pixels to watch.
         sensitivity: Above 1 finds more, with more false alarms.
+        stabilise: With False, the camera's motion and exposure count as the scene's.
         seed: For the published preset's simulations.
 
     Example:
@@ -319,6 +322,11 @@ def detect_changes(
         [12]
     """
     readings = watch(
-        frames, preset=preset, mask=mask, sensitivity=sensitivity, seed=seed
+        frames,
+        preset=preset,
+        mask=mask,
+        sensitivity=sensitivity,
+        stabilise=stabilise,
+        seed=seed,
     )
     return Changes(list(readings))

@@ -28,6 +28,7 @@ class Channel:
         weight: How much the channel's log likelihood counts in a segmentation.
         covariates: Gives the weights of the model's terms by name, or None for a pair
             that does not have them. The channel is then left out for that pair.
+        variance_floor: What a segmentation adds to a class's variance in this channel.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Channel:
     model: AutoModel = dataclasses.field(repr=False)
     weight: float | int = 1.0
     covariates: Callable[[Motion], Mapping[str, Host] | None] | None = None
+    variance_floor: float | int = 1e-4
 
 
 NEAR = tuple(DIRECTIONS.values())
@@ -74,6 +76,12 @@ _LEVEL = gaussian_field(())
 _EARLIER_TERMS = [SiteTerm(name, "x", weight=np.ones((1, 1))) for name in EARLIER]
 _PERSISTENCE = mixed_field((), *_EARLIER_TERMS)
 
+
+def _none_after_the_first(motion: Motion) -> dict[str, Host] | None:
+    """The covariates of a channel that needs none, but does need a past."""
+    return {} if motion.has_past else None
+
+
 NORMAL = "normal"
 """The name of the channel of normal flow."""
 
@@ -86,11 +94,26 @@ SEGMENTATION = (
     Channel("level of right", attrgetter("right"), _LEVEL, 0.06),
     Channel("level of strength", attrgetter("strength"), _LEVEL, 0.08),
     Channel("level of speed", attrgetter("speed"), _LEVEL, 0.04),
+    # This field is constant in clear motion, so a class needs a spread of its own.
     Channel(
-        "persistence", attrgetter("pattern"), _PERSISTENCE, 0.4, attrgetter("earlier")
+        "lasting change",
+        attrgetter("lasting"),
+        _LEVEL,
+        0.3,
+        _none_after_the_first,
+        variance_floor=0.2,
+    ),
+    Channel(
+        "persistence", attrgetter("pattern"), _PERSISTENCE, 0.5, attrgetter("earlier")
     ),
 )
 """The channels that tell the textures within a clip apart."""
+
+APPEARANCE = (
+    Channel("brightness", attrgetter("brightness"), _LEVEL, 0.25, variance_floor=0.02),
+    Channel("detail", attrgetter("detail"), _LEVEL, 0.1, variance_floor=0.02),
+)
+"""The channels that are added once a user has pointed at examples."""
 
 DESCRIPTORS = (
     Channel("pattern", attrgetter("pattern"), _MIXED_CROSS),

@@ -1,6 +1,5 @@
 """Fitting the motion-texture model to a clip."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,10 +15,14 @@ from mixedstate.inference.fitting.result import Fit
 from mixedstate.io.frames import Frames, FrameSource, read_frames
 from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
+from mixedstate.models.video.framing import scene_of
 from mixedstate.models.video.pairs import pairs_of
 from mixedstate.threads import prefetched
 
-_NOTHING_MOVES = "{}: nothing moves in this clip, so its motion maps are all zeros"
+_NOTHING_MOVES = (
+    "{}: nothing moves in this clip, other than with the camera, "
+    "so its motion maps are all zeros"
+)
 
 
 class PairFit(NamedTuple):
@@ -42,6 +45,7 @@ def fit_clip(
     *,
     mask: Data | None = None,
     measurement: Measurement | None = None,
+    stabilise: bool = True,
     errors: str = "robust",
 ) -> Fit:
     """One model for a whole clip. A long file is read a few times, not held in memory.
@@ -52,30 +56,38 @@ def fit_clip(
         frames: An array (time, rows, cols), a path, or an iterable of frames.
         mask: True at the pixels to use.
         measurement: How motion is measured.
+        stabilise: Remove what is the camera's and not the scene's: shake or pan,
+            changes of exposure or frame rate, and black bars.
         errors: "robust" or "model", as in `inference.fit`.
     """
-    clip = read_frames(frames)
-    maps = functools.partial(_usable_maps, clip, measurement or Measurement())
+    clip, region = scene_of(read_frames(frames), mask, stabilise)
+    measure = measurement or Measurement()
+    maps = functools.partial(_usable_maps, clip, measure, stabilise)
     data = Stream(lambda: prefetched(maps())) if clip.repeatable else maps()
-    return fit(MotionTexture(), data, mask=mask, errors=errors)
+    return fit(MotionTexture(), data, mask=region, errors=errors)
 
 
 def some_maps(
-    frames: FrameSource, measurement: Measurement | None = None, *, most: int = 16
+    frames: FrameSource,
+    measurement: Measurement | None = None,
+    *,
+    stabilise: bool = True,
+    most: int = 16,
 ) -> Float[Host, "pairs rows cols"]:
     """Up to `most` motion maps from all over a clip, to fit another model to.
 
-    Pairs are left out as in `fit_clip`.
+    Pairs and black bars are left out as in `fit_clip`.
     """
     sample = EvenSample[Host](most)
-    for flow in _usable_maps(read_frames(frames), measurement or Measurement()):
+    clip, _ = scene_of(read_frames(frames), None, stabilise)
+    for flow in _usable_maps(clip, measurement or Measurement(), stabilise):
         sample.add(flow)
     return np.stack(sample.items)
 
 
-def _usable_maps(clip: Frames, measure: Measurement) -> Iterator[Host]:
+def _usable_maps(clip: Frames, measure: Measurement, stabilise: bool) -> Iterator[Host]:
     moved = False
-    for pair in pairs_of(clip):
+    for pair in pairs_of(clip, stabilise=stabilise):
         if pair.repeated or pair.uneven:
             continue
         flow = measure(pair)
@@ -90,52 +102,22 @@ def fit_pairs(
     *,
     mask: Data | None = None,
     measurement: Measurement | None = None,
+    stabilise: bool = True,
 ) -> Iterator[PairFit]:
     """A model for each pair in turn, started from the one before."""
-    clip = read_frames(frames)
+    clip, region = scene_of(read_frames(frames), mask, stabilise)
+    pairs = pairs_of(clip, stabilise=stabilise)
     measure = measurement or Measurement()
     start = MotionTexture()
     moved = False
-    for pair, flow in prefetched((pair, measure(pair)) for pair in pairs_of(clip)):
-        if pair.repeated or not _moves(flow, mask):
+    for pair, flow in prefetched((pair, measure(pair)) for pair in pairs):
+        if pair.repeated or not (flow if region is None else flow[region]).any():
             yield PairFit(pair.frame, pair.time, None)
             continue
-        result = fit(start, flow, mask=mask)
+        result = fit(start, flow, mask=region)
         if not result.undetermined:
             start = result.model
         moved = True
         yield PairFit(pair.frame, pair.time, result)
     if not moved:
         raise DataError(_NOTHING_MOVES.format(clip.name))
-
-
-def _moves(flow: Host, mask: Data | None) -> bool:
-    """Whether anything moves in the mask. `fit` reports a mask of the wrong shape."""
-    if mask is None or np.shape(mask) != flow.shape:
-        return bool(flow.any())
-    return bool(flow[np.asarray(mask, bool)].any())
-
-
-def settings_of(frames: Frames, measurement: Measurement) -> dict[str, Any]:
-    """What must be equal for two fits to be comparable, as it is saved with a model."""
-    return {
-        **dataclasses.asdict(measurement),
-        "downscale": frames.downscale,
-        "stride": frames.numbers.step,
-    }
-
-
-def require_same_settings(
-    ours: dict[str, Any] | None, theirs: dict[str, Any] | None, what: str
-) -> None:
-    """Raise if two records of settings differ. A model with no record fits any."""
-    if ours is None or theirs is None or ours == theirs:
-        return
-    differences = []
-    for key in ours | theirs:
-        if ours.get(key) != theirs.get(key):
-            differences.append(f"{key} {ours.get(key)} against {theirs.get(key)}")
-    raise DataError(
-        f"{what} were measured with different settings ({', '.join(differences)}), "
-        "so they cannot be compared"
-    )

@@ -17,12 +17,9 @@ from mixedstate.inference.assignment import best_labels, one_hot
 from mixedstate.inference.mixtures import Mixture
 from mixedstate.model import AutoModel
 from mixedstate.models.motion_texture import cells
-from mixedstate.models.motion_texture.cell_classes import (
-    CellClasses,
-    FadingClasses,
-    identities_of,
-)
+from mixedstate.models.motion_texture.cell_classes import CellClasses, identities_of
 from mixedstate.models.motion_texture.evidence import Evidence, Grid
+from mixedstate.models.motion_texture.fading import FadingClasses
 from mixedstate.models.motion_texture.motion import Image
 from mixedstate.models.motion_texture.pixel_classes import PixelClasses
 from mixedstate.models.motion_texture.settings import Energy, SegmentationSettings

@@ -187,14 +187,21 @@ def _some_blocks(frame: Host, side: int) -> Host:
 
 
 def motion_maps(
-    frames: FrameSource, measurement: Measurement | None = None
+    frames: FrameSource,
+    measurement: Measurement | None = None,
+    *,
+    stabilise: bool = False,
 ) -> Iterator[Float[Host, "rows cols"]]:
     """The normal flow of each pair in turn, in constant memory."""
-    return map(measurement or Measurement(), pairs_of(read_frames(frames)))
+    pairs = pairs_of(read_frames(frames), stabilise=stabilise)
+    return map(measurement or Measurement(), pairs)
 
 
 def normal_flow(
-    frames: FrameSource, measurement: Measurement | None = None
+    frames: FrameSource,
+    measurement: Measurement | None = None,
+    *,
+    stabilise: bool = False,
 ) -> Float[Host, "pairs rows cols"]:
     """The signed speed along the intensity gradient, in pixels a frame.
 
@@ -204,5 +211,6 @@ def normal_flow(
     Args:
         frames: An array (time, rows, cols), a path, or an iterable of frames.
         measurement: The settings.
+        stabilise: Remove the camera's part first, as the tasks do by default.
     """
-    return np.stack(list(motion_maps(frames, measurement)))
+    return np.stack(list(motion_maps(frames, measurement, stabilise=stabilise)))

@@ -1,10 +1,10 @@
-"""Fields that describe one pair's motion. None depends on brightness or contrast."""
+"""Fields that describe one pair's motion. None depends on the unit of grey levels."""
 
 import functools
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from mixedstate.arrays import Host
 from mixedstate.models.motion_texture.measurement import Measurement, window_sums
@@ -24,6 +24,16 @@ _SIZE_PASSES = 3
 _FLOW_PASSES = 2
 # Faint motion helps to tell textures apart, so this keeps more than a fit's map does.
 _FINE_MEASUREMENT = Measurement(dead_band=0.02, significance=0)
+
+# The share of the summed differences that each pair hands on to the next.
+_RETENTION = 0.9
+# A steady drift sums to about this many times one difference. More is a trail.
+_LONGEST_SUM = 5
+# Between these sizes of lasting change, a still scene passes into a moving one.
+_FAINTEST = _GREY_LEVEL / 4
+_CLEAREST = 3 * _GREY_LEVEL
+# Once it is blurred, white noise stays below this share of its standard deviation.
+_BLURRED_NOISE = 0.6
 
 EARLIER = ("earlier", "earlier above", "earlier below", "earlier left", "earlier right")
 """The names of the covariates that come from the pair before."""
@@ -51,26 +61,36 @@ class _LocalFlow(NamedTuple):
     explained: Host
 
 
+class Past(NamedTuple):
+    """What a pair hands on: its pattern, and a fading sum of the differences."""
+
+    pattern: Host
+    summed: Host
+
+
 class Motion:
     """The fields of two standardised frames. Each is computed when first asked for.
 
     Args:
         first: The first frame.
         second: The second frame.
-        earlier_pattern: The `pattern` of the pair before, if there is one.
+        past: That of the pair before, if there is one.
         normal_flow: The pair's motion map, in place of a finely measured one.
+        noise: The standard deviation of the noise in the frames' difference.
     """
 
     def __init__(
         self,
         first: Image,
         second: Image,
-        earlier_pattern: Image | None = None,
+        past: Past | None = None,
         normal_flow: Image | None = None,
+        noise: float = 0.0,
     ) -> None:
         self._total = first + second
         self._change = second - first
-        self._earlier_pattern = earlier_pattern
+        self._past = past
+        self._noise = noise
         self._given_flow = normal_flow
         # Central differences of the mean frame, which is half of the total.
         padded = _mirrored(self._total, 1)
@@ -155,8 +175,61 @@ class Motion:
     @property
     def speed(self) -> Image:
         """The log of that size over the local size of the gradient."""
-        steepness = _local_size(self._slope_right**2 + self._slope_down**2)
-        return np.asarray(np.log(self._amplitude / steepness))
+        return np.asarray(np.log(self._amplitude / self._steepness))
+
+    @functools.cached_property
+    def _steepness(self) -> Image:
+        return _local_size(self._slope_right**2 + self._slope_down**2)
+
+    @property
+    def brightness(self) -> Image:
+        """The mean of the two frames."""
+        return np.asarray(self._total / 2)
+
+    @property
+    def detail(self) -> Image:
+        """The log of the gradient's local size."""
+        return np.asarray(np.log(self._steepness))
+
+    @functools.cached_property
+    def _blurred_change(self) -> Image:
+        return smoothed(self._change, 1)
+
+    @functools.cached_property
+    def _summed(self) -> Image:
+        """The recent differences. Noise cancels in their sum, and slow motion adds."""
+        if self._past is None:
+            return self._blurred_change
+        return np.asarray(self._blurred_change + _RETENTION * self._past.summed)
+
+    @functools.cached_property
+    def _lasting_energy(self) -> Image:
+        """The local mean square of that sum, where something still moves."""
+        present = smoothed(self._blurred_change**2, _SIZE_PASSES)
+        summed = smoothed(self._summed**2, _SIZE_PASSES)
+        return np.asarray(np.minimum(summed, _LONGEST_SUM**2 * present))
+
+    @property
+    def lasting(self) -> Image:
+        """The log size of the lasting change, which is alike for all clear motion."""
+        floor = max(_FAINTEST, _BLURRED_NOISE * self._noise)
+        energy = np.minimum(self._lasting_energy + floor**2, _CLEAREST**2)
+        return np.asarray(np.log(energy / _CLEAREST**2) / 2)
+
+    @property
+    def moving(self) -> Bool[Host, "rows cols"]:
+        """Where the lasting change is beyond both a grey level and the noise."""
+        least = max(_GREY_LEVEL, _BLURRED_NOISE * self._noise)
+        return self._lasting_energy > least**2
+
+    def as_past(self) -> Past:
+        """What the next pair needs of this one."""
+        return Past(self.pattern, self._summed)
+
+    @property
+    def has_past(self) -> bool:
+        """Whether a pair came before this one."""
+        return self._past is not None
 
     @property
     def earlier(self) -> dict[str, Host] | None:
@@ -164,14 +237,14 @@ class Motion:
 
         A regression on these shows how the pattern persists, and which way it drifts.
         """
-        if self._earlier_pattern is None:
+        if self._past is None:
             return None
-        padded = _mirrored(self._earlier_pattern, 1)
+        padded = _mirrored(self._past.pattern, 1)
         above = padded[:-2, 1:-1]
         below = padded[2:, 1:-1]
         left = padded[1:-1, :-2]
         right = padded[1:-1, 2:]
-        return dict(zip(EARLIER, (self._earlier_pattern, above, below, left, right)))
+        return dict(zip(EARLIER, (self._past.pattern, above, below, left, right)))
 
 
 def _local_size(squares: Image) -> Image:

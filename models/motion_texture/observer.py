@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
+
 from mixedstate.arrays import Host
 from mixedstate.errors import DataError
 from mixedstate.fields import check_fields
@@ -13,9 +15,10 @@ from mixedstate.model import AutoModel
 from mixedstate.models.motion_texture.channels import NORMAL, Channel
 from mixedstate.models.motion_texture.evidence import Evidence, Grid
 from mixedstate.models.motion_texture.known import KnownModels
-from mixedstate.models.motion_texture.measurement import MeasuredPair
-from mixedstate.models.motion_texture.motion import Motion
+from mixedstate.models.motion_texture.measurement import MeasuredPair, noise_level
+from mixedstate.models.motion_texture.motion import Motion, Past
 from mixedstate.models.motion_texture.settings import SegmentationSettings
+from mixedstate.models.video.camera import resampled
 
 
 class Observation(NamedTuple):
@@ -34,6 +37,7 @@ class Observer:
         template: The model of the normal flow, in place of its channel's own.
         shares_flow: Whether that channel takes the pair's motion map, in place of a
             finer one of its own.
+        mask: True at the pixels that count.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class Observer:
         known: KnownModels | None = None,
         template: AutoModel | None = None,
         shares_flow: bool = False,
+        mask: Host | None = None,
     ) -> None:
         self._settings = settings
         self._template = template
@@ -51,17 +56,26 @@ class Observer:
             self._channels = _with_template(settings.channels, template)
         self._by_moments = {c for c in self._channels if LeastSquares.serves(c.model)}
         self._known = known
-        self._earlier_pattern: Host | None = None
+        self._mask = mask
+        self._grid: Grid | None = None
+        self._past: Past | None = None
 
     def __call__(self, source: MeasuredPair) -> Observation:
         """The evidence of the next pair."""
         if source.pair.repeated:
             return Observation(source, None)
-        grid = Grid.on(source.pair.first.shape, self._settings)
-        first, second = source.pair.standardised()
+        pair = source.pair
+        if self._grid is None:
+            self._grid = Grid.on(pair.first.shape, self._settings, self._mask)
+        grid = self._grid
+        scale = pair.scale()
+        noise = noise_level(pair.first, pair.second, scale)
         flow = source.flow if self._shares_flow else None
-        motion = Motion(first, second, self._earlier_pattern, flow)
-        self._earlier_pattern = motion.pattern
+        motion = Motion(scale(pair.first), scale(pair.second), self._past, flow, noise)
+        self._past = motion.as_past()
+        if pair.removed is not None:
+            # The next pair lies where the camera has moved to.
+            self._past = Past(*(resampled(part, -pair.removed) for part in self._past))
         if self._template is not None:
             check_fields(self._template, motion.normal_flow)
 
@@ -81,7 +95,9 @@ class Observer:
         known_scores = None
         if self._known is not None:
             known_scores = self._known.scores(source.flow, grid)
-        return Observation(source, Evidence(grid, moments, fields, known_scores))
+        (moving,) = grid.means(motion.moving[None].astype(np.float32))
+        evidence = Evidence(grid, moments, moving, fields, known_scores)
+        return Observation(source, evidence.within_mask())
 
 
 def _with_template(

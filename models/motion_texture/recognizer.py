@@ -1,5 +1,6 @@
 """Recognising dynamic textures, as a scikit-learn classifier."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ from sklearn.utils.validation import check_is_fitted
 from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.io.files import PathLike, read_document, write_document
-from mixedstate.io.frames import FrameSource
+from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.models.labelling import is_published
 from mixedstate.models.motion_texture import descriptors
-from mixedstate.models.motion_texture.fitting import require_same_settings
+from mixedstate.models.motion_texture.comparability import require_same_settings
 from mixedstate.models.motion_texture.metric import Metric
 from mixedstate.models.motion_texture.settings import RECOGNITION
 from mixedstate.models.motion_texture.transformer import (
@@ -23,9 +24,13 @@ from mixedstate.models.motion_texture.transformer import (
     MotionDescriptor,
     listed,
 )
+from mixedstate.models.video.format import Format
 from mixedstate.table import Table
 
-VERSION = 1
+VERSION = 2
+
+# A picture below this share of the training clips' size is a smaller one.
+_SMALLER = 0.9
 
 
 class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -44,6 +49,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             none.
         downscale: Reduce frames this many times first.
         seed: For the published preset's simulations.
+        stabilise: As for `fit_clip`.
 
     Example:
         >>> from mixedstate.models import motion_texture as mt
@@ -62,6 +68,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         shrinkage: float | int = 0.5,
         downscale: int = 1,
         seed: int = 0,
+        stabilise: bool = True,
     ) -> None:
         self.preset = preset
         self.unknown = unknown
@@ -69,11 +76,12 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.shrinkage = shrinkage
         self.downscale = downscale
         self.seed = seed
+        self.stabilise = stabilise
 
     @property
     def descriptor(self) -> MotionDescriptor:
         """The transformer that measures clips as this recogniser does."""
-        return MotionDescriptor(self.preset, self.downscale, self.seed)
+        return MotionDescriptor(self.preset, self.downscale, self.seed, self.stabilise)
 
     def fit(self, clips: Clips, y: Data) -> "Recognizer":
         """Learn from clips, which may differ in size and length, and their classes."""
@@ -83,11 +91,10 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             )
         rows: list[Host] = []
         scatter = np.zeros(())
-        settings: dict[str, Any] = {}
+        settings: list[dict[str, Any]] = []
         for observed, own_settings in map(self.descriptor.describe, listed(clips)):
-            if not rows:
-                settings = dict(own_settings)
-            require_same_settings(settings, own_settings, "the training clips")
+            settings.append(own_settings)
+            require_same_settings(settings[0], own_settings, "the training clips")
             rows.append(observed.vector)
             scatter = scatter + observed.spread.T @ observed.spread
         if not rows or np.shape(y) != (len(rows),):
@@ -97,7 +104,8 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             )
 
         vectors = np.array(rows)
-        self.settings_ = settings
+        shared = Format.shared_by([Format.from_record(own) for own in settings])
+        self.settings_ = settings[0] | shared.to_record()
         self.classes_, numbers = np.unique(np.asarray(y), return_inverse=True)
         self.examples_ = [vectors[numbers == k] for k in range(len(self.classes_))]
         self.metric_: Metric | None = None
@@ -138,15 +146,40 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             threshold = max(threshold, RECOGNITION.own_margin * usual)
         return threshold
 
+    def describe(
+        self, clip: FrameSource | Described, mask: Data | None = None
+    ) -> Described:
+        """Measure a clip, or a masked part, at the size and rate of the training clips.
+
+        A smaller picture of their proportions may be a reduced copy or a cutting. It
+        is measured as both, and the one that is nearer to some class stands.
+        """
+        check_is_fitted(self)
+        if isinstance(clip, Described):
+            what = "the recogniser and the clip"
+            require_same_settings(self.settings_, clip.settings, what)
+            return clip
+        frames = read_frames(clip)
+        trained = Format.from_record(self.settings_)
+        formats = [trained]
+        size = Format.of(frames).size
+        reduction = None if size is None else trained.reduction_of(size)
+        if reduction and reduction < _SMALLER * trained.downscale / frames.downscale:
+            formats.append(dataclasses.replace(trained, size=None))
+
+        descriptor = self.descriptor.set_params(downscale=1)
+        candidates = []
+        for target in formats:
+            region = target.resized_mask(mask, frames)
+            own = descriptor.describe(target.applied_to(frames), region)
+            candidates.append(Described(own.observed, self.settings_))
+        return min(candidates, key=lambda own: self.distances([own]).min())
+
     def distances(self, clips: Clips) -> Float[Host, "clips classes"]:
         """The distance from each clip to each of `classes_`."""
         check_is_fitted(self)
-        rows = []
-        for observed, settings in map(self.descriptor.describe, listed(clips)):
-            require_same_settings(
-                self.settings_, settings, "the recogniser and the clip"
-            )
-            rows.append(self._distances(observed.vector, self.examples_))
+        vectors = [self.describe(clip).observed.vector for clip in listed(clips)]
+        rows = [self._distances(vector, self.examples_) for vector in vectors]
         return np.reshape(rows, (-1, len(self.classes_)))
 
     def is_known(
@@ -233,7 +266,8 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def load(cls, path: PathLike) -> "Recognizer":
         """Read what `save` wrote."""
         with read_document(path, "recognizer", VERSION) as document:
-            self = cls(**document["parameters"])
+            # Version 1 measured every clip as it was.
+            self = cls(**{"stabilise": False, **document["parameters"]})
             classes = document["classes"]
             self.classes_ = np.array([entry["name"] for entry in classes])
             self.examples_ = [np.array(entry["examples"], float) for entry in classes]

@@ -114,7 +114,8 @@ def _searched_cells(x: Image, count: int | None, seed: int) -> tuple[Host, int]:
     grid = Grid.on(x.shape, _START)
     standardised = x / np.abs(x[x != 0]).mean()
     moments = Moments.by_cell(_MAP_CHANNEL.model, standardised, grid.side)
-    evidence = Evidence(grid, {_MAP_CHANNEL: moments})
+    (moving,) = grid.means((x != 0)[None].astype(np.float32))
+    evidence = Evidence(grid, {_MAP_CHANNEL: moments}, moving)
     search = cells.Search(_START, seed=seed)
     if count is None:
         mixture = search.best_count(evidence)

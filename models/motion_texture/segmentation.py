@@ -16,12 +16,15 @@ from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.model import AutoModel
 from mixedstate.models.labelling import check_count, is_published
 from mixedstate.models.motion_texture import cells, regions, tracking
+from mixedstate.models.motion_texture.channels import APPEARANCE
+from mixedstate.models.motion_texture.examples import Examples
 from mixedstate.models.motion_texture.known import KnownModels
 from mixedstate.models.motion_texture.measurement import MeasuredPair, Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
 from mixedstate.models.motion_texture.observer import Observer
 from mixedstate.models.motion_texture.pixel_classes import lattice_of
 from mixedstate.models.motion_texture.settings import Energy, SegmentationSettings
+from mixedstate.models.video.framing import checked_mask
 from mixedstate.models.video.pairs import Pair, pairs_of
 from mixedstate.table import Table, Tabular
 
@@ -68,7 +71,7 @@ class RegionTotals:
 
         A map that is all zeros comes from a repeated frame, and does not count.
         """
-        counted = np.broadcast_to(motion.any((-2, -1), keepdims=True), motion.shape)
+        counted = motion.any((-2, -1), keepdims=True) & (labels >= 0)
         sizes = np.bincount(labels[counted], minlength=count)
         zeros = np.bincount(labels[counted & (motion == 0)], minlength=count)
         return cls(sizes, zeros)
@@ -106,8 +109,8 @@ class Segmentation(Tabular):
     """The regions of each pair.
 
     Attributes:
-        labels: Axes (pair, row, col). A label follows its region through the clip, also
-            when the texture there changes.
+        labels: Axes (pair, row, col). A moving class follows its region through the
+            clip, also when the texture there changes. A still class stays still.
         motion: The motion maps, on the same axes.
         n_textures: How many classes there are, counting any that are empty.
     """
@@ -157,6 +160,8 @@ def segment(
     n_textures: int | str = "auto",
     *,
     preset: str | SegmentationSettings | Energy = "default",
+    examples: Examples | None = None,
+    mask: Data | None = None,
     models: Sequence[AutoModel | None] | None = None,
     template: AutoModel | None = None,
     measurement: Measurement | None = None,
@@ -173,10 +178,14 @@ def segment(
     Args:
         frames: An array (time, rows, cols), a path, or an iterable of frames.
         n_textures: How many, counting still background. "auto" decides on the first
-            few pairs, so a texture that appears later gets no label of its own.
+            few pairs, and adds a class for any texture that appears later.
         preset: "default", or any `SegmentationSettings`, labels small cells from
             several views of the motion and from earlier pairs. "published", or any
             `Energy`, labels pixels from the normal flow of each pair alone.
+        examples: A box (left, top, width, height) or a Boolean mask for each class, on
+            the first frames; or scribbles, as a picture of labels with −1 elsewhere.
+            Label k then means example k, and the classes' appearance counts too.
+        mask: True at the pixels to label. The rest get −1.
         models: Known classes, as models of the normal flow, such as those of `fit_clip`
             or of an earlier `Segmentation`. None stands for a still class. Label k then
             means `models[k]`, and a known class may be absent from the clip.
@@ -200,6 +209,8 @@ def segment(
         frames,
         n_textures,
         preset=preset,
+        examples=examples,
+        mask=mask,
         models=models,
         template=template,
         measurement=measurement,
@@ -222,6 +233,8 @@ def segment_pairs(
     n_textures: int | str = "auto",
     *,
     preset: str | SegmentationSettings | Energy = "default",
+    examples: Examples | None = None,
+    mask: Data | None = None,
     models: Sequence[AutoModel | None] | None = None,
     template: AutoModel | None = None,
     measurement: Measurement | None = None,
@@ -233,23 +246,35 @@ def segment_pairs(
     clip = read_frames(frames)
     count = _checked_count(n_textures, models, template)
     method = _method_of(preset, SegmentationSettings())
+    if examples is not None and models is not None:
+        raise DataError("give either examples or known models")
+    region = None if mask is None else np.asarray(mask, bool)
     measure = measurement or Measurement()
     pairs = pairs_of(clip, stabilise=stabilise)
     sources = (MeasuredPair(pair, measure) for pair in pairs)
     if isinstance(method, Energy):
+        if examples is not None or mask is not None:
+            raise DataError("examples and masks need the default method")
         segmenter = regions.PixelSegmenter(
             count, models, template or MotionTexture(), method, engine, seed
         )
         steps = _pixel_by_pixel(sources, segmenter)
     else:
         known = None if models is None else KnownModels(models, method)
-        observe = Observer(method, known, template, shares_flow=measurement is not None)
+        if examples is not None:
+            channels = (*method.channels, *APPEARANCE)
+            method = dataclasses.replace(method, channels=channels)
+        shares_flow = measurement is not None
+        observe = Observer(method, known, template, shares_flow, region)
         search = cells.Search(method, engine, seed)
-        steps = tracking.follow(map(observe, sources), count, search, known)
+        steps = tracking.follow(map(observe, sources), count, search, known, examples)
 
     moved = False
     for step in steps:
         moved |= not step.source.pair.repeated
+        if region is not None:
+            inside = checked_mask(region, step.labels.shape)
+            step = step._replace(labels=np.where(inside, step.labels, np.int32(-1)))
         yield Segmented.of(step)
     if not moved:
         raise DataError(

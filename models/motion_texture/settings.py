@@ -48,7 +48,6 @@ class SegmentationSettings:
         least_share: The least probability that a class gives to zero, or to the rest.
         prior_cells: Each class is shrunk toward the whole frame by this many cells.
         shrinkage: The ridge of the regressions; see `inference.LeastSquares`.
-        variance_floor: What is added to their variances.
         smoothness: What two neighbouring cells gain by having the same label.
         start_classes: How many classes are grown from random patches, over all starts.
         start_radius: The half-width of such a patch, as a share of the frame's side.
@@ -64,6 +63,10 @@ class SegmentationSettings:
         memory: The share of a cell's evidence that comes from earlier pairs.
         learning_rate: The share of a class's moments that comes from the newest pair.
         surprise: A class forgets its past if a fit to the newest pair gains this much.
+        still_share: A class is still if less than this share of its pixels move.
+        newcomer_gain: What a class that appears in mid-clip must gain, beyond what the
+            same regions would have gained before.
+        example_share: The share of a class's first model that comes from its examples.
         known_weight: How much the known `models` count, beside the channels' weights.
         known_cost: No known model costs a pixel more nats than this above the best one.
         still_cost: The same for a known still class, at a pixel that moves.
@@ -86,7 +89,6 @@ class SegmentationSettings:
     least_share: float | int = 0.01
     prior_cells: float | int = 2.0
     shrinkage: float | int = 1e-4
-    variance_floor: float | int = 1e-4
     smoothness: float | int = 2.5
     start_classes: int = 96
     start_radius: float | int = 0.1
@@ -98,9 +100,12 @@ class SegmentationSettings:
     second_class_gain: float | int = 0.6
     further_class_gain: float | int = 0.4
     opening_pairs: int = 4
-    memory: float | int = 0.5
+    memory: float | int = 0.45
     learning_rate: float | int = 0.3
     surprise: float | int = 6.0
+    still_share: float | int = 0.3
+    newcomer_gain: float | int = 0.33
+    example_share: float | int = 0.3
     known_weight: float | int = 0.3
     known_cost: float | int = 50.0
     still_cost: float | int = 8.0
@@ -121,13 +126,14 @@ class SegmentationSettings:
             self, "start_classes start_rounds finished_starts finishing_rounds", 1.0
         )
         _require(self, "cell_sites scale_freedom prior_cells start_blur", _POSITIVE)
-        _require(self, "variance_floor misfit_scale", _POSITIVE)
+        _require(self, "misfit_scale", _POSITIVE)
         _require(self, "atom_weight shrinkage smoothness surprise known_weight", 0.0)
-        _require(self, "second_class_gain further_class_gain", 0.0)
+        _require(self, "second_class_gain further_class_gain newcomer_gain", 0.0)
         _require(self, "known_cost still_cost misfit_weight known_class_gain", 0.0)
         _require(self, "renaming_gain known_drift", 0.0)
         _require(self, "least_share", _POSITIVE, 0.5)
         _require(self, "start_radius memory learning_rate", 0.0, 1.0)
+        _require(self, "still_share example_share", 0.0, 1.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,6 +205,10 @@ class ChangeSettings:
         recent_pairs: A gradual event is one in the median level of this many pairs.
         least_drift: That must leave the usual level by this much.
         drift_over_spread: And by this many of its median absolute deviations.
+        quiet_pairs: A local event is in blocks that were quiet for this many pairs.
+        lasting_pairs: They must then stir for this many, which passers-by do not.
+        least_stirring: Their level must rise by this much.
+        fewest_blocks: And there must be this many.
     """
 
     window: int = 6
@@ -216,15 +226,19 @@ class ChangeSettings:
     recent_pairs: int = 9
     least_drift: float | int = 0.6
     drift_over_spread: float | int = 4.0
+    quiet_pairs: int = 40
+    lasting_pairs: int = 30
+    least_stirring: float | int = 1.2
+    fewest_blocks: int = 3
 
     def __post_init__(self) -> None:
         _require(self, "window", 2.0)
         _require(self, "fewest_pairs", 2.0, float(self.window))
         _require(self, "narrow_window lookahead usual_pairs fewest_usual", 1.0)
         _require(self, "longest_repeat threshold over_usual", 0.0)
-        _require(self, "recent_pairs", 1.0)
+        _require(self, "recent_pairs quiet_pairs lasting_pairs fewest_blocks", 1.0)
         _require(self, "least_contrast drift_over_spread", 0.0)
-        _require(self, "spread_floor least_drift", _POSITIVE)
+        _require(self, "spread_floor least_drift least_stirring", _POSITIVE)
         _require(self, "top_share", _POSITIVE, 1.0)
 
 
@@ -262,7 +276,7 @@ class RecognitionSettings:
     own_quantile: float | int = 0.9
     own_margin: float | int = 1.2
     calibration_clips: int = 20
-    contrast_ratio: float | int = 0.88
+    contrast_ratio: float | int = 0.89
     rivals: int = 4
     lone_ratio: float | int = 0.8
 

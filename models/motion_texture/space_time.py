@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool
 
-from mixedstate.arrays import Host
+from mixedstate.arrays import Data, Host
 from mixedstate.errors import DataError
 from mixedstate.inference.assignment import LabelEngine
 from mixedstate.io.frames import Frames, FrameSource, read_frames
 from mixedstate.models.motion_texture.changes import Detector
+from mixedstate.models.motion_texture.examples import Examples
 from mixedstate.models.motion_texture.motion import smoothed
 from mixedstate.models.motion_texture.readings import Changes, Reading, table_of
 from mixedstate.models.motion_texture.segmentation import Segmented, segment_pairs
@@ -59,6 +60,8 @@ def follow_regions(
     *,
     recognizer: Recognizer | None = None,
     preset: str = "default",
+    examples: Examples | None = None,
+    mask: Data | None = None,
     stabilise: bool = True,
     engine: LabelEngine | None = None,
     seed: int = 0,
@@ -71,13 +74,22 @@ def follow_regions(
         recognizer: A trained recogniser. Each episode gets the name that most of its
             pairs are given.
         preset: "default" or "published", as for `segment` and `detect_changes`.
+        examples: As for `segment`.
+        mask: As for `segment`.
         stabilise: As for `segment`.
         engine: As for `segment`.
         seed: The same seed gives the same result.
     """
     clip = read_frames(frames)
     steps = segment_pairs(
-        clip, n_textures, preset=preset, stabilise=stabilise, engine=engine, seed=seed
+        clip,
+        n_textures,
+        preset=preset,
+        examples=examples,
+        mask=mask,
+        stabilise=stabilise,
+        engine=engine,
+        seed=seed,
     )
     return history_of(clip, steps, recognizer, preset, seed)
 
@@ -145,12 +157,16 @@ def _episodes(
 
 def _name(recognizer: Recognizer, clip: Frames, pair: Pair, region: Host) -> Any:
     """What the recogniser calls a region of a pair, or None if nothing moves there."""
-    # The pair keeps the clip's settings, which the recogniser checks against its own.
-    untimed = [(None, pair.first), (None, pair.second)]
-    two_frames = dataclasses.replace(clip, source=lambda: iter(untimed))
-    descriptor = recognizer.descriptor.set_params(downscale=1)
+    # The pair keeps the clip's format, from which the recogniser brings it to its own.
+    times = (None, None) if pair.interval is None else (0.0, pair.interval)
+    two_frames = dataclasses.replace(
+        clip,
+        source=lambda: zip(times, (pair.first, pair.second)),
+        repeatable=True,
+        numbers=clip.numbers[:2],
+    )
     try:
-        described = descriptor.describe(two_frames, region)
+        described = recognizer.describe(two_frames, region)
     except DataError:
         return None
     return recognizer.predict([described]).tolist()[0]

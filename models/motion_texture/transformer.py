@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from mixedstate.arrays import Data, Host
@@ -13,9 +12,11 @@ from mixedstate.errors import DataError
 from mixedstate.io.frames import Frames, FrameSource, read_frames
 from mixedstate.models.labelling import is_published
 from mixedstate.models.motion_texture import descriptors
-from mixedstate.models.motion_texture.fitting import fit_clip, settings_of
+from mixedstate.models.motion_texture.comparability import settings_of
+from mixedstate.models.motion_texture.fitting import fit_clip
 from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.metric import Observed
+from mixedstate.models.video.framing import checked_mask, scene_of
 from mixedstate.models.video.pairs import pairs_of
 
 
@@ -49,14 +50,20 @@ class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             simulated statistics per site.
         downscale: Reduce frames this many times first.
         seed: For the simulation.
+        stabilise: As for `fit_clip`.
     """
 
     def __init__(
-        self, preset: str = "default", downscale: int = 1, seed: int = 0
+        self,
+        preset: str = "default",
+        downscale: int = 1,
+        seed: int = 0,
+        stabilise: bool = True,
     ) -> None:
         self.preset = preset
         self.downscale = downscale
         self.seed = seed
+        self.stabilise = stabilise
 
     def fit(self, clips: Clips, y: object = None) -> "MotionDescriptor":
         """There is nothing to learn."""
@@ -75,13 +82,14 @@ class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             return clip
         frames = read_frames(clip, downscale=self.downscale)
         if is_published(self.preset):
-            model = fit_clip(frames, mask=mask).model
+            model = fit_clip(frames, mask=mask, stabilise=self.stabilise).model
             vector = descriptors.describe_model(model, self.seed)
             no_spread = np.zeros((1, 1))
             observed = Observed(vector, no_spread)
-            return Described(observed, settings_of(frames, Measurement()))
-        settings = {"downscale": frames.downscale, "stride": frames.numbers.step}
-        return Described(_observe(frames, mask), settings)
+            settings = settings_of(frames, Measurement(), self.stabilise)
+            return Described(observed, settings)
+        observed = _observe(frames, mask, self.stabilise)
+        return Described(observed, settings_of(frames, None, self.stabilise))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -90,17 +98,18 @@ class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
 
-def _observe(frames: Frames, mask: Data | None) -> Observed:
+def _observe(frames: Frames, mask: Data | None, stabilise: bool) -> Observed:
     """A clip's mean descriptor, and its covariance over quadrants and over pairs."""
+    frames, mask = scene_of(frames, mask, stabilise)
     quadrants = None
     count = 0
     totals = np.zeros(())
     products = np.zeros(())
-    for pair in pairs_of(frames):
+    for pair in pairs_of(frames, stabilise=stabilise):
         if pair.repeated or pair.uneven:
             continue
         if quadrants is None:
-            quadrants = descriptors.quadrants(_region(frames, pair.first, mask))
+            quadrants = descriptors.quadrants(checked_mask(mask, pair.first.shape))
         # A row for each quadrant, and a last one for the whole region.
         rows = descriptors.describe(pair, quadrants)
         count += 1
@@ -116,18 +125,6 @@ def _observe(frames: Frames, mask: Data | None) -> Observed:
     over_quadrants = offsets.T @ offsets / len(offsets)
     over_pairs = products / count - np.outer(vector, vector)
     return Observed.of(vector, over_quadrants + over_pairs)
-
-
-def _region(frames: Frames, frame: Host, mask: Data | None) -> Bool[Host, "rows cols"]:
-    """The checked mask, or the whole frame."""
-    if mask is None:
-        return np.ones(frame.shape, bool)
-    region = np.asarray(mask, bool)
-    if region.shape != frame.shape or not region.any():
-        raise DataError(
-            f"{frames.name}: the mask must have shape {frame.shape} and not be empty"
-        )
-    return region
 
 
 def listed(clips: Clips) -> Clips:

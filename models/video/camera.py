@@ -111,8 +111,8 @@ def aligned(first: Image, second: Image, shift: Shift) -> tuple[Image, Image]:
     if not shift.any():
         return first, second
     half_fraction = (shift - np.round(shift)) / 2
-    first = _resampled(first, -half_fraction)
-    second = _resampled(second, shift - half_fraction)
+    first = resampled(first, -half_fraction)
+    second = resampled(second, shift - half_fraction)
     for axis, distance in enumerate(shift):
         margin = math.ceil(abs(distance))
         border = slice(-margin, None) if distance > 0 else slice(margin)
@@ -138,7 +138,7 @@ def _reach(image: Image) -> tuple[Host, Host]:
     return -quarter, quarter
 
 
-def _resampled(image: Image, shift: Shift) -> Image:
+def resampled(image: Image, shift: Shift) -> Image:
     """The value at each pixel plus a shift, by Lanczos interpolation."""
     for axis, distance in enumerate(shift):
         whole = math.floor(distance)

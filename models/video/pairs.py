@@ -38,13 +38,16 @@ class Pairing:
         interval_history: How many recent intervals the usual one is the median of.
         uneven_ratio: A pair is uneven if its interval is this many times longer or
             shorter than the usual one.
-        stabilisation: What counts as the camera's doing, over that same window.
+        other_rate: The frame rate has changed if the usual interval within that window
+            has, by this factor.
+        stabilisation: What counts as the camera's doing, over the window.
     """
 
     window: int = 5
     repeat_share: float = 0.15
     interval_history: int = 25
     uneven_ratio: float = 1.6
+    other_rate: float = 1.15
     stabilisation: Stabilisation = dataclasses.field(default_factory=Stabilisation)
 
 
@@ -60,6 +63,7 @@ class Pair(NamedTuple):
             compression noise.
         uneven: Whether the time between them is far from the clip's usual.
         camera: How the frames lay on each other, if they were stabilised.
+        removed: The shift of the camera that was removed, if any was.
     """
 
     first: Host
@@ -71,6 +75,7 @@ class Pair(NamedTuple):
     repeated: bool = False
     uneven: bool = False
     camera: Registration | None = None
+    removed: Host | None = None
 
     def scale(self) -> "Scale":
         """The mean and the contrast of the two frames together."""
@@ -127,11 +132,16 @@ def thinned(frame: Shaped[Host, "rows cols"]) -> Shaped[Host, "_ cols"]:
 
 
 def pairs_of(
-    frames: Frames, settings: Pairing | None = None, *, stabilise: bool = False
+    frames: Frames,
+    settings: Pairing | None = None,
+    *,
+    stabilise: bool = False,
+    retime: bool = False,
 ) -> Iterator[Pair]:
     """Each pair of successive frames, marked if it is a repeat or uneven.
 
     With `stabilise`, the camera's motion and changes of exposure are removed from it.
+    With either that or `retime`, motion is scaled to the frame rate of the opening.
     """
     if settings is None:
         settings = Pairing()
@@ -143,6 +153,8 @@ def pairs_of(
     earlier_cameras = collections.deque[Registration](maxlen=settings.window)
     intervals = collections.deque[float](maxlen=settings.interval_history)
     intervals.extend(pair.interval for pair, _ in ahead if pair.interval is not None)
+
+    opening_interval = None
 
     while ahead:
         pair, change = ahead.popleft()
@@ -166,7 +178,35 @@ def pairs_of(
             nearby = [*earlier_cameras, pair.camera, *filter(None, later)]
             earlier_cameras.append(pair.camera)
             pair = _stabilised(pair, nearby, settings.stabilisation)
-        yield pair
+
+        time_scale = frames.time_scale
+        if (stabilise or retime) and intervals:
+            around = usual_interval(list(intervals)[-2 * settings.window - 1 :])
+            opening_interval = opening_interval or around
+            ratio = opening_interval / around
+            if not 1 / settings.other_rate < ratio < settings.other_rate:
+                time_scale *= ratio
+        yield _retimed(pair, time_scale)
+
+
+def usual_interval(intervals: Sequence[float]) -> float:
+    """The mean of those intervals that are no gaps."""
+    limit = Pairing.uneven_ratio
+    even = [step for step in intervals if not _is_uneven(step, intervals, limit)]
+    return statistics.fmean(even)
+
+
+def _retimed(pair: Pair, time_scale: float) -> Pair:
+    """The pair with its difference scaled, as if that much more time had passed."""
+    if time_scale == 1 or pair.repeated:
+        return pair
+    scale = pair.scale()
+    first = scale(pair.first)
+    second = scale(pair.second)
+    added = (second - first) * np.float32((time_scale - 1) / 2)
+    return pair._replace(
+        first=scale.levels(first - added), second=scale.levels(second + added)
+    )
 
 
 def _stabilised(
@@ -182,7 +222,11 @@ def _stabilised(
     first, second = aligned(scale(pair.first), scale(pair.second), shift)
     if changes_light:
         second = relit(second, camera.gain, camera.offset)
-    return pair._replace(first=scale.levels(first), second=scale.levels(second))
+    return pair._replace(
+        first=scale.levels(first),
+        second=scale.levels(second),
+        removed=shift if shift.any() else None,
+    )
 
 
 def _change_around(earlier: Sequence[float], later: Sequence[float]) -> float:
