@@ -1,14 +1,27 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test verify lint docs benchmarks
+.PHONY: demo test test-lowest test-newest verify lint docs benchmarks
 
 demo: $(VENV)/.base
 	$(BIN)/mixedstate demo --overwrite
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+# The same with the lowest version that is declared of each library that users install.
+test-lowest:
+	$(MAKE) .venv-lowest/.dev VENV=.venv-lowest
+	.venv-lowest/bin/pip install -q uv
+	.venv-lowest/bin/uv pip compile -q pyproject.toml --python .venv-lowest/bin/python --no-deps \
+		--resolution lowest-direct --extra testing --extra rasters --extra dask -o .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install -q -c .venv-lowest/lowest.txt -e ".[dev]"
+	$(MAKE) test VENV=.venv-lowest
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
 
 # The laws again, on ten times the examples and with fresh seeds.
 verify: $(VENV)/.dev
@@ -24,7 +37,8 @@ lint: $(VENV)/.dev
 	cd build/installed && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
 docs: lint
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python scripts/command_reference.py > build/commands.md
+	$(BIN)/zensical build --clean --strict
 
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/run.py $(if $(DATA),--data $(DATA)) $(ONLY)

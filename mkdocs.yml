@@ -1,14 +1,15 @@
 site_name: mixedstate
 site_description: Mixed-state Markov random fields on JAX
 theme:
-  name: material
   font: false
 validation:
   anchors: warn
   omitted_files: warn
-markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
-hooks: [docs/hooks.py]
-exclude_docs: "*.py"
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - pymdownx.highlight
+  - pymdownx.snippets: {check_paths: true}
 plugins:
   - search
   - mkdocstrings:
@@ -16,7 +17,7 @@ plugins:
         python:
           paths: [build/installed]
           options:
-            extensions: [docs/public_names.py]
+            extensions: [scripts/public_names.py]
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             filters: ["!^_"]
             show_root_heading: true

@@ -104,8 +104,10 @@ def as_numbers(x: Any, what: str = "the data") -> Host:
     if isinstance(x, Sparse):
         limits.require(math.prod(x.shape), limits.VALUES, "values in dense form")
         x = x.toarray()
-    is_masked = np.ma.isMaskedArray(x)
     try:
+        if _holds_masks(x):
+            x = np.stack([as_numbers(item, what) for item in x])
+        is_masked = np.ma.isMaskedArray(x)
         array = np.ma.getdata(x, subok=False) if is_masked else np.asarray(x)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its type is {array.dtype}")
@@ -121,6 +123,16 @@ def as_numbers(x: Any, what: str = "the data") -> Host:
     if is_masked:
         return np.where(np.ma.getmaskarray(np.asanyarray(x)), np.nan, array)
     return np.asarray(array)
+
+
+def _holds_masks(x: object) -> bool:
+    """Whether a list has masked arrays at any depth, whose masks NumPy would drop."""
+    if not isinstance(x, list | tuple):
+        return False
+    kinds = set(map(type, x))
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        return True
+    return not kinds.isdisjoint((list, tuple)) and any(map(_holds_masks, x))
 
 
 def as_float(x: Data) -> jax.Array:

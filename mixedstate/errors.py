@@ -1,4 +1,4 @@
-"""The exceptions that the library raises on purpose."""
+"""The exceptions that the library raises on purpose, and how failures are told."""
 
 
 class MixedStateError(ValueError):
@@ -23,3 +23,16 @@ class LimitError(MixedStateError):
 
 class ConvergenceError(MixedStateError):
     """An iteration ended without a usable answer."""
+
+
+def explain(error: BaseException) -> str | None:
+    """One line for a failure that the input or the machine caused, or else None."""
+    first_line, _, _ = str(error).partition("\n")
+    if isinstance(error, MixedStateError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else first_line
+    # XLA has no class of its own for this.
+    if isinstance(error, MemoryError) or "out of memory" in first_line.lower():
+        return "out of memory; use a smaller input, or fewer draws or classes"
+    return None

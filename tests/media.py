@@ -1,9 +1,17 @@
-"""Writing small clips in the ways that people store them."""
+"""Small clips and fields, and writing them in the ways that people store them."""
 
 from fractions import Fraction
 
 import av
 import numpy as np
+
+
+def rain(shape, gaps=0.05, seed=0):
+    """Tenths of a millimetre, half of them dry, with a share of `gaps` as NaN."""
+    random = np.random.default_rng(seed)
+    amounts = np.round(random.exponential(2, shape) + 0.1, 1)
+    field = np.where(random.random(shape) < 0.5, 0, amounts)
+    return np.where(random.random(shape) < gaps, np.nan, field)
 
 
 def write_video(

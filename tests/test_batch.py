@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,31 @@ def test_a_rerun_skips_what_is_done_and_unchanged(tmp_path):
     assert lengths(Length(2), paths[:1], results) == [2]
     assert (tmp_path / "calls").read_text() == "abcd" + "bd" + "a"
     assert len(read_records(results)) == 7
+
+
+def test_runs_that_share_a_results_file_lose_nothing(tmp_path):
+    paths = [tmp_path / str(n) for n in range(400)]
+    for path in paths:
+        path.write_text("x")
+    results = tmp_path / "results.jsonl"
+    # Each short run starts while others are appending.
+    shares = [paths[n::40] for n in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda own: lengths(Length(), own, results), shares))
+    assert sorted(record["file"] for record in read_records(results)) == sorted(
+        map(str, paths)
+    )
+
+
+def test_a_run_appends_after_another_has_crashed(tmp_path):
+    paths = [tmp_path / name for name in "ab"]
+    for path in paths:
+        path.write_text("x")
+    results = tmp_path / "results.jsonl"
+    for _ in io.process(Length(), paths, results=results):
+        assert read_records(results)[-1]["length"] == 1
+        with results.open("a") as file:
+            file.write('{"file": "cut off by a cra')
 
 
 def test_a_rerun_sees_a_changed_mask_and_more_frames(tmp_path):

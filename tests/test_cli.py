@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import json
 import os
 import shlex
@@ -7,11 +8,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import pytest
+import tifffile
 from media import cut_short, write_video
 from PIL import Image
 from reference import NAMES, PHI_A, published
@@ -360,10 +364,61 @@ def test_interruptions_and_a_damaged_cache(tmp_path):
             assert process.wait() in (1, 130)
         # The second run starts from the cache that the first one leaves damaged.
         entries = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-        assert entries
+        assert any(entry.read_bytes() != b"damaged" for entry in entries)
         for entry in entries:
             entry.write_bytes(b"damaged")
     assert first_records[0] == first_records[1]
+
+
+@pytest.mark.usefixtures("unoptimised_children")
+def test_termination_leaves_no_partial_file(tmp_path):
+    np.save(
+        tmp_path / "long.npy", np.tile(mt.render("waves", 10, (32, 32)), (200, 1, 1))
+    )
+    with spawn(tmp_path, "segment long.npy -n 1") as process:
+        while not any(tmp_path.glob("segments/.partial-*")):
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert not any(tmp_path.glob("segments/.partial-*"))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (MemoryError(), "out of memory"),
+        (jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"), "out of mem"),
+        (OSError(errno.ENOSPC, "No space left on device"), "m.json: cannot be written"),
+    ],
+)
+def test_running_out_of_memory_or_disk_gives_one_line(error, message, run, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(Path, "write_text", fail)
+    (line,) = run("fit sea.mp4 -o m.json", status=1).err.splitlines()
+    assert message in line
+
+
+def test_fill_takes_a_code_and_labels_that_are_numbers(run):
+    graph = ms.Graph.complete(["A", "B"])
+    terms = [ms.SiteTerm("a", "x", np.array([40.0, -40]), shared=False)]
+    io.save("model.json", ms.AutoModel(ms.Bernoulli(), graph, terms))
+    Path("gaps.csv").write_text("year,A,B\n1990,1,0\n1989,-99,-99\n")
+    line = "fill gaps.csv --model model.json -o filled.csv --missing=-99"
+    assert "--label-columns 1" in run(line, status=1).err
+    assert "Filled 2 of 4" in run(f"{line} --label-columns 1").err
+    assert Path("filled.csv").read_text() == "year,A,B\n1990,1,0\n1989,1.0,0.0\n"
+
+
+def test_a_channel_is_picked_on_the_command_line(run):
+    clip = mt.render("waves", 5, (64, 80))
+    tifffile.imwrite("one.tif", clip)
+    both = np.stack([clip[::-1], clip], axis=1)
+    tifffile.imwrite("two.tif", both, imagej=True, metadata={"axes": "TCYX"})
+    assert "--pick channel=0" in run("fit two.tif", status=1).err
+    assert run("fit two.tif --pick channel=1").out == run("fit one.tif").out
 
 
 def test_fill_matches_the_columns_to_the_names_of_the_sites(run):

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from reference import PHI_A, published, vector
 
 import mixedstate as ms
@@ -53,11 +54,27 @@ def test_sharded_draws_equal_one_devices(model, shape, chains, over, mesh):
     np.testing.assert_allclose(many, one, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_sharding_within_a_mesh_that_is_set(kind):
+    devices = jax.devices("cpu")
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (kind, kind), devices=devices)
+
+    def draw(engine):
+        key = jax.random.key(0)
+        return inference.sample(key, TEXTURE, (27, 9), sweeps=6, engine=engine)
+
+    with jax.set_mesh(mesh):
+        many = draw(inference.Sharded(mesh))
+    np.testing.assert_allclose(many, draw(None), atol=1e-5)
+
+
 def test_a_sharded_fit_equals_one_devices(mesh, key):
     x = inference.sample(key, TEXTURE, (300, 300), sweeps=10, chains=2)
     template = models.MotionTexture()
     one = inference.fit(template, x)
-    many = inference.fit(template, x, engine=inference.PseudoLikelihood(mesh=mesh))
+    engine = inference.PseudoLikelihood(mesh=mesh)
+    with jax.set_mesh(mesh):
+        many = inference.fit(template, np.asarray(x), engine=engine)
     np.testing.assert_allclose(vector(many.params), vector(one.params), rtol=1e-6)
     np.testing.assert_allclose(vector(many.stderr), vector(one.stderr), rtol=1e-6)
 

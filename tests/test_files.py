@@ -4,7 +4,6 @@ from pathlib import Path
 import equinox as eqx
 import numpy as np
 import pytest
-import xarray
 from reference import PHI_A, published, vector
 
 import mixedstate as ms
@@ -13,93 +12,8 @@ from mixedstate.io.files import atomic
 from mixedstate.models import motion_texture
 
 DATA = Path(__file__).parent / "data"
-FIELD = np.array([[0, 1.5, np.nan], [2.25, 0, 10]])
 MASKED_LATTICE = ms.Lattice([(0, 1)], mask=[[True, False]])
 TRANSFORMED = ms.Transformed(ms.TruncatedExponential(2), ms.Power(3))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0,1.5,\n2.25,0,10\n",
-        "\ufeff0,1.5,NA\r\n2.25,0,10\r\n\r\n",
-        "0.0e+00 1.5e+00 nan\n2.25 0 10\n",
-        "0;1,5;\n2,25;0;10\n",
-        "sep=;\n0;1.5;#N/A\n2.25;0;1e1",
-        "0\t1.5\tnan\n2.25\t0\t10\n",
-        '"0","1,5",""\n"2,25","0","10"\n',
-        "Rain, mm\n\nday,A,B,C\nMon,0, 1.5,\nTue,2.25,0,10\n",
-        ",0,1,2\n0,0,1.5,\n1,2.25,0,10\n",
-        "A,B,C,,\n0,1.5,,,\n2.25,0,10,,\n",
-        "date,A,B,C\n43831,0,1.5,\n43832,2.25,0,10\n,,,\n,,,\n",
-    ],
-)
-def test_csv_as_spreadsheets_save_it(text, tmp_path):
-    (tmp_path / "a.csv").write_bytes(text.encode())
-    np.testing.assert_array_equal(io.read_field(tmp_path / "a.csv"), FIELD)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"1,2,5\n3,oops,4\n", "row 2, column 2: 'oops'"),
-        (b"1,oops,5\n3,2,4\n", "row 1, column 2: 'oops'"),
-        (b"1,2\n3\n", "row 2 has 1 cells"),
-        (b"0,1,2\n5,0,7\n", "--header"),
-        (b",10.5,11\n50,0,1\n", "--header"),
-        (b"T,T,1.5\n0,1,0\n", "row 1, column 1: 'T'"),
-        (b"1.234;5\n0;7\n", "decimal or a thousand"),
-        ("1,2".encode("utf-16"), "UTF-8"),
-        (b"a,b\n", "no numbers"),
-        (b"day,A,B\nMon,1,2\nTue,0,3\nTotal,1,5\n", "last row, .Total."),
-        (b"A,B,Sum\n1,2,3\n0,3,3\n", "last column, .Sum."),
-    ],
-)
-def test_doubtful_csv_is_refused(content, message, tmp_path):
-    (tmp_path / "a.csv").write_bytes(content)
-    with pytest.raises(ms.DataError, match=f"a.csv: .*{message}"):
-        io.read_field(tmp_path / "a.csv")
-
-
-@pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv", ".tsv", ".nc", ".h5"])
-def test_fields_round_trip(suffix, tmp_path):
-    path = tmp_path / f"a{suffix}"
-    io.write_field(path, FIELD)
-    np.testing.assert_array_equal(io.read_field(path), FIELD)
-
-
-def test_csv_labels_are_kept_and_stay_text(tmp_path):
-    source = tmp_path / "in.csv"
-    source.write_text("day;=A;é\nMon;1,5;\n", encoding="utf-8")
-    output = tmp_path / "out.csv"
-    io.write_field(output, [[1.5, 2.0]], like=source)
-    assert output.read_text(encoding="utf-8") == "day;'=A;é\nMon;1,5;2,0\n"
-
-
-def test_numeric_labels_are_kept_as_numbers(tmp_path):
-    source = tmp_path / "in.csv"
-    source.write_text(",-10.5,-10\n-33,1,\n")
-    np.testing.assert_array_equal(io.read_field(source, header=True), [[1, np.nan]])
-    output = tmp_path / "out.tsv"
-    io.write_field(output, [[1.0, 2.0]], like=source, header=True)
-    assert output.read_text() == "\t-10.5\t-10\n-33\t1.0\t2.0\n"
-
-
-def test_netcdf_fill_values_are_missing(tmp_path):
-    variable = (("y", "x"), FIELD)
-    data = xarray.Dataset({"rain": variable, "snow": variable}, {"x": [3, 4, 5]})
-    packing = {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -999}
-    path = tmp_path / "a.nc"
-    data.to_netcdf(path, encoding={"rain": packing})
-    xarray.testing.assert_equal(io.read_field(path, "rain"), data.rain)
-    with pytest.raises(ms.DataError, match="name one with --variable"):
-        io.read_field(path)
-
-
-def test_pickled_arrays_are_refused(tmp_path):
-    np.save(tmp_path / "a.npy", np.array([{}]), allow_pickle=True)
-    with pytest.raises(ms.DataError, match=r"a\.npy"):
-        io.read_field(tmp_path / "a.npy")
 
 
 @pytest.mark.parametrize(

@@ -283,3 +283,16 @@ def test_the_scale_of_the_weights_changes_no_standard_error(x, side):
         fitted = inference.fit(TEMPLATE, crop, weights=np.full(crop.shape, weight))
         errors.append(fitted.stderr["b"])
     assert errors[1] == pytest.approx(errors[0], rel=0.05)
+
+
+def test_data_with_no_atoms_is_pointed_out(draw_texture):
+    with pytest.warns(UserWarning, match="no value is exactly 0"):
+        inference.fit(models.MotionTexture(), draw_texture(0) + 1e-3)
+
+
+def test_masks_survive_in_a_list_of_masked_arrays(draw_texture):
+    x = draw_texture(0)
+    x[10:30, 10:30] = np.nan
+    masked = np.ma.array(np.nan_to_num(x, nan=99), mask=np.isnan(x))
+    expected = inference.fit(models.MotionTexture(), [x]).params
+    assert inference.fit(models.MotionTexture(), [masked]).params == expected

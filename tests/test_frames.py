@@ -1,6 +1,9 @@
 import itertools
+import struct
 from fractions import Fraction
 
+import av
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -52,6 +55,82 @@ def test_rotated_video_comes_upright(turns, tmp_path):
     turned = np.rot90(CLIP, -turns, axes=(1, 2))
     path = write_video(tmp_path / "a.mp4", turned, rotation=90 * turns)
     assert alike(read(path), CLIP)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_mirrored_video_is_read_as_a_player_shows_it(axis, tmp_path):
+    path = write_video(tmp_path / "a.mp4", np.flip(CLIP, axis))
+    content = bytearray(path.read_bytes())
+    # The track's matrix lies 44 bytes after the name of its header.
+    matrix = content.index(b"tkhd") + 44
+    diagonal = matrix if axis == 2 else matrix + 16
+    struct.pack_into(">i", content, diagonal, -(2**16))
+    path.write_bytes(content)
+    assert alike(read(path), CLIP)
+
+
+@pytest.mark.parametrize("shown", [range(5, 12), range(8)])
+def test_an_edit_list_hides_frames(shown, tmp_path):
+    path = write_video(tmp_path / "a.mp4", CLIP, options={"crf": "1", "bf": "0"})
+    content = bytearray(path.read_bytes())
+    # The one edit has a length in milliseconds, and a start in 12,800ths of a second.
+    edit = content.index(b"elst") + 12
+    struct.pack_into(">ii", content, edit, 40 * len(shown), 512 * shown[0])
+    path.write_bytes(content)
+    assert alike(read(path), CLIP[shown])
+
+
+def remux(path, *sources, default=0):
+    """Copy each source's video into one file, with no decoding."""
+    with av.open(path, "w") as target:
+        inputs = [av.open(source) for source in sources]
+        streams = [target.add_stream_from_template(own.streams[0]) for own in inputs]
+        streams[default].disposition = av.stream.Disposition.default
+        for source, stream in zip(inputs, streams):
+            stream.time_base = source.streams[0].time_base
+        for source, stream in zip(inputs, streams):
+            with source:
+                for packet in filter(lambda packet: packet.size, source.demux()):
+                    packet.stream = stream
+                    target.mux(packet)
+    return path
+
+
+def test_a_remuxed_avi_counts_ticks_and_not_frames(tmp_path):
+    source = write_video(tmp_path / "a.mkv", CLIP, **STORED["a.avi"])
+    assert alike(read(remux(tmp_path / "a.avi", source)), CLIP)
+
+
+def test_the_default_stream_is_read(tmp_path):
+    preview = write_video(tmp_path / "preview.mkv", CLIP[:, ::2, ::2])
+    main = write_video(tmp_path / "main.mkv", CLIP)
+    assert alike(read(remux(tmp_path / "a.mkv", preview, main, default=1)), CLIP)
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        ("a.mkv", {"codec": "ffv1", "options": {}}),
+        ("a.mkv", {}),
+        ("a.avi", {"codec": "mjpeg", "pixels": "yuvj420p", "options": {}}),
+        ("a.avi", {"codec": "ffv1", "options": {}}),
+        ("a.gif", {"codec": "gif", "pixels": "gray", "options": {}}),
+        ("a.h264", {}),
+    ],
+)
+def test_frames_lost_to_damage_are_an_error(name, way, tmp_path):
+    path = write_video(tmp_path / name, np.tile(CLIP, (3, 1, 1)), **way)
+    assert len(read(path)) == 36
+    content = np.fromfile(path, np.uint8)
+    content[len(content) * 4 // 10 : len(content) * 6 // 10] = 0
+    content.tofile(path)
+    with pytest.raises(ms.DataError, match=r"damaged|truncated"):
+        read(path)
+
+
+def test_nearly_square_pixels_are_made_square_too(tmp_path):
+    path = write_video(tmp_path / "a.mp4", CLIP, sample_aspect_ratio=Fraction(13, 12))
+    assert read(path).shape == (12, 64, 104)
 
 
 def test_wide_pixels_are_made_square(tmp_path):
@@ -135,8 +214,100 @@ def test_tiff_stacks(tmp_path):
     two_channels = tmp_path / "channels.tif"
     stack = narrow.reshape(6, 2, 64, 96)
     tifffile.imwrite(two_channels, stack, imagej=True, metadata={"axes": "TCYX"})
-    with pytest.raises(ms.DataError, match="one channel"):
+    with pytest.raises(ms.DataError, match=r"2 channels: .* --pick channel=0"):
         read(two_channels)
+    np.testing.assert_array_equal(read(two_channels, pick={"channel": 1}), stack[:, 1])
+
+
+RAINBOW = np.random.default_rng(0).integers(2**16, size=(3, 256)).astype(np.uint16)
+TURNED = [("Orientation", "H", 1, 6, False)]
+
+
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [
+        (CLIP, {"compression": "zstd"}),
+        (CLIP, {"imagej": True, "colormap": RAINBOW, "metadata": {"axes": "TYX"}}),
+        (255 - CLIP, {"photometric": "miniswhite"}),
+        (np.rot90(CLIP, axes=(1, 2)), {"extratags": TURNED}),
+    ],
+    ids=["zstd", "colour table", "white at zero", "orientation"],
+)
+def test_a_tiffs_tags_are_read_as_imagej_shows_them(stored, options, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    np.testing.assert_array_equal(read(tmp_path / "a.tif"), CLIP)
+
+
+def test_a_thumbnail_is_no_frame(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(CLIP)
+        file.write(CLIP[0, ::4, ::4], subfiletype=1)
+    np.testing.assert_array_equal(read(tmp_path / "a.tif"), CLIP)
+
+
+def test_a_colour_png_keeps_its_16_bits(tmp_path):
+    deep = CLIP[0].astype(np.uint16) + 30_000
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(np.dstack([deep] * 3)))
+    np.testing.assert_array_equal(read(tmp_path / "a.png"), [deep])
+
+
+def test_a_boolean_tiff_selects_its_true_pixels(tmp_path):
+    tifffile.imwrite(tmp_path / "mask.tif", CLIP[0] > 128)
+    np.testing.assert_array_equal(io.read_mask(tmp_path / "mask.tif"), CLIP[0] > 128)
+
+
+def write_channels_by_name(folder):
+    for t, channel in np.ndindex(12, 2):
+        picture = CLIP[t] if channel == 1 else CLIP[t] // 2
+        Image.fromarray(picture).save(folder / f"img_t{t:03}_c{channel}.png")
+    return folder
+
+
+def write_channels_in_turn(folder):
+    for frame in CLIP:
+        both = np.stack([frame // 2, frame])
+        metadata = {"axes": "CYX"}
+        tifffile.imwrite(folder / "a.tif", both, append=True, metadata=metadata)
+    return folder / "a.tif"
+
+
+def write_positions(folder):
+    with tifffile.TiffWriter(folder / "a.ome.tif") as file:
+        for clip in (CLIP // 2, CLIP):
+            file.write(clip, metadata={"axes": "TYX"})
+    return folder / "a.ome.tif"
+
+
+def write_depths(folder):
+    tifffile.imwrite(folder / "a.ome.tif", CLIP, metadata={"axes": "ZYX"})
+    return folder / "a.ome.tif"
+
+
+@pytest.mark.parametrize(
+    ("write", "axis", "choice"),
+    [
+        (write_channels_by_name, "channel", 1),
+        (write_channels_in_turn, "channel", 1),
+        (write_positions, "position", 1),
+        (write_depths, "depth", "time"),
+    ],
+)
+def test_other_axes_are_never_taken_for_time(write, axis, choice, tmp_path):
+    source = write(tmp_path)
+    with pytest.raises(ms.DataError, match=f"{axis}s: .* --pick {axis}=0"):
+        read(source)
+    np.testing.assert_array_equal(read(source, pick={axis: choice}), CLIP)
+
+
+def test_masked_pixels_are_left_out_of_a_fit():
+    hidden = np.zeros(CLIP.shape, bool)
+    hidden[:, :, :40] = True
+    noise = np.random.default_rng(0).integers(256, size=CLIP.shape, dtype=np.uint8)
+    masked = np.ma.array(np.where(hidden, noise, CLIP), mask=hidden)
+    expected = motion_texture.fit_clip(CLIP[:, :, 42:]).params["b"]
+    for frames in (masked, list(masked)):
+        fitted = motion_texture.fit_clip(frames)
+        assert fitted.params["b"] == pytest.approx(expected, rel=0.1)
 
 
 def test_ranges_regions_and_reduction(tmp_path):
@@ -174,11 +345,13 @@ def test_unusable_files_are_named_with_the_cause(tmp_path):
     small = write_video(tmp_path / "b.ts", CLIP[:, :32])
     (tmp_path / "joined.ts").write_bytes(large.read_bytes() + small.read_bytes())
     write_audio(tmp_path / "sound.m4a")
+    (tmp_path / "radar.bufr").write_bytes(b"BUFR" + bytes(99))
     causes = {
         "empty.mp4": "empty",
         "list.m3u8": "known format",
         "joined.ts": "size changes",
         "sound.m4a": "only audio",
+        "radar.bufr": "suffix '.bufr' is not one that is known",
         "gone.avi": "no such file",
     }
     for name, cause in causes.items():

@@ -199,3 +199,13 @@ def test_imputation_keeps_coordinates_and_reads_masked_arrays(key):
 def test_bad_requests_name_the_cause(model, options, message, key):
     with pytest.raises(ms.MixedStateError, match=message):
         inference.sample(key, model, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_imputed_atom_is_exact_in_the_precision_of_the_data(dtype, key):
+    model = ms.AutoModel(ms.MixedState(ms.Gaussian(), (0.1,)), ms.Lattice([1]))
+    x = np.full(200, np.nan, dtype)
+    x[0] = 0.1
+    filled = inference.impute(key, model, x, sweeps=2)
+    assert filled.dtype == dtype
+    assert (filled == x[0]).sum() == np.isclose(filled, 0.1, rtol=1e-6).sum() > 20

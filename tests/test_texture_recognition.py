@@ -148,3 +148,23 @@ def test_regions_are_named_through_a_change(recognizer):
         (1, 0, 11, "leaves"),
         (1, 12, 23, "steam"),
     ]
+
+
+def test_the_descriptor_names_its_columns():
+    clip = small("waves")
+    table = mt.MotionDescriptor().set_output(transform="pandas").fit_transform([clip])
+    assert table.columns.is_unique
+    np.testing.assert_array_equal(table, mt.MotionDescriptor().transform([clip]))
+    # A share of zeros is stored doubled, and only shares are sure to lie in this range.
+    shares = table.filter(like="zeros").to_numpy()
+    assert shares.size == 9
+    assert ((shares >= 0) & (shares <= 2)).all()
+
+
+@pytest.mark.parametrize("kinds", [KINDS, KINDS[:2]])
+def test_the_decision_function_agrees_with_the_prediction(kinds):
+    described = [mt.MotionDescriptor().describe(small(kind)) for kind in kinds]
+    recognizer = mt.Recognizer().fit(described, kinds)
+    scores = recognizer.decision_function(described)
+    chosen = scores.argmax(1) if len(kinds) > 2 else (scores > 0).astype(int)
+    assert recognizer.classes_[chosen].tolist() == kinds

@@ -2,6 +2,7 @@
 
 import dataclasses
 import typing
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
@@ -9,9 +10,17 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mixedstate.arrays import Data, Observations, Sparse, default_key, is_traced
+from mixedstate.arrays import (
+    Data,
+    Observations,
+    Sparse,
+    as_numbers,
+    default_key,
+    is_traced,
+)
 from mixedstate.control import is_being_staged
 from mixedstate.errors import DataError, ModelError
+from mixedstate.families.mixed import MixedState
 from mixedstate.fields import Fields, check_fields, per_site_option
 from mixedstate.inference.fitting import tables
 from mixedstate.inference.fitting.criteria import checksum_of
@@ -124,6 +133,7 @@ def fit(
         True
     """
     settings = Settings(optimizer, max_steps, ridge, _kind_of(errors))
+    _point_out_absent_atoms(model, x)
 
     def check(model: AutoModel, x: Observations) -> Fields:
         fields = check_fields(model, x, mask, weights)
@@ -147,6 +157,25 @@ def fit(
         return latent
     fitted: Fit[Any] = _fit_auto_model(model, init, x, check, engine, settings, key)
     return fitted
+
+
+def _point_out_absent_atoms(model: object, x: object) -> None:
+    """Warn of data with no atoms, which a change of units has often taken away."""
+    atoms: tuple[float, ...] = ()
+    if isinstance(model, LatentField):
+        atoms = model.atoms
+    elif isinstance(model, AutoModel) and isinstance(model.family, MixedState):
+        atoms = model.family.codes
+    if not atoms or not hasattr(x, "__array__") or is_traced(x):
+        return
+    values = as_numbers(x)
+    candidates = {*atoms, *np.array(atoms, np.float32).tolist()}
+    if not any((values == atom).any() for atom in candidates):
+        warnings.warn(
+            f"no value is exactly {' or '.join(f'{atom:g}' for atom in atoms)}, so "
+            "the data has no atoms; an offset or interpolation may have moved them",
+            stacklevel=3,
+        )
 
 
 def _fit_auto_model(

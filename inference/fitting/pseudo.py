@@ -92,7 +92,7 @@ class PseudoLikelihood:
             solution = _solve_eagerly(template, fields, settings, self.dtype)
         else:
             data = FieldReader.of(fields, self._devices(template))
-            solution = host.solve(template, data, settings, self.dtype).solution
+            solution = self._solve_on_host(template, data, settings)
         return fit_of(model, template.free, solution, METHOD)
 
     def fit_stream(
@@ -108,8 +108,15 @@ class PseudoLikelihood:
                 "shared terms"
             )
         data = FieldReader(read, stream=True, devices=self._devices(template))
-        solution = host.solve(template, data, settings, self.dtype).solution
+        solution = self._solve_on_host(template, data, settings)
         return fit_of(model, template.free, solution, METHOD)
+
+    def _solve_on_host(
+        self, template: Template, data: FieldReader, settings: Settings
+    ) -> Solution:
+        # Each device gets work of its own, which a mesh set by the caller would forbid.
+        with jax.set_mesh(None):
+            return host.solve(template, data, settings, self.dtype).solution
 
     def _imputes(self, model: AutoModel, fields: Fields) -> bool:
         if fields.missing is None or self.impute is False:

@@ -8,11 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mixedstate import limits
-from mixedstate.arrays import Data, Host, Numeric, as_float, as_numbers, is_traced
+from mixedstate.arrays import (
+    Data,
+    Host,
+    Numeric,
+    SameArray,
+    as_float,
+    as_numbers,
+    is_traced,
+    namespace,
+)
 from mixedstate.errors import ModelError
+from mixedstate.families.mixed import MixedState
 from mixedstate.fields import (
     Fields,
     alignment_of,
@@ -128,8 +139,20 @@ def _impute_on_host(
                 drawn = draw_gaps(key_words(key), gaps, draws, engine, rule)
             else:
                 drawn = _run_on_gaps(key, gaps.model(), draws, sweeps, sampler)
-        filled[:, fields.missing] = drawn
+        filled[:, fields.missing] = _with_exact_atoms(model, drawn, filled.dtype)
     return alignment_of(model, x).undo(filled.reshape(draws, *data.shape))
+
+
+def _with_exact_atoms(
+    model: AutoModel, drawn: SameArray, dtype: DTypeLike
+) -> SameArray:
+    """Draws in the data's precision, in which an atom such as 0.1 has more digits."""
+    widened = drawn.astype(dtype)
+    family = model.family
+    if isinstance(family, MixedState):
+        for code, is_atom in zip(family.codes, family.at_atoms(drawn)):
+            widened = namespace(drawn).where(family.per_event(is_atom), code, widened)
+    return widened
 
 
 def _law_of(model: AutoModel, fields: Fields) -> AutoModel:
@@ -201,7 +224,8 @@ def _impute_traced(
             # `check_fields` marks traced data outside the support with weights of NaN.
             drawn = jnp.where(jnp.isnan(fields.weights).any(), jnp.nan, drawn)
         missing = model.family.per_event(fields.missing[None])
-        filled = jnp.where(missing, drawn.astype(filled.dtype), filled)
+        drawn = _with_exact_atoms(model, drawn, filled.dtype)
+        filled = jnp.where(missing, drawn, filled)
     return filled.reshape(draws, *data.shape)
 
 

@@ -213,6 +213,9 @@ class Run(eqx.Module):
         """
         require_at_least(1, draws, "draws")
         require_at_least(1, thin, "thin")
+        kept = 0 if average or observe is None else self._size_of(observe)
+        # The draws' own numbers are an array too.
+        limits.require(int(draws) * (kept + 1), limits.VALUES, "values in all draws")
         recorder = _Recorder(draws, observe, average, self.batch)
         run = refuse_biased_derivative(self, self.model.family, self.engine)
         if sweeps is None and self.goal is not None:
@@ -235,6 +238,15 @@ class Run(eqx.Module):
             require_finite(recording.zero_if_finite)
         total_sweeps = sweeps + (draws - 1) * thin
         return Trace(recording.values, recording.state, total_sweeps)
+
+    def _size_of(self, observe: Observer) -> int:
+        """How many values one observation of all the chains holds."""
+        shape = (math.prod(self.batch), *self.shape, *self.model.family.event_shape)
+        if observe is whole_fields:
+            return math.prod(shape)
+        fields = jax.ShapeDtypeStruct(shape, jnp.float32)
+        observed = jax.eval_shape(observe, cast(self.model, jnp.float32), fields)
+        return sum(leaf.size for leaf in jax.tree.leaves(observed))
 
     def _converge_and_record(
         self, recorder: "_Recorder", thin: Numeric, rule: BurnIn

@@ -28,9 +28,6 @@ from mixedstate.inference.sampling.planes import Planes
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold
 
-_AXIS = "shards"
-_REPLICATED = PartitionSpec()
-
 
 class ShardedChains(AbstractChains):
     """Chains that are split among the devices of a mesh.
@@ -58,7 +55,9 @@ class ShardedChains(AbstractChains):
             fields = _unstacked(stacked).fields()
             return lax.slice_in_dim(fields, first, first + self.per_device, axis=axis)
 
-        padded = _on_each_device(self.mesh, owned, [_split(0)], axis)(self.local)
+        padded = _on_each_device(self.mesh, owned, [0], axis)(self.local)
+        # Under explicit sharding, a split axis could not be cut, nor rolled later on.
+        padded = _placed(self.mesh, padded, None)
         return lax.slice_in_dim(padded, 0, self.total, axis=axis)
 
     def sweep(self, seed: Words) -> "ShardedChains":
@@ -74,14 +73,13 @@ class ShardedChains(AbstractChains):
 
             return _stacked(lax.fori_loop(0, sweeps, one_sweep, _unstacked(stacked)))
 
-        specs = [_split(0), _REPLICATED, _REPLICATED]
-        run_everywhere = _on_each_device(self.mesh, run, specs)
+        run_everywhere = _on_each_device(self.mesh, run, [0, None, None])
         local = run_everywhere(self.local, seed, jnp.asarray(sweeps))
         return dataclasses.replace(self, local=local)
 
     def _placement(self) -> Placement:
         """Where the current device's part lies in the whole run."""
-        first = lax.axis_index(_AXIS) * self.per_device
+        first = lax.axis_index(_axes()) * self.per_device
         if self.halo is None:
             return Placement(first_chain=first)
         return Placement(first_row=first - self.halo, total_rows=self.total)
@@ -108,7 +106,7 @@ class ShardedChains(AbstractChains):
             above, below = _rows_from_neighbours(owned, 1, width)
             if not geometry.periodic:
                 # Beyond a free boundary the halo is absent, and stays so.
-                device = lax.axis_index(_AXIS)
+                device = lax.axis_index(_axes())
                 above = jnp.where(device == 0, plane[:, top], above)
                 below = jnp.where(device == self.mesh.size - 1, plane[:, bottom], below)
             return plane.at[:, top].set(above).at[:, bottom].set(below)
@@ -149,7 +147,10 @@ class Sharded:
         """Chains that begin at `fields`, and change only where `free` is true."""
         if self.over not in ("chains", "rows", None):
             raise DataError(f"over must be 'chains' or 'rows', not {self.over!r}")
-        mesh = Mesh(self.mesh.devices.ravel(), (_AXIS,))
+        mesh = self.mesh
+        if jax.sharding.get_abstract_mesh().empty:
+            # Outside `jax.set_mesh`, axes must be left to the compiler to place.
+            mesh = Mesh(mesh.devices.ravel(), ("shards",))
         by_rows = self.over == "rows"
         if self.over is None:
             chains_divide = len(fields) % mesh.size == 0
@@ -173,11 +174,11 @@ def _split_chains(
     def start(model: AutoModel, fields: Array, free: Array | None) -> GibbsChains:
         return _stacked(gibbs.start(model, fields, free))
 
-    free_spec = _REPLICATED
+    free_axis = None
     if free is not None and len(free) > 1:
         free = padded(free)
-        free_spec = _split(0)
-    start_everywhere = _on_each_device(mesh, start, [_REPLICATED, _split(0), free_spec])
+        free_axis = 0
+    start_everywhere = _on_each_device(mesh, start, [None, 0, free_axis])
     local = start_everywhere(model, padded(fields), free)
     return ShardedChains(model, local, mesh, n_chains, per_device, None)
 
@@ -210,7 +211,7 @@ def _split_rows(
         slab_model, slab_fields, slab_free = jax.tree.unflatten(structure, slabs)
         if not lattice.periodic:
             # Rows of the halo or the padding that lie beyond the lattice are absent.
-            first_row = lax.axis_index(_AXIS) * per_device - halo
+            first_row = lax.axis_index(_axes()) * per_device - halo
             rows = first_row + lax.iota(jnp.int32, per_device + 2 * halo)
             inside = ((rows >= 0) & (rows < n_rows)).reshape(along_axis(0, len(shape)))
             mask = jnp.broadcast_to(inside, (len(rows), *shape[1:]))
@@ -221,7 +222,7 @@ def _split_rows(
 
     n_extra_rows = per_device * mesh.size - n_rows
     padded = map(functools.partial(_pad_rows, n_extra_rows), leaves, row_axes)
-    local = _on_each_device(mesh, start, list(map(_split, row_axes)))(*padded)
+    local = _on_each_device(mesh, start, row_axes)(*padded)
     return ShardedChains(model, local, mesh, n_rows, per_device, halo)
 
 
@@ -267,38 +268,55 @@ def _with_halo(width: int, owned: Array, axis: int | None) -> Array:
 
 def _rows_from_neighbours(owned: Array, axis: int, width: int) -> tuple[Array, Array]:
     """The last rows of the slab above and the first of the slab below, on a ring."""
-    n_devices = lax.axis_size(_AXIS)
+    n_devices = lax.axis_size(_axes())
     n_rows = owned.shape[axis]
     first_rows = lax.slice_in_dim(owned, 0, width, axis=axis)
     last_rows = lax.slice_in_dim(owned, n_rows - width, n_rows, axis=axis)
     downward = [(device, (device + 1) % n_devices) for device in range(n_devices)]
     upward = [(device, (device - 1) % n_devices) for device in range(n_devices)]
-    above = lax.ppermute(last_rows, _AXIS, downward)
-    below = lax.ppermute(first_rows, _AXIS, upward)
+    above = lax.ppermute(last_rows, _axes(), downward)
+    below = lax.ppermute(first_rows, _axes(), upward)
     return above, below
 
 
-def _split(axis: int | None) -> PartitionSpec:
+def _axes() -> tuple[str, ...]:
+    """Within `shard_map`, the mesh's axes, which count the devices as one."""
+    return tuple(jax.sharding.get_abstract_mesh().axis_names)
+
+
+def _split(mesh: Mesh, axis: int | None) -> PartitionSpec:
     """The partition of an array along one axis, or along none."""
     if axis is None:
-        return _REPLICATED
-    return PartitionSpec(*[None] * axis, _AXIS)
+        return PartitionSpec()
+    return PartitionSpec(*[None] * axis, mesh.axis_names)
+
+
+def _placed(mesh: Mesh, tree: Any, axis: int | None) -> Any:
+    """Arrays split along an axis, if the mesh is one on which that must be stated."""
+    if not mesh.explicit_axes:
+        return tree
+    return jax.sharding.reshard(tree, _split(mesh, axis))
 
 
 def _on_each_device(
     mesh: Mesh,
     function: Callable[..., Any],
-    in_specs: list[PartitionSpec],
+    in_axes: list[int | None],
     out_axis: int = 0,
 ) -> Callable[..., Any]:
     """Apply a function to each device's part, and join the results along an axis."""
-    return jax.shard_map(
+    mapped = jax.shard_map(
         function,
         mesh=mesh,
-        in_specs=tuple(in_specs),
-        out_specs=_split(out_axis),
+        in_specs=tuple(_split(mesh, axis) for axis in in_axes),
+        out_specs=_split(mesh, out_axis),
         check_vma=False,
     )
+
+    def apply(*arguments: Any) -> Any:
+        return mapped(*map(functools.partial(_placed, mesh), arguments, in_axes))
+
+    return apply
 
 
 def _stacked(chains: GibbsChains) -> GibbsChains:

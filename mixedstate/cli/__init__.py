@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from mixedstate.cli import demo, fields, fitting, recognition, runtime, segmentation
-from mixedstate.errors import MixedStateError
+from mixedstate.errors import explain
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -60,14 +60,11 @@ def main() -> None:
     """
     runtime.set_up()
     try:
-        app(prog_name="mixedstate")
-    except (MixedStateError, OSError, MemoryError) as error:
-        runtime.complain(_error_message(error))
+        # Commands expand globs themselves: a quoted one is the frames of one clip.
+        app(prog_name="mixedstate", windows_expand_args=False)
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            raise
+        runtime.complain(message)
         sys.exit(1)
-
-
-def _error_message(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    # A MemoryError often has no message.
-    return str(error) or "out of memory"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mixedstate.cli import options, outputs, runtime, templates
+from mixedstate.io.field_options import FieldOptions
 
 if TYPE_CHECKING:
     from mixedstate import AutoModel, Table
@@ -64,7 +65,7 @@ def simulate(
     ] = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", help="Save the field: .npy, .npz, .csv or .nc."),
+        Option("--output", "-o", help="Save the field: .npy, .csv, .nc, .tif or .asc."),
     ] = None,
     json: options.Json = False,
     plot: options.Plot = None,
@@ -217,7 +218,7 @@ def fill(
         Path,
         Argument(
             metavar="FIELD",
-            help=".npy, .npz, CSV, NetCDF or HDF5. "
+            help=".npy, .npz, CSV, NetCDF, HDF5, GeoTIFF, ESRI ASCII or GRIB. "
             "NaN, fill values and empty cells are gaps.",
         ),
     ],
@@ -232,6 +233,9 @@ def fill(
     plot: options.Plot = None,
     variable: options.Variable = None,
     header: options.Header = None,
+    label_columns: options.LabelColumns = None,
+    totals: options.Totals = None,
+    missing: options.Missing = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -244,21 +248,25 @@ def fill(
     import numpy as np
 
     from mixedstate import inference, io
-    from mixedstate.io.fields import TEXT, check_format, read_named_sites
+    from mixedstate.io.fields import check_format, read_with
     from mixedstate.io.files import naming
 
     outputs.claim(runtime.flattened([field], model), overwrite, output, figure=plot)
-    data: Any = io.read_field(field, variable, header=header)
+    codes = options.codes(missing)
+    reading = FieldOptions(variable, header, label_columns, totals, codes)
+    data = read_with(field, reading)
     keeps_draw_axis = draws > 1
-    check_format(output, data.ndim + 1 if keeps_draw_axis else data.ndim)
+    # A long table can hold more than two axes, but not one that it did not have.
+    like = None if keeps_draw_axis else field
+    check_format(output, data.ndim + keeps_draw_axis, like)
 
     if model is None or model in templates.NAMES:
         fitted = fit_field(str(field), data, model, seed).model
     else:
         fitted = io.load(model)
         ids = getattr(getattr(fitted, "graph", None), "ids", None)
-        if ids is not None and field.suffix.lower() in TEXT:
-            data = read_named_sites(field, ids, header)
+        if ids is not None:
+            data = read_with(field, reading, sites=ids)
     key = jax.random.key(seed)
     with naming(field), runtime.progress("Filling"):
         filled = inference.impute(
@@ -266,7 +274,7 @@ def fill(
         )
 
     result = filled if keeps_draw_axis else filled[0]
-    io.write_field(output, result, like=field, header=header, overwrite=overwrite)
+    io.write_field(output, result, like=field, overwrite=overwrite, **vars(reading))
     gaps = np.isnan(np.asarray(data, float))
     runtime.tell(f"Filled {gaps.sum():,} of {gaps.size:,} values; saved {output}")
     if plot:

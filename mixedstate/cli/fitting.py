@@ -11,6 +11,7 @@ from typer import Option
 
 from mixedstate.cli import fields, options, outputs, runtime, templates
 from mixedstate.errors import DataError
+from mixedstate.io.field_options import FieldOptions
 
 if TYPE_CHECKING:
     from mixedstate.arrays import Host
@@ -42,6 +43,7 @@ def fit(
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
     mask: options.Mask = None,
+    pick: options.Pick = None,
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
@@ -67,6 +69,9 @@ def fit(
     model: templates.Model = None,
     variable: options.Variable = None,
     header: options.Header = None,
+    label_columns: options.LabelColumns = None,
+    totals: options.Totals = None,
+    missing: options.Missing = None,
     results: options.Results = None,
     scheduler: options.Scheduler = None,
     seed: options.Seed = 0,
@@ -79,8 +84,13 @@ def fit(
     from mixedstate.io.selection import as_clips
     from mixedstate.models import motion_texture
 
-    clips = as_clips(paths)
-    selection = options.selection(downscale, roi, start, stop, stride, mask, variable)
+    selection = options.selection(
+        downscale, roi, start, stop, stride, mask, variable, pick
+    )
+    reading = FieldOptions(
+        variable, header, label_columns, totals, options.codes(missing)
+    )
+    clips = as_clips(paths, selection.pick)
     inputs = runtime.flattened(clips, mask, model, like, results)
     outputs.claim(inputs, overwrite, output, figure=plot)
     is_batch = results is not None or scheduler is not None
@@ -101,11 +111,11 @@ def fit(
     def holds_fields(clip: "Clip") -> bool:
         if isinstance(clip, list):
             return False
-        return _kind_of(clip, kind, variable, header) is Kind.fields
+        return _kind_of(clip, kind, reading) is Kind.fields
 
     def fit_one(clip: "Clip") -> None:
         if holds_fields(clip):
-            _fit_fields(str(clip), selection, header, model, report)
+            _fit_fields(str(clip), selection, reading, model, report)
         elif per_frame:
             _fit_each_pair(clip, job, json)
         else:
@@ -145,17 +155,18 @@ class _Report:
             runtime.show(fitted)
 
 
-def _kind_of(
-    path: str, stated: Kind | None, variable: str | None, header: bool | None
-) -> Kind:
+def _kind_of(path: str, stated: Kind | None, reading: FieldOptions) -> Kind:
     """What a file holds. An array with an axis of time could hold either kind."""
-    from mixedstate.io.fields import SUFFIXES, read_field
+    from mixedstate.io.fields import holds_fields, read_with
+    from mixedstate.io.frames import ARRAYS
 
     if stated is not None:
         return stated
-    if Path(path).suffix.lower() not in SUFFIXES:
+    if not holds_fields(path):
         return Kind.frames
-    shape = read_field(path, variable, header=header).shape
+    if Path(path).suffix.lower() not in ARRAYS:
+        return Kind.fields
+    shape = read_with(path, dataclasses.replace(reading, missing=())).shape
     if len(shape) > 2:
         raise DataError(
             f"{path}: an array of shape {shape} could be either; "
@@ -167,14 +178,13 @@ def _kind_of(
 def _fit_fields(
     path: str,
     selection: "Selection",
-    header: bool | None,
+    reading: FieldOptions,
     model: str | None,
     report: _Report,
 ) -> None:
-    from mixedstate import io
+    from mixedstate.io.fields import read_with
 
-    array = io.read_field(path, selection.variable, header=header)
-    data, region = selection.fields(array, path)
+    data, region = selection.fields(read_with(path, reading), path)
     fitted = fields.fit_field(path, data, model, report.seed, region)
     if report.plot:
         first_field = data.reshape(-1, *data.shape[-2:])[0]

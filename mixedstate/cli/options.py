@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Option
 
+from mixedstate.errors import DataError
+from mixedstate.io.picking import check_pick
+
 if TYPE_CHECKING:
     from mixedstate.io.selection import Selection
 
@@ -65,12 +68,33 @@ Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
 ]
 Variable = Annotated[
-    str | None, Option(help="Which array of an .npz, NetCDF or HDF5 file.")
+    str | None, Option(help="Which array of a file, or column of a long table.")
 ]
 Header = Annotated[
     bool | None,
     Option(
         "--header/--no-header", help="Whether a CSV's first row of numbers is labels."
+    ),
+]
+LabelColumns = Annotated[
+    int | None, Option(min=0, help="How many of a table's leading columns are labels.")
+]
+Totals = Annotated[
+    bool | None,
+    Option(
+        "--totals/--no-totals",
+        help="Whether a table's last row or column sums up the rest, and is no data.",
+    ),
+]
+Missing = Annotated[
+    str | None,
+    Option(metavar="VALUE,...|none", help="Values that stand for no data."),
+]
+Pick = Annotated[
+    list[str] | None,
+    Option(
+        metavar="AXIS=N|time",
+        help="Which channel, depth or position of a stack, counting from 0.",
     ),
 ]
 
@@ -115,6 +139,7 @@ def selection(
     stride: int,
     mask: str | None = None,
     variable: str | None = None,
+    pick: list[str] | None = None,
 ) -> "Selection":
     """The part of a clip that the options choose."""
     from mixedstate.io.selection import Selection
@@ -125,4 +150,35 @@ def selection(
     if mask:
         # A cluster's workers run in folders of their own.
         mask = str(Path(mask).absolute())
-    return Selection(downscale, rectangle, start, stop, stride, mask, variable)
+    return Selection(
+        downscale, rectangle, start, stop, stride, mask, variable, _choices(pick)
+    )
+
+
+def _choices(picks: list[str] | None) -> dict[str, int | str] | None:
+    """Parse each of `--pick`, such as channel=1."""
+    if not picks:
+        return None
+    choices: dict[str, int | str] = {}
+    for text in picks:
+        axis, _, choice = text.partition("=")
+        choices[axis] = int(choice) if choice.isdecimal() else choice
+    try:
+        check_pick(choices)
+    except DataError as error:
+        raise typer.BadParameter(str(error), param_hint="--pick") from None
+    return choices
+
+
+def codes(missing: str | None) -> list[float] | None:
+    """Parse `--missing`."""
+    if missing is None:
+        return None
+    if missing.lower() == "none":
+        return []
+    try:
+        return [float(code) for code in missing.split(",")]
+    except ValueError:
+        raise typer.BadParameter(
+            f"needs numbers or none, not {missing!r}", param_hint="--missing"
+        ) from None

@@ -29,6 +29,7 @@ def train(
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
     mask: options.Mask = None,
+    pick: options.Pick = None,
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
@@ -49,7 +50,7 @@ def train(
     class_of = labelled_clips(folder)
     clips = list(class_of)
     outputs.claim(runtime.flattened(clips, mask, results), overwrite, output)
-    selection = options.selection(downscale, roi, start, stop, stride, mask)
+    selection = options.selection(downscale, roi, start, stop, stride, mask, pick=pick)
 
     job = motion_texture.DescribeJob(selection, preset.value, seed, stabilise)
     records = list(runtime.each_file(job, clips, results, scheduler, fail=False))
@@ -88,6 +89,7 @@ def recognize(
     ] = False,
     roi: options.Roi = None,
     mask: options.Mask = None,
+    pick: options.Pick = None,
     start: options.Start = 0,
     stop: options.Stop = None,
     results: options.Results = None,
@@ -102,10 +104,11 @@ def recognize(
     from mixedstate.models import motion_texture
 
     trained = motion_texture.Recognizer.load(recognizer)
-    selection = options.selection(1, roi, start, stop, 1, mask)
+    selection = options.selection(1, roi, start, stop, 1, mask, pick=pick)
 
+    clips = as_clips(paths, selection.pick)
     job = motion_texture.RecognizeJob(trained, selection, choose=choose)
-    for record in runtime.each_file(job, as_clips(paths), results, scheduler):
+    for record in runtime.each_file(job, clips, results, scheduler):
         if json:
             runtime.show(record, as_json=True)
         elif "error" not in record:
@@ -141,6 +144,7 @@ def changes(
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
     mask: options.Mask = None,
+    pick: options.Pick = None,
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
@@ -159,8 +163,8 @@ def changes(
     from mixedstate.io.selection import as_clips
     from mixedstate.models import motion_texture
 
-    clips = as_clips(paths)
-    selection = options.selection(downscale, roi, start, stop, stride, mask)
+    selection = options.selection(downscale, roi, start, stop, stride, mask, pick=pick)
+    clips = as_clips(paths, selection.pick)
     outputs.claim(runtime.flattened(clips, mask), overwrite, csv, figure=plot)
     saves_readings = csv is not None or plot is not None
     is_batch = results is not None or scheduler is not None

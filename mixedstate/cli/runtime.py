@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import glob
 import io
 import os
+import re
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +16,7 @@ from typing import TYPE_CHECKING
 import platformdirs
 import typer
 
-from mixedstate.errors import DataError, MixedStateError
+from mixedstate.errors import DataError, explain
 
 if TYPE_CHECKING:
     from mixedstate.io.batch import Executor, Record
@@ -24,6 +27,9 @@ if TYPE_CHECKING:
 
 # The most compiled code that is kept between runs.
 _CACHE_BYTES = 2**28
+_DAMAGED_ENTRY = re.compile(
+    r"Error reading persistent compilation cache entry for '(?P<name>[^']+)'"
+)
 # How long to wait for a Dask scheduler to answer.
 _CONNECT_SECONDS = 10
 
@@ -31,6 +37,7 @@ _CONNECT_SECONDS = 10
 def set_up() -> None:
     """Prepare the process. This must come before NumPy and JAX are imported."""
     _set_up_messages()
+    signal.signal(signal.SIGTERM, _exit_tidily)
     # OpenBLAS's idle threads spin, and our matrices are too small to need them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A cache that cannot be used only costs time.
@@ -38,14 +45,23 @@ def set_up() -> None:
         _set_up_cache()
 
 
+def _exit_tidily(number: int, _: object) -> None:
+    """End by an exception, so that files which are half written are removed."""
+    sys.exit(128 + number)
+
+
 def _set_up_messages() -> None:
     """Make each warning one line, and silence those that a user cannot act on."""
 
     def show_warning(message: Warning | str, *_: object, **__: object) -> None:
-        complain(str(message), "warning")
+        if damaged := _DAMAGED_ENTRY.match(str(message)):
+            # JAX writes an entry only where there is none.
+            for entry in _cache_folder().glob(f"{glob.escape(damaged['name'])}-*"):
+                entry.unlink(missing_ok=True)
+        elif "persistent compilation cache" not in str(message):
+            complain(str(message), "warning")
 
     warnings.showwarning = show_warning
-    warnings.filterwarnings("ignore", ".*persistent compilation cache")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # A file's name may hold characters that the terminal cannot encode.
     for stream in (sys.stdout, sys.stderr):
@@ -53,9 +69,13 @@ def _set_up_messages() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+def _cache_folder() -> Path:
+    return platformdirs.user_cache_path("mixedstate") / "compiled"
+
+
 def _set_up_cache() -> None:
     """Have JAX keep compiled code between runs."""
-    folder = platformdirs.user_cache_path("mixedstate") / "compiled"
+    folder = _cache_folder()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     _remove_oldest(folder, keep_bytes=_CACHE_BYTES)
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
@@ -160,10 +180,13 @@ def in_turn(
         try:
             with naming(clip):
                 command(clip)
-        except (MixedStateError, OSError) as error:
-            complain(str(error))
+        except Exception as error:
+            message = explain(error)
+            if message is None or isinstance(error, BrokenPipeError):
+                raise
+            complain(message)
             if as_json:
-                show({"file": clip, "error": str(error)}, as_json=True)
+                show({"file": clip, "error": message}, as_json=True)
             any_failed = True
     if any_failed:
         raise typer.Exit(1)

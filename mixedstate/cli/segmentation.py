@@ -32,10 +32,10 @@ Count = Annotated[
 ]
 
 
-def _one_clip(paths: list[str]) -> "Clip":
+def _one_clip(paths: list[str], selection: "Selection") -> "Clip":
     from mixedstate.io.selection import as_clips
 
-    clip, *more = as_clips(paths)
+    clip, *more = as_clips(paths, selection.pick)
     if more:
         raise typer.BadParameter("this command takes one clip")
     return clip
@@ -84,6 +84,7 @@ def segment(
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
     mask: options.Mask = None,
+    pick: options.Pick = None,
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
@@ -100,9 +101,9 @@ def segment(
     from mixedstate.models import motion_texture
     from mixedstate.models.motion_texture import space_time
 
-    source = _one_clip(paths)
     n_textures = options.count_or_auto(count, "--count")
-    selection = options.selection(downscale, roi, start, stop, stride, mask)
+    selection = options.selection(downscale, roi, start, stop, stride, mask, pick=pick)
+    source = _one_clip(paths, selection)
     examples = _examples(source, selection, example, scribbles)
     job = motion_texture.FitJob(selection, stabilise=stabilise)
     if model:
@@ -273,6 +274,7 @@ def layers(
     downscale: options.Downscale = 1,
     roi: options.Roi = None,
     mask: options.Mask = None,
+    pick: options.Pick = None,
     start: options.Start = 0,
     stop: options.Stop = None,
     stride: options.Stride = 1,
@@ -289,8 +291,8 @@ def layers(
     from mixedstate.models import motion_clusters
     from mixedstate.table import Table
 
-    source = _one_clip(paths)
-    selection = options.selection(downscale, roi, start, stop, stride, mask)
+    selection = options.selection(downscale, roi, start, stop, stride, mask, pick=pick)
+    source = _one_clip(paths, selection)
     clip = selection.frames(source)
     region = selection.region(source)
     pattern = r"labels_\d+\.png|flow_\d+\.flo|layers\.png"

@@ -181,7 +181,8 @@ class Graph(AbstractGraph):
             return cls.complete(len(ids)).named(ids)
         n_sites = int(n_sites)
         check_size(n_sites, n_sites * (n_sites - 1) // 2)
-        return cls.from_edges(np.column_stack(np.triu_indices(n_sites, 1)), n_sites)
+        heads, tails = (ends.astype(np.int32) for ends in np.triu_indices(n_sites, 1))
+        return cls(_EdgeList(heads, tails, n_sites))
 
     @property
     def pairs(self) -> Integer[Host, "edges 2"]:

@@ -124,6 +124,9 @@ def _colour(matrix: SparseArray) -> Integer[Host, " sites"]:
     from scipy import sparse
 
     n_sites = matrix.shape[0]
+    if n_sites > _PALETTE and matrix.nnz == n_sites * (n_sites - 1):
+        # A complete graph needs a colour for each site, and so very many palettes.
+        return np.arange(n_sites, dtype=np.int32)
     flags = np.ones(matrix.nnz, bool)
     pattern = sparse.csr_array((flags, matrix.indices, matrix.indptr), matrix.shape)
     rng = np.random.default_rng(0)

@@ -12,4 +12,4 @@ from .saved import load_measurement as load_measurement
 from .saved import load_target as load_target
 from .saved import save as save
 from .selection import Selection as Selection
-from .video import video_writer as video_writer
+from .video_writing import video_writer as video_writer

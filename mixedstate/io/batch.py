@@ -3,14 +3,15 @@
 import collections
 import contextlib
 import hashlib
+import io
 import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TextIO, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
-from mixedstate.errors import DataError, MixedStateError
+from mixedstate.errors import DataError, explain
 from mixedstate.io.files import PathLike, members, to_json
 
 Job: TypeAlias = Callable[[str], Mapping[str, Any]]
@@ -52,17 +53,32 @@ class _Task(NamedTuple):
 
 
 class _Results:
-    """The finished records by their keys, and the file to which new ones are added."""
+    """The finished records by their keys, and the file to which new ones are added.
 
-    def __init__(self, records: dict[str, Record], file: TextIO | None) -> None:
-        self.records = records
-        self._file = file
+    Several runs may share the file, so each reads or appends only under a lock.
+    """
+
+    def __init__(self, path: PathLike | None) -> None:
+        self.records: dict[str, Record] = {}
+        self._path = path
+        if path is None:
+            return
+        with _locked(path) as file:
+            self.records, intact_bytes = _read_records(file, path)
+            # Drop a last line that a crash cut off.
+            file.truncate(intact_bytes)
 
     def add(self, record: Record) -> None:
         self.records[record["key"]] = record
-        if self._file is not None:
-            self._file.write(to_json(record) + "\n")
-            self._file.flush()
+        if self._path is None:
+            return
+        with _locked(self._path) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                # Another run has crashed within a line.
+                file.truncate(_read_records(file, self._path)[1])
+            file.write(to_json(record).encode() + b"\n")
 
 
 def process(
@@ -93,21 +109,21 @@ def process(
     max_pending = 1 if executor is None else _MAX_PENDING
     pending: collections.deque[_Task] = collections.deque()
 
-    with _open_results(results) as finished:
-        try:
-            while True:
-                for name in itertools.islice(names, max_pending - len(pending)):
-                    pending.append(_start(job, name, executor, finished))
-                if not pending:
-                    return
-                # The task stays in the queue while we wait, so that an interruption
-                # cancels it with the others.
-                _finish(job, pending[0], finished)
-                task = pending.popleft()
-                record = finished.records.pop(task.key)
-                yield {**record, "file": task.name}
-        finally:
-            _keep_or_cancel(job, pending, finished)
+    finished = _Results(results)
+    try:
+        while True:
+            for name in itertools.islice(names, max_pending - len(pending)):
+                pending.append(_start(job, name, executor, finished))
+            if not pending:
+                return
+            # The task stays in the queue while we wait, so that an interruption
+            # cancels it with the others.
+            _finish(job, pending[0], finished)
+            task = pending.popleft()
+            record = finished.records.pop(task.key)
+            yield {**record, "file": task.name}
+    finally:
+        _keep_or_cancel(job, pending, finished)
 
 
 def _start(job: Job, name: str, executor: Executor | None, finished: _Results) -> _Task:
@@ -151,8 +167,10 @@ def _attempt(job: Job, path: str, key: str) -> Record:
         output = dict(job(path))
         # Going through JSON makes a fresh record equal to one read back by a rerun.
         return dict(json.loads(to_json(output)))
-    except (MixedStateError, OSError, MemoryError) as error:
-        message = str(error)
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            raise
         if path not in message:
             message = f"{path}: {message}"
         return {"error": message}
@@ -183,42 +201,38 @@ def _fingerprint(job: Job, name: str) -> str:
 
 
 @contextlib.contextmanager
-def _open_results(path: PathLike | None) -> Iterator[_Results]:
-    """Read the records of earlier runs, and open their file for appending."""
-    if path is None:
-        yield _Results({}, None)
-        return
-    records, intact_bytes = _read_records(path)
-    with open(path, "a", encoding="utf-8") as file:
-        # Drop a last line that a crash cut off.
-        file.truncate(intact_bytes)
-        yield _Results(records, file)
+def _locked(path: PathLike) -> Iterator[io.BufferedRandom]:
+    """A results file, open for reading and appending, which no other run may touch."""
+    from filelock import FileLock
+
+    target = Path(path).resolve()
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    with lock, open(path, "a+b") as file:
+        yield file
 
 
-def _read_records(path: PathLike) -> tuple[dict[str, Record], int]:
+def _read_records(
+    file: io.BufferedRandom, path: PathLike
+) -> tuple[dict[str, Record], int]:
     """The successful records in a results file, and the size of its complete lines."""
     records: dict[str, Record] = {}
     intact_bytes = 0
-    if not Path(path).exists():
-        return records, intact_bytes
-
-    with open(path, "rb") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                record = json.loads(line)
-                key = record["key"]
-                if not line.endswith(b"\n"):
-                    break
-                if "error" not in record:
-                    records[key] = record
-            except (ValueError, KeyError, TypeError) as error:
-                if isinstance(error, ValueError) and _is_cut_off_record(line):
-                    break
-                raise DataError(
-                    f"{path}: line {number} is not a result, "
-                    "so the file is left as it is"
-                ) from None
-            intact_bytes += len(line)
+    file.seek(0)
+    for number, line in enumerate(file, 1):
+        try:
+            record = json.loads(line)
+            key = record["key"]
+            if not line.endswith(b"\n"):
+                break
+            if "error" not in record:
+                records[key] = record
+        except (ValueError, KeyError, TypeError) as error:
+            if isinstance(error, ValueError) and _is_cut_off_record(line):
+                break
+            raise DataError(
+                f"{path}: line {number} is not a result, so the file is left as it is"
+            ) from None
+        intact_bytes += len(line)
     return records, intact_bytes
 
 

@@ -1,11 +1,13 @@
 """Finding inputs, and writing outputs without harming anything."""
 
 import contextlib
+import errno
 import glob
+import importlib
 import json
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +16,16 @@ import numpy as np
 from mixedstate.errors import DataError, MixedStateError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+VIDEOS = (
+    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".vob", ".gif", ".flv", ".wmv", ".ogv"),
+    *(".mxf", ".dv", ".3gp", ".y4m", ".h264", ".hevc", ".ivf"),
+)
+"""The suffixes of the files that are taken for videos."""
+
+# What writing to a full disk, or past a quota or a limit on size, ends in.
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def local_file(path: PathLike) -> Path:
@@ -61,7 +73,7 @@ def reading(path: PathLike, kind: str) -> Iterator[None]:
     with naming(path):
         try:
             yield
-        except MixedStateError:
+        except (MixedStateError, MemoryError):
             raise
         except Exception as error:
             reason = _reason(error)
@@ -75,6 +87,27 @@ def _reason(error: Exception) -> str:
         return str(system_message)
     first_line, _, _ = str(error).partition("\n")
     return first_line or type(error).__name__
+
+
+def choose_array(names: Sequence[str], variable: str | None) -> str:
+    """The name of the array to read: the one asked for, or else the only one."""
+    if variable is None:
+        if len(names) != 1:
+            raise DataError(f"holds the arrays {list(names)}: name one with --variable")
+        return names[0]
+    if variable not in names:
+        raise DataError(f"holds the arrays {list(names)}: none is called {variable!r}")
+    return variable
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """An optional library, or an error that says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise DataError(
+            f"{purpose} need the {extra} extra: pip install '.[{extra}]'"
+        ) from error
 
 
 def check_output(
@@ -112,7 +145,7 @@ def atomic(path: PathLike, overwrite: bool) -> Iterator[Path]:
         temporary.replace(target)
     except OSError as error:
         # The block may also print, and a closed pipe is no fault of this file.
-        if error.filename is None or isinstance(error, BrokenPipeError):
+        if error.filename is None and error.errno not in _FULL:
             raise
         raise DataError(f"{path}: cannot be written: {error.strerror}") from error
     finally:

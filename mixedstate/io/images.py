@@ -1,7 +1,5 @@
 """Still images, image stacks and per-frame outputs."""
 
-import contextlib
-import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,10 +10,21 @@ from jaxtyping import Bool, Integer, Shaped, UInt8
 from mixedstate import limits
 from mixedstate.arrays import AnyArray, Data, Host
 from mixedstate.errors import DataError
+from mixedstate.io import tiff
 from mixedstate.io.files import PathLike, atomic, local_file, reading
+from mixedstate.io.picking import Pick
 
-TIFF = (".tif", ".tiff")
-STILLS = (".png", ".jpg", ".jpeg", ".bmp", ".pgm", ".ppm", ".pbm", ".webp", *TIFF)
+STILLS = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".pgm",
+    ".ppm",
+    ".pbm",
+    ".webp",
+    *tiff.SUFFIXES,
+)
 COLOURS = np.array(
     [
         [230, 159, 0],
@@ -33,6 +42,7 @@ COLOURS = np.array(
 
 # The weights of red, green and blue in ITU-R BT.601.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_PNG_DEPTH_OFFSET = 24
 # The number with which a Middlebury `.flo` file begins.
 _FLO_TAG = 202021.25
 # On scales of 0 to 255: the least opacity and chroma of a stroke, and a step of hue.
@@ -41,11 +51,6 @@ _LEAST_CHROMA = 64
 _HUE_STEP = 8
 # A hue with less than this share of the commonest one's pixels is no stroke.
 _RARE_HUE = 0.02
-
-
-def check_frame_size(width: int, height: int) -> None:
-    """Refuse a frame that has more pixels than the limit."""
-    limits.require(width * height, limits.FRAME_PIXELS, "pixels in a frame")
 
 
 def to_grey(picture: Shaped[Host, "rows cols *channels"]) -> Shaped[Host, "rows cols"]:
@@ -69,12 +74,14 @@ def to_grey(picture: Shaped[Host, "rows cols *channels"]) -> Shaped[Host, "rows 
     return grey.astype(picture.dtype)
 
 
-def read_pictures(path: PathLike) -> Iterator[Shaped[Host, "rows cols"]]:
+def read_pictures(
+    path: PathLike, pick: Pick | None = None
+) -> Iterator[Shaped[Host, "rows cols"]]:
     """Yield each picture of a still or a stack, in grey."""
     file = local_file(path)
     with reading(path, "an image"):
-        if file.suffix.lower() in TIFF:
-            yield from _read_tiff(file)
+        if file.suffix.lower() in tiff.SUFFIXES:
+            yield from map(to_grey, tiff.read_pictures(file, pick or {}))
         else:
             yield from _read_with_pillow(file)
 
@@ -87,7 +94,13 @@ def _read_with_pillow(file: Path) -> Iterator[Host]:
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         image = Image.open(file, formats=["PNG", "JPEG", "BMP", "PPM", "WEBP", "TIFF"])
     with image:
-        check_frame_size(image.width, image.height)
+        limits.require_frame(image.width, image.height)
+        if image.format == "PNG" and _is_deep_colour(file):
+            # Pillow would keep only 8 of the 16 bits.
+            import imagecodecs
+
+            yield to_grey(imagecodecs.png_decode(file.read_bytes()))
+            return
         pages: Iterable[Image.Image] = [image]
         # In MPO, a camera's kind of JPEG, any further picture is only a preview.
         if image.format != "MPO":
@@ -100,69 +113,12 @@ def _read_with_pillow(file: Path) -> Iterator[Host]:
             yield to_grey(np.asarray(upright))
 
 
-def _read_tiff(file: Path) -> Iterator[Host]:
-    import tifffile
-
-    with _tiff_errors() as errors, tifffile.TiffFile(file) as tiff:
-        series = tiff.series[0]
-        first = tiff.pages.first
-        check_frame_size(first.imagewidth, first.imagelength)
-        # Y, X and S are the rows, the columns and the colours of one picture.
-        stack_axes = {
-            axis: length
-            for axis, length in zip(series.axes, series.shape)
-            if axis not in "YXS" and length > 1
-        }
-        if len(stack_axes) > 1:
-            raise DataError(
-                f"the stack has the axes {stack_axes}; "
-                "save one channel and plane over time"
-            )
-        errors.check()
-
-        grey_or_rgb = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
-        can_decompress = first.compression in tifffile.TIFF.DECOMPRESSORS
-        if not can_decompress or first.photometric not in grey_or_rgb:
-            # Pillow has LZW, JPEG and palettes built in.
-            yield from _read_with_pillow(file)
-        elif len(tiff.pages) == 1 and stack_axes:
-            # ImageJ lists only the first page of a long stack.
-            yield from map(to_grey, series.asarray(out="memmap"))
-        else:
-            for page in tiff.pages:
-                picture = page.asarray()
-                if page.axes.startswith("S"):
-                    picture = np.moveaxis(picture, 0, -1)
-                yield to_grey(picture)
-        errors.check()
-
-
-class _LoggedErrors(logging.Filter):
-    """A filter that silences a logger, and remembers its first error."""
-
-    first: str | None = None
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.ERROR and not self.first:
-            self.first = record.getMessage()
-        return False
-
-    def check(self) -> None:
-        """Raise if an error has been logged."""
-        if self.first is not None:
-            raise DataError(f"damaged or truncated: {self.first}")
-
-
-@contextlib.contextmanager
-def _tiff_errors() -> Iterator[_LoggedErrors]:
-    """Watch tifffile's log, the only place where it reports a broken chain of pages."""
-    errors = _LoggedErrors()
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(errors)
-    try:
-        yield errors
-    finally:
-        logger.removeFilter(errors)
+def _is_deep_colour(png: Path) -> bool:
+    """Whether the header gives 16 bits, and more than one channel."""
+    with png.open("rb") as content:
+        content.seek(_PNG_DEPTH_OFFSET)
+        bits, colour_type = content.read(2)
+    return bits == 16 and colour_type != 0
 
 
 def read_mask(path: PathLike) -> Bool[Host, "*sites"]:

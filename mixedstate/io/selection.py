@@ -12,9 +12,9 @@ from jaxtyping import Bool
 
 from mixedstate.arrays import Data, Host, Shape
 from mixedstate.errors import DataError
-from mixedstate.io import images
-from mixedstate.io.fields import read_field
-from mixedstate.io.files import PathLike
+from mixedstate.io import images, tiff
+from mixedstate.io.fields import holds_fields, read_field
+from mixedstate.io.files import VIDEOS, PathLike
 from mixedstate.io.frames import (
     ARRAYS,
     Frames,
@@ -24,17 +24,11 @@ from mixedstate.io.frames import (
     crop,
     read_frames,
 )
+from mixedstate.io.picking import Pick
 from mixedstate.io.stills import natural_order, stills_among
 
 Clip: TypeAlias = str | list[str]
 """The path of a clip, or the paths of the stills that are its frames."""
-
-# The files in a class's folder that are taken for videos.
-_VIDEOS = (
-    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"),
-    *(".ts", ".mts", ".m2ts", ".vob", ".gif", ".flv", ".wmv", ".ogv"),
-    *(".mxf", ".dv", ".3gp", ".y4m", ".h264", ".hevc", ".ivf"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +43,7 @@ class Selection:
         stride: Keep every this many frames.
         mask: The path of a picture that is bright where pixels are to be used.
         variable: Which array to read from a file that holds several.
+        pick: Which channel, depth or position of a stack; see `read_frames`.
     """
 
     downscale: int = 1
@@ -58,6 +53,7 @@ class Selection:
     stride: int = 1
     mask: str | None = None
     variable: str | None = None
+    pick: Pick | None = None
 
     def frames(self, source: FrameSource) -> Frames:
         """The chosen frames."""
@@ -68,6 +64,7 @@ class Selection:
             start=self.start,
             stop=self.stop,
             stride=self.stride,
+            pick=self.pick,
         )
 
     def region(self, source: FrameSource) -> Bool[Host, "rows cols"] | None:
@@ -81,7 +78,8 @@ class Selection:
 
     def whole_shape(self, source: FrameSource) -> Shape:
         """That of the frames before they are cut or reduced."""
-        shape: Shape = next(iter(read_frames(self._with_variable(source)))).shape
+        whole_frames = read_frames(self._with_variable(source), pick=self.pick)
+        shape: Shape = next(iter(whole_frames)).shape
         return shape
 
     def fields(
@@ -116,7 +114,7 @@ class Selection:
         """The frames of the chosen array, or the source itself if none is chosen."""
         if self.variable is None or not isinstance(source, str | os.PathLike):
             return source
-        frames = read_frames(read_field(source, self.variable))
+        frames = read_frames(read_field(source, self.variable, missing=()))
         return dataclasses.replace(frames, name=os.fspath(source))
 
     def coverage(self, mask: Host, frame_shape: Shape, path: str) -> Host:
@@ -139,7 +137,7 @@ class Selection:
         return selected
 
 
-def as_clips(paths: Sequence[PathLike]) -> list[Clip]:
+def as_clips(paths: Sequence[PathLike], pick: Pick | None = None) -> list[Clip]:
     """Take each path as a clip, unless all are single stills, which make one clip.
 
     More than two stills are put in natural order, because a shell lists 10 before 2.
@@ -149,7 +147,7 @@ def as_clips(paths: Sequence[PathLike]) -> list[Clip]:
         return list(names)
     if len(names) == 2:
         return [names]
-    stills = stills_among(map(Path, names), names[0])
+    stills = stills_among(map(Path, names), names[0], pick)
     return [[str(path) for path in stills]]
 
 
@@ -159,10 +157,12 @@ def _is_single_still(path: PathLike) -> bool:
     if suffix not in images.STILLS or not Path(path).is_file():
         return False
     try:
+        if holds_fields(path):
+            return False
         first_two = list(itertools.islice(images.read_pictures(path), 2))
     except DataError:
         # The damage is reported when the file is read. Until then, go by its suffix.
-        return suffix not in images.TIFF
+        return suffix not in tiff.SUFFIXES
     return len(first_two) == 1
 
 
@@ -188,14 +188,14 @@ def _clips_of_class(folder: Path) -> list[Path]:
     clips = [
         path
         for path in entries
-        if path.is_dir() or path.suffix.lower() in _VIDEOS + ARRAYS
+        if path.is_dir() or path.suffix.lower() in VIDEOS + ARRAYS
     ]
     pictures = [path for path in entries if path.suffix.lower() in images.STILLS]
     if not clips and len(pictures) > 1 and all(map(_is_single_still, pictures[:2])):
         # The folder is itself one clip, and the pictures are its frames.
         return [folder]
 
-    stacks = [path for path in pictures if path.suffix.lower() in images.TIFF]
+    stacks = [path for path in pictures if path.suffix.lower() in tiff.SUFFIXES]
     if not clips and not stacks:
         raise DataError(f"{folder}: the class folder holds no clip")
     return clips + stacks

@@ -6,12 +6,23 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mixedstate.errors import DataError
+from mixedstate.io.files import naming
 from mixedstate.io.images import STILLS
+from mixedstate.io.picking import AXES, Pick, picked
 
+_NUMBERED = re.compile(r"([a-z]*)[_-]?(\d+)")
+# What microscopes and their software write before the number along each axis.
+_TAGS = {
+    "channel": "c ch chan channel w",
+    "depth": "z",
+    "position": "p pos position s xy",
+}
 _DECIMAL_NAME = re.compile(r"\D*(?P<number>\d+\.\d+)\D*")
 
 
-def stills_among(paths: Iterable[Path], name: str) -> list[Path]:
+def stills_among(
+    paths: Iterable[Path], name: str, pick: Pick | None = None
+) -> list[Path]:
     """The stills that form a sequence, in order.
 
     A lone picture that is named unlike the numbered ones, such as a mask, is left out.
@@ -19,6 +30,7 @@ def stills_among(paths: Iterable[Path], name: str) -> list[Path]:
     Args:
         paths: Files of any kind.
         name: Where they come from, for messages.
+        pick: Which to take, if their names tell of channels, depths or positions.
     """
     stills = [path for path in paths if _is_visible_still(path)]
     if not stills:
@@ -33,7 +45,26 @@ def stills_among(paths: Iterable[Path], name: str) -> list[Path]:
         )
     if sequences:
         stills = [path for path in stills if _name_pattern(path) == sequences[0]]
-    return _in_time_order(stills)
+    with naming(name):
+        return _in_time_order(_picked_stills(stills, pick or {}))
+
+
+def _picked_stills(stills: list[Path], pick: Pick) -> list[Path]:
+    """Those of one channel, depth and position, given names such as t003_ch1_z2."""
+    if len(set(map(_name_pattern, stills))) > 1:
+        return stills
+    fields = {path: _NUMBERED.findall(path.stem.casefold()) for path in stills}
+    varying = [n for n, own in enumerate(zip(*fields.values())) if len(set(own)) > 1]
+    for n in varying:
+        tag, _ = fields[stills[0]][n]
+        axis = next((axis for axis in AXES if tag in _TAGS[axis].split()), None)
+        # A lone letter before the only number that varies may stand for anything.
+        if axis is None or (len(varying) == 1 and len(tag) == 1 and tag != "z"):
+            continue
+        numbers = sorted({int(own[n][1]) for own in fields.values()})
+        chosen = numbers[picked(axis, len(numbers), pick)]
+        stills = [path for path in stills if int(fields[path][n][1]) in chosen]
+    return stills
 
 
 def natural_order(path: Path) -> list[str | int]:

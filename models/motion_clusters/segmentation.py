@@ -1,13 +1,15 @@
 """Motion clusters of a pair of frames, or of a whole clip."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mixedstate.arrays import Data, Host
+from mixedstate import limits
+from mixedstate.arrays import Data, Host, Shape
 from mixedstate.errors import DataError
 from mixedstate.inference.assignment import LabelEngine, best_labels
 from mixedstate.io.frames import FrameSource, read_frames
@@ -28,6 +30,8 @@ SMALLEST_SIDE = 8
 _CONTRAST = 50
 # A weight that every pixel has, which puts an empty cluster's centre at the frame's.
 _LEAST_WEIGHT = 1e-12
+# What the layers share, such as the frames and their flow, takes the memory of so many.
+_SHARED_LAYERS = 6
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -127,6 +131,7 @@ def stream(
     method = _method(preset)
     count = check_count(n_clusters, "n_clusters")
     clip = read_frames(frames)
+    mask = clip.within(mask)
     if isinstance(method, Published):
         count = _published_count(method, count)
         if mask is not None:
@@ -141,6 +146,7 @@ def stream(
                 f"{clip.name}: frames of shape {shape} are too small; "
                 f"sides need {SMALLEST_SIDE} pixels"
             )
+        _check_memory(shape, method, count)
         if last is not None and pair.repeated:
             # A repeat is no evidence, so the layers stay where they were.
             yield dataclasses.replace(
@@ -167,6 +173,17 @@ def _method(preset: str | AffineLayers | Published) -> AffineLayers | Published:
     if published:
         return Published()
     return AffineLayers()
+
+
+def _check_memory(
+    shape: Shape, method: AffineLayers | Published, count: int | None
+) -> None:
+    if count is None:
+        assert isinstance(method, AffineLayers)
+        count = method.most_clusters
+    most_pixels = limits.LAYER_PIXELS // (count + _SHARED_LAYERS)
+    what = f"pixels in a frame, for up to {count} layers,"
+    limits.require(math.prod(shape), most_pixels, what)
 
 
 def _published_count(method: Published, count: int | None) -> int:

@@ -281,6 +281,7 @@ def watch(
     """`detect_changes` online: readings as the frames arrive, in constant memory."""
     clip = read_frames(frames)
     detector = Detector(preset, sensitivity, seed, stabilise)
+    mask = clip.within(mask)
     for pair in pairs_of(clip, retime=stabilise):
         yield from detector.update(pair, mask)
     if not detector.moved:

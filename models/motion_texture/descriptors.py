@@ -15,8 +15,10 @@ from mixedstate.inference.fitting.moments import Moments
 from mixedstate.inference.fitting.site_regression import Regression
 from mixedstate.model import AutoModel
 from mixedstate.models.motion_texture.channels import DESCRIPTORS, Channel
+from mixedstate.models.motion_texture.model import MotionTexture
 from mixedstate.models.motion_texture.motion import Motion, smoothed
 from mixedstate.models.video.pairs import Pair
+from mixedstate.terms import EdgeTerm
 
 # These constants define the descriptors, so saved recognisers depend on all of them.
 SCALES = 3
@@ -119,6 +121,29 @@ def _features(
         zeros = 1 - moments.off_atoms / np.maximum(moments.sites, 1)
         features.append(2 * zeros[..., None])
     return np.concatenate(features, axis=-1)
+
+
+def feature_names() -> list[str]:
+    """What each entry of a descriptor is, in the order of `_features`."""
+    names = []
+    for channel in DESCRIPTORS:
+        terms = channel.model.terms
+        couplings = [term.name for term in terms if isinstance(term, EdgeTerm)]
+        own = ["mean", "log spread"]
+        if couplings:
+            own.append("log unexplained")
+            own += [f"coupling {name}" for name in couplings]
+            own += [f"correlation {name}" for name in couplings]
+        if isinstance(channel.model.family, MixedState):
+            own.append("zeros")
+        names += [f"{channel.name} {name}" for name in own]
+    return [f"{name} at 1/{2**scale}" for scale in range(SCALES) for name in names]
+
+
+def published_feature_names() -> list[str]:
+    """The same for `describe_model`."""
+    names = list(MotionTexture().params)
+    return [*names, *(f"mean statistic of {name}" for name in names)]
 
 
 def quadrants(region: Bool[Host, "rows cols"]) -> list[Bool[Host, "rows cols"]]:

@@ -79,9 +79,9 @@ def some_maps(
     Pairs and black bars are left out as in `fit_clip`.
     """
     sample = EvenSample[Host](most)
-    clip, _ = scene_of(read_frames(frames), None, stabilise)
+    clip, region = scene_of(read_frames(frames), None, stabilise)
     for flow in _usable_maps(clip, measurement or Measurement(), stabilise):
-        sample.add(flow)
+        sample.add(flow if region is None else np.where(region, flow, np.nan))
     return np.stack(sample.items)
 
 

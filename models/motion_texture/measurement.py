@@ -193,8 +193,12 @@ def motion_maps(
     stabilise: bool = False,
 ) -> Iterator[Float[Host, "rows cols"]]:
     """The normal flow of each pair in turn, in constant memory."""
-    pairs = pairs_of(read_frames(frames), stabilise=stabilise)
-    return map(measurement or Measurement(), pairs)
+    clip = read_frames(frames)
+    maps = map(measurement or Measurement(), pairs_of(clip, stabilise=stabilise))
+    usable = clip.within(None)
+    if usable is None:
+        return maps
+    return (np.where(usable, flow, np.float32(np.nan)) for flow in maps)
 
 
 def normal_flow(
@@ -205,7 +209,8 @@ def normal_flow(
 ) -> Float[Host, "pairs rows cols"]:
     """The signed speed along the intensity gradient, in pixels a frame.
 
-    It is exactly zero where nothing measurably moves. Thresholds follow each pair's own
+    It is exactly zero where nothing measurably moves, and NaN at masked pixels.
+    Thresholds follow each pair's own
     contrast and noise, so the type and range of the grey levels make no difference.
 
     Args:

@@ -1,6 +1,5 @@
 """A distance between descriptors, learned from how much they vary within a class."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,8 +59,8 @@ class Metric(NamedTuple):
         shrinkage: float | int,
     ) -> "Metric":
         """From each clip's vector and class, and the mean scatter within clips."""
-        class_means = np.array([vectors[classes == k].mean(0) for k in classes])
-        offsets = vectors - class_means
+        class_means = [vectors[classes == k].mean(0) for k in range(classes.max() + 1)]
+        offsets = vectors - np.array(class_means)[classes]
         within = scatter + RECOGNITION.clip_weight * offsets.T @ offsets / len(vectors)
         variances = within.diagonal() + RECOGNITION.overall_share * vectors.var(0)
         scale = np.sqrt(variances + RECOGNITION.variance_floor)
@@ -76,18 +75,11 @@ class Metric(NamedTuple):
         power = 2 if several_clips else 1
         return cls(np.round(whitening, _WHITENING_DECIMALS), power)
 
-    def to_classes(
-        self, vector: Host, examples: Sequence[Host]
-    ) -> Float[Host, " classes"]:
-        """For each class, a blend of the distances to its mean and its nearest clip."""
-        share = RECOGNITION.nearest_share
-        distances = []
-        for clips in examples:
-            to_mean = self._norm(clips.mean(0) - vector)
-            to_nearest = self._norm(clips - vector).min()
-            distances.append((1 - share) * to_mean + share * to_nearest)
-        return np.array(distances)
+    def between(
+        self, first: Float[Host, "rows features"], second: Float[Host, "cols features"]
+    ) -> Float[Host, "rows cols"]:
+        """The distance between each two descriptors, which are already whitened."""
+        from scipy.spatial.distance import cdist
 
-    def _norm(self, differences: Host) -> Host:
-        powers = np.abs(differences @ self.whitening) ** self.power
-        return np.asarray(powers.mean(-1) ** (1 / self.power))
+        norms = cdist(first, second, "minkowski", p=self.power)
+        return np.asarray(norms / first.shape[1] ** (1 / self.power))

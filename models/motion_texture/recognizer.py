@@ -1,7 +1,7 @@
 """Recognising dynamic textures, as a scikit-learn classifier."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from mixedstate.io.frames import FrameSource, read_frames
 from mixedstate.models.labelling import is_published
 from mixedstate.models.motion_texture import descriptors
 from mixedstate.models.motion_texture.comparability import require_same_settings
+from mixedstate.models.motion_texture.gallery import Gallery
 from mixedstate.models.motion_texture.metric import Metric
 from mixedstate.models.motion_texture.settings import RECOGNITION
 from mixedstate.models.motion_texture.transformer import (
@@ -26,6 +27,7 @@ from mixedstate.models.motion_texture.transformer import (
 )
 from mixedstate.models.video.format import Format
 from mixedstate.table import Table
+from mixedstate.threads import one_blas_thread
 
 VERSION = 2
 
@@ -83,6 +85,7 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """The transformer that measures clips as this recogniser does."""
         return MotionDescriptor(self.preset, self.downscale, self.seed, self.stabilise)
 
+    @one_blas_thread()
     def fit(self, clips: Clips, y: Data) -> "Recognizer":
         """Learn from clips, which may differ in size and length, and their classes."""
         if not 0 < self.shrinkage <= 1:
@@ -112,39 +115,9 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if not is_published(self.preset):
             mean_scatter = scatter / len(vectors)
             self.metric_ = Metric.learn(vectors, numbers, mean_scatter, self.shrinkage)
-        self.threshold_ = self._calibrated_threshold()
+        self.gallery_ = Gallery(self.examples_, self.metric_)
+        self.threshold_ = self.gallery_.threshold()
         return self
-
-    def _distances(self, vector: Host, examples: Sequence[Host]) -> Host:
-        """The distance from a descriptor to each class, given as its descriptors."""
-        if self.metric_ is not None:
-            return self.metric_.to_classes(vector, examples)
-        nearest = [
-            descriptors.model_divergence(clips, vector).min() for clips in examples
-        ]
-        return np.array(nearest)
-
-    def _calibrated_threshold(self) -> float:
-        """A distance that most clips of known classes are within, and others beyond."""
-        to_own = []
-        to_rivals = []
-        for k, clips in enumerate(self.examples_):
-            rivals = self.examples_[:k] + self.examples_[k + 1 :]
-            for n, vector in enumerate(clips[: RECOGNITION.calibration_clips]):
-                if rivals:
-                    to_rivals.append(self._distances(vector, rivals).min())
-                if len(clips) > 1:
-                    rest = np.delete(clips, n, axis=0)
-                    to_own.append(self._distances(vector, [rest])[0])
-
-        # With a single class, the unit of the whitened distance has to serve.
-        threshold = 1.0
-        if to_rivals:
-            threshold = RECOGNITION.rival_share * float(np.median(to_rivals))
-        if to_own:
-            usual = float(np.quantile(to_own, RECOGNITION.own_quantile))
-            threshold = max(threshold, RECOGNITION.own_margin * usual)
-        return threshold
 
     def describe(
         self, clip: FrameSource | Described, mask: Data | None = None
@@ -179,8 +152,16 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """The distance from each clip to each of `classes_`."""
         check_is_fitted(self)
         vectors = [self.describe(clip).observed.vector for clip in listed(clips)]
-        rows = [self._distances(vector, self.examples_) for vector in vectors]
-        return np.reshape(rows, (-1, len(self.classes_)))
+        if not vectors:
+            return np.empty((0, len(self.classes_)))
+        return self.gallery_.distances(np.array(vectors))
+
+    def decision_function(self, clips: Clips) -> Float[Host, "clips ..."]:
+        """Minus the distances; or with two classes, how much nearer the second is."""
+        scores = -self.distances(clips)
+        if len(self.classes_) == 2:
+            return np.asarray(scores[:, 1] - scores[:, 0])
+        return scores
 
     def is_known(
         self, distances: Float[Host, "*clips classes"]
@@ -283,7 +264,8 @@ class Recognizer(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 length = descriptors.LENGTH
 
             # One trial distance checks the shapes and the values of all the arrays.
-            if not np.isfinite(self._distances(np.zeros(length), self.examples_).max()):
+            self.gallery_ = Gallery(self.examples_, self.metric_)
+            if not np.isfinite(self.gallery_.distances(np.zeros((1, length)))).all():
                 raise DataError(
                     "the recogniser file is damaged: "
                     "it holds values that are not numbers"

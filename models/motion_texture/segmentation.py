@@ -244,6 +244,7 @@ def segment_pairs(
 ) -> Iterator[Segmented]:
     """`segment`, a pair at a time in constant memory."""
     clip = read_frames(frames)
+    mask = clip.within(mask)
     count = _checked_count(n_textures, models, template)
     method = _method_of(preset, SegmentationSettings())
     if examples is not None and models is not None:

@@ -69,10 +69,16 @@ class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """There is nothing to learn."""
         return self
 
-    def transform(self, clips: Clips) -> Host:
-        """One row for each clip."""
+    def transform(self, clips: Clips) -> Any:
+        """One row for each clip, in an array or whatever `set_output` chose."""
         vectors = [self.describe(clip).observed.vector for clip in listed(clips)]
         return np.array(vectors)
+
+    def get_feature_names_out(self, input_features: object = None) -> Host:
+        """The name of each column."""
+        if is_published(self.preset):
+            return np.array(descriptors.published_feature_names(), object)
+        return np.array(descriptors.feature_names(), object)
 
     def describe(
         self, clip: FrameSource | Described, mask: Data | None = None

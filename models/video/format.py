@@ -114,6 +114,7 @@ class Format:
             kept,
             source=source,
             downscale=self.downscale,
+            masked=self.resized_mask(frames.masked, frames),
             time_scale=frames.time_scale * steps / stride,
         )
 

@@ -37,6 +37,7 @@ def scene_of(
     frames: Frames, mask: Data | None, cut_bars: bool
 ) -> tuple[Frames, Host | None]:
     """A clip and its checked mask, if it has one; both without black bars if asked."""
+    mask = frames.within(mask)
     unread = frames.timed()
     opening = list(itertools.islice(unread, _OPENING))
     if not opening:
@@ -50,7 +51,7 @@ def scene_of(
         )
         return ((time, frame[window]) for time, frame in whole)
 
-    picture = dataclasses.replace(frames, source=source)
+    picture = dataclasses.replace(frames, source=source, masked=None)
     if mask is None:
         return picture, None
     region = checked_mask(mask, brightest.shape)[window]

@@ -1,0 +1,1 @@
+"""Fields in text tables: their cells, what among those is data, and writing back."""
