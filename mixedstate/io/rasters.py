@@ -54,14 +54,13 @@ def read_raster(file: Path, variable: str | None) -> "DataArray":
                 )
             if np.ma.is_masked(stored):
                 values = np.where(np.ma.getmaskarray(stored), np.nan, values)
-            field = _located(values, source.transform, source.crs).rename(variable)
+            field = _located(values, source.transform, source.crs)
             declares_gaps = np.ma.is_masked(stored) or source.nodata is not None
     field.encoding["limits"] = []
     if not declares_gaps:
         field.encoding["limits"] = type_limits(stored.dtype, *packings[0])
-    if len(bands) == 1:
-        field = field.squeeze("band")
-    return field
+    field.name = variable
+    return field.isel(band=0) if len(bands) == 1 else field
 
 
 def _located(bands: Host, transform: Any, projection: Any) -> "DataArray":
@@ -76,10 +75,10 @@ def _located(bands: Host, transform: Any, projection: Any) -> "DataArray":
             x=transform.c + transform.a * (np.arange(width) + 0.5),
             y=transform.f + transform.e * (np.arange(height) + 0.5),
         )
-    field = field.rio.write_transform(transform)
     if projection:
         field = field.rio.write_crs(projection)
-    return field
+    located: DataArray = field.rio.write_transform(transform)
+    return located
 
 
 def _choose_bands(source: Any, variable: str | None) -> list[int]:
