@@ -11,7 +11,7 @@ import labels
 import numpy as np
 from baselines.libraries import thrml_ising
 from subjects import KEY, STEAM
-from timing import warm
+from timing import first_and_warm, warm
 
 from mixedstate import inference, models
 
@@ -95,3 +95,22 @@ def propagation():
             "2048², ms": 1e3 * iteration,
             "% of bandwidth": 100 * traffic / iteration / copy_rate(),
         }
+
+
+def batched_fits():
+    """Milliseconds for `jit(vmap(fit))` of the 11 parameters, on the GPU's own data."""
+    template = models.MotionTexture()
+    fit_all = jax.jit(jax.vmap(lambda x: inference.fit(template, x).params))
+    for count, side in ((256, 32), (4096, 32), (256, 128)):
+        x = inference.sample(KEY, STEAM, (side, side), chains=count, sweeps=200)
+        first, later = first_and_warm(partial(fit_all, x), 0.3)
+        yield {"fields": f"{count} of {side}²", "ours": 1e3 * later, "first, s": first}
+
+
+def latent():
+    """Milliseconds for a draw of a latent field."""
+    x = np.asarray(inference.sample(KEY, STEAM, (128, 128), chains=4, sweeps=200))
+    model = inference.fit(models.LatentField(), x).model
+    for side in (256, 1024, 4096):
+        draw = partial(inference.sample, KEY, model, (side, side))
+        yield {"side": side, "ours": 1e3 * warm(draw, 0.3)}

@@ -36,7 +36,7 @@ BENCHMARKS = {
         "speed",
     ],
     "commands": ["per_frame", "start_up", "streaming"],
-    "accelerator": ["gibbs", "fit", "propagation"],
+    "accelerator": ["gibbs", "fit", "propagation", "batched_fits", "latent"],
 }
 
 
