@@ -20,6 +20,7 @@ from mixedstate.noise import key_words, threefry
 # The side of the fields on which families are compared, and the sweeps of each run.
 FAMILY_SIDE = 512
 FAMILY_SWEEPS = 40
+RNG = np.random.default_rng(0)
 
 
 @jax.jit(static_argnums=(1, 2))
@@ -42,7 +43,7 @@ def sample_steam(side, sweeps):
 
 def numba_steam(side, sweeps):
     bordered = np.zeros((side + 2, side + 2))
-    return loops.motion_texture(bordered, *ROWS["Steam"], sweeps)
+    return loops.motion_texture(RNG, bordered, *ROWS["Steam"], sweeps)
 
 
 def gibbs():
@@ -119,17 +120,17 @@ def scalar_loop(draw, statistic=loops.identity):
     loop = loops.four_neighbours(statistic, draw)
 
     def run():
-        return loop(bordered_zeros(), FAMILY_SWEEPS)[1:-1, 1:-1]
+        return loop(RNG, bordered_zeros(), FAMILY_SWEEPS)[1:-1, 1:-1]
 
     return run
 
 
 def vector_loop():
-    return loops.vector_gaussian(bordered_zeros(2), FAMILY_SWEEPS)[1:-1, 1:-1]
+    return loops.vector_gaussian(RNG, bordered_zeros(2), FAMILY_SWEEPS)[1:-1, 1:-1]
 
 
 def potts_loop(n_labels):
-    from_one = loops.potts(bordered_zeros(dtype=int), n_labels, FAMILY_SWEEPS)
+    from_one = loops.potts(RNG, bordered_zeros(dtype=int), n_labels, FAMILY_SWEEPS)
     return from_one[1:-1, 1:-1] - 1
 
 
@@ -171,6 +172,14 @@ def family_cases():
         "Poisson": (
             mixed_model(ms.Poisson(), (1,), ["x"], -0.05),
             scalar_loop(loops.poisson),
+        ),
+        "binomial": (
+            mixed_model(ms.Binomial(10), (-1,), ["x"], 0.03),
+            scalar_loop(loops.binomial),
+        ),
+        "negative binomial": (
+            mixed_model(ms.NegativeBinomial(2), (-0.7,), ["x"], -0.02),
+            scalar_loop(loops.negative_binomial),
         ),
         "vector Gaussian": (
             mixed_model(ms.VectorGaussian(), (1, 0, 1, 0, 0), ["x0", "x1"], 0.3),
@@ -224,7 +233,7 @@ def sparse_graph():
     def run_numba(matrix):
         x = np.zeros(n, np.float32)
         return loops.on_graph(
-            x, matrix.indptr, matrix.indices, *params.values(), sweeps
+            RNG, x, matrix.indptr, matrix.indices, *params.values(), sweeps
         )
 
     rng = np.random.default_rng(0)

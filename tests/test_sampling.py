@@ -204,6 +204,7 @@ def test_bad_requests_name_the_cause(model, options, message, key):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_an_imputed_atom_is_exact_in_the_precision_of_the_data(dtype, key):
     model = ms.AutoModel(ms.MixedState(ms.Gaussian(), (0.1,)), ms.Lattice([1]))
+    model = model.with_params(dict.fromkeys(model.params, 0.0) | {"alpha[-x^2]": 1.0})
     x = np.full(200, np.nan, dtype)
     x[0] = 0.1
     filled = inference.impute(key, model, x, sweeps=2)

@@ -1,21 +1,24 @@
-"""Plain Numba raster loops. Lattices have a border of zeros."""
+"""Plain Numba raster loops. Lattices have a border of zeros.
+
+They draw from a NumPy `Generator`, which Numba runs twice as fast as `np.random`.
+"""
 
 import math
 
 import numba
 import numpy as np
 
-compiled = numba.njit(fastmath=True)
+compiled = numba.njit(fastmath=True, error_model="numpy", inline="always")
 
 
 @compiled
-def is_continuous(logit):
+def is_continuous(rng, logit):
     """Draw whether a site leaves the atom, which has the probability expit(logit)."""
-    return np.random.random() * (1 + math.exp(-logit)) < 1
+    return rng.random() * (1 + math.exp(-logit)) < 1
 
 
 @compiled
-def motion_texture(x, a, b, c, d, h, sweeps):
+def motion_texture(rng, x, a, b, c, d, h, sweeps):
     """The 11-parameter model."""
     sd = math.sqrt(0.5 / b)
     base_logit = a + 0.5 * math.log(math.pi / b)
@@ -31,14 +34,14 @@ def motion_texture(x, a, b, c, d, h, sweeps):
                     linear += h[k] * (ahead[k] + behind[k])
                 mean = linear * sd * sd
                 value = 0.0
-                if is_continuous(logit + mean * linear / 2):
-                    value = mean + sd * np.random.standard_normal()
+                if is_continuous(rng, logit + mean * linear / 2):
+                    value = mean + sd * rng.standard_normal()
                 x[i, j] = value
     return x
 
 
 @compiled
-def on_graph(x, starts, others, a, b, d, h, sweeps):
+def on_graph(rng, x, starts, others, a, b, d, h, sweeps):
     """A mixed Gaussian model on compressed sparse rows."""
     sd = math.sqrt(0.5 / b)
     base_logit = a + 0.5 * math.log(math.pi / b)
@@ -51,8 +54,8 @@ def on_graph(x, starts, others, a, b, d, h, sweeps):
                 total += x[others[entry]]
             mean = h * total * sd * sd
             value = 0.0
-            if is_continuous(base_logit + d * count + mean * h * total / 2):
-                value = mean + sd * np.random.standard_normal()
+            if is_continuous(rng, base_logit + d * count + mean * h * total / 2):
+                value = mean + sd * rng.standard_normal()
             x[i] = value
     return x
 
@@ -67,7 +70,7 @@ def four_neighbours(statistic, draw):
     """
 
     @compiled
-    def loop(x, sweeps):
+    def loop(rng, x, sweeps):
         # Each site's statistic is stored, so that it is computed once an update.
         t = np.zeros_like(x)
         for _ in range(sweeps):
@@ -80,7 +83,7 @@ def four_neighbours(statistic, draw):
                         + (x[i - 1, j] != 0)
                     )
                     total = t[i, j + 1] + t[i, j - 1] + t[i + 1, j] + t[i - 1, j]
-                    x[i, j] = draw(0.2 * count, total)
+                    x[i, j] = draw(rng, 0.2 * count, total)
                     t[i, j] = statistic(x[i, j]) if x[i, j] else 0.0
         return x
 
@@ -101,71 +104,71 @@ def log(x):
 
 
 @compiled
-def gaussian(logit, total):
+def gaussian(rng, logit, total):
     c = 0.3 * total
-    if not is_continuous(logit + c * c / 4 + 0.5 * math.log(math.pi)):
+    if not is_continuous(rng, logit + c * c / 4 + 0.5 * math.log(math.pi)):
         return 0.0
-    return c / 2 + math.sqrt(0.5) * np.random.standard_normal()
+    return c / 2 + math.sqrt(0.5) * rng.standard_normal()
 
 
 @compiled
-def log_normal(logit, total):
-    y = gaussian(logit, total)
+def log_normal(rng, logit, total):
+    y = gaussian(rng, logit, total)
     if y == 0:
         return 0.0
     return math.exp(y)
 
 
 @compiled
-def positive_gaussian(logit, total):
+def positive_gaussian(rng, logit, total):
     c = 0.3 * total
     mass = 0.5 * math.sqrt(math.pi) * math.erfc(-c / 2)
     value = 0.0
-    if is_continuous(logit + c * c / 4 + math.log(mass)):
+    if is_continuous(rng, logit + c * c / 4 + math.log(mass)):
         while value <= 0:
-            value = c / 2 + math.sqrt(0.5) * np.random.standard_normal()
+            value = c / 2 + math.sqrt(0.5) * rng.standard_normal()
     return value
 
 
 @compiled
-def exponential(logit, total):
+def exponential(rng, logit, total):
     rate = 1 + 0.3 * total
-    if not is_continuous(logit - math.log(rate)):
+    if not is_continuous(rng, logit - math.log(rate)):
         return 0.0
-    return np.random.standard_exponential() / rate
+    return rng.standard_exponential() / rate
 
 
 @compiled
-def truncated_exponential(logit, total):
+def truncated_exponential(rng, logit, total):
     rate = 1 + 0.3 * total
     mass = -math.expm1(-rate)
-    if not is_continuous(logit + math.log(mass / rate)):
+    if not is_continuous(rng, logit + math.log(mass / rate)):
         return 0.0
-    return -math.log1p(-np.random.random() * mass) / rate
+    return -math.log1p(-rng.random() * mass) / rate
 
 
 @compiled
-def gamma(logit, total):
+def gamma(rng, logit, total):
     rate = 1 + 0.3 * total
-    if not is_continuous(logit - 2 * math.log(rate)):
+    if not is_continuous(rng, logit - 2 * math.log(rate)):
         return 0.0
-    return np.random.standard_gamma(2.0) / rate
+    return rng.standard_gamma(2.0) / rate
 
 
 @compiled
-def beta(logit, total):
+def beta(rng, logit, total):
     p = 1 - 0.3 * total
-    if not is_continuous(logit + math.lgamma(p) - math.lgamma(p + 2)):
+    if not is_continuous(rng, logit + math.lgamma(p) - math.lgamma(p + 2)):
         return 0.0
-    return np.random.beta(p, 2.0)
+    return rng.beta(p, 2.0)
 
 
 @compiled
-def poisson(logit, total):
+def poisson(rng, logit, total):
     # One uniform draw passes the hurdle, and then inverts the distribution.
     mean = math.exp(1 - 0.05 * total)
     weight = math.exp(logit)
-    level = np.random.random() * (1 + weight * math.expm1(mean)) - 1
+    level = rng.random() * (1 + weight * math.expm1(mean)) - 1
     count = 0.0
     while level > 0 and count < 100:
         count += 1
@@ -175,7 +178,35 @@ def poisson(logit, total):
 
 
 @compiled
-def vector_gaussian(x, sweeps):
+def binomial(rng, logit, total):
+    """The same for 10 trials."""
+    odds = math.exp(-1 + 0.03 * total)
+    weight = math.exp(logit)
+    level = rng.random() * (1 + weight * ((1 + odds) ** 10 - 1)) - 1
+    count = 0.0
+    while level > 0 and count < 10:
+        weight *= odds * (10 - count) / (count + 1)
+        count += 1
+        level -= weight
+    return count
+
+
+@compiled
+def negative_binomial(rng, logit, total):
+    """The same for a size of 2."""
+    ratio = math.exp(-0.7 - 0.02 * total)
+    weight = math.exp(logit)
+    level = rng.random() * (1 + weight * ((1 - ratio) ** -2 - 1)) - 1
+    count = 0.0
+    while level > 0 and count < 200:
+        weight *= ratio * (2 + count) / (count + 1)
+        count += 1
+        level -= weight
+    return count
+
+
+@compiled
+def vector_gaussian(rng, x, sweeps):
     """The same model for two independent components, whose linear terms are u and v."""
     sd = math.sqrt(0.5)
     for _ in range(sweeps):
@@ -188,9 +219,11 @@ def vector_gaussian(x, sweeps):
                     count += x[p, q, 0] != 0
                     u += 0.3 * x[p, q, 0]
                     v += 0.3 * x[p, q, 1]
-                if is_continuous(0.2 * count + (u * u + v * v) / 4 + math.log(math.pi)):
-                    x[i, j, 0] = u / 2 + sd * np.random.standard_normal()
-                    x[i, j, 1] = v / 2 + sd * np.random.standard_normal()
+                if is_continuous(
+                    rng, 0.2 * count + (u * u + v * v) / 4 + math.log(math.pi)
+                ):
+                    x[i, j, 0] = u / 2 + sd * rng.standard_normal()
+                    x[i, j, 1] = v / 2 + sd * rng.standard_normal()
                 else:
                     x[i, j, 0] = 0.0
                     x[i, j, 1] = 0.0
@@ -198,7 +231,7 @@ def vector_gaussian(x, sweeps):
 
 
 @compiled
-def potts(x, n_labels, sweeps):
+def potts(rng, x, n_labels, sweeps):
     """Labels count from 1 here, so that the border is none of them."""
     boost = math.exp(0.5)
     weights = np.empty(n_labels + 1)
@@ -209,7 +242,7 @@ def potts(x, n_labels, sweeps):
                 for neighbour in (x[i, j + 1], x[i, j - 1], x[i + 1, j], x[i - 1, j]):
                     weights[neighbour] *= boost
                 # Invert the cumulative distribution.
-                level = np.random.random() * weights[1:].sum()
+                level = rng.random() * weights[1:].sum()
                 label = 1
                 while label < n_labels and level > weights[label]:
                     level -= weights[label]

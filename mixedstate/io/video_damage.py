@@ -2,13 +2,15 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 import av
 from av.container import InputContainer
 
 from mixedstate.errors import DataError
 from mixedstate.io.files import PathLike
+
+Packet: TypeAlias = av.Packet  # type: ignore[type-arg]
 
 # These state no length and may be cut anywhere, so a damaged end is normal in them.
 _OPEN_ENDED_FORMATS = ("mpeg", "mpegts", "mpegvideo")
@@ -78,7 +80,7 @@ class CheckedDecoder:
             )
         self._check_length()
 
-    def _note_end_time(self, packet: "av.Packet[Any]") -> None:
+    def _note_end_time(self, packet: Packet) -> None:
         stamps = [stamp for stamp in (packet.pts, packet.dts) if stamp is not None]
         if stamps:
             ticks = max(stamps) + (packet.duration or 0)
@@ -87,14 +89,14 @@ class CheckedDecoder:
             if packet.stream is self._stream:
                 self._own_end_time = max(self._own_end_time, end_time)
 
-    def _note_position(self, packet: "av.Packet[Any]") -> None:
+    def _note_position(self, packet: Packet) -> None:
         if packet.pos is None:
             return
         if self._end_byte is not None:
             self._skipped_bytes = max(self._skipped_bytes, packet.pos - self._end_byte)
         self._end_byte = packet.pos + packet.size
 
-    def _check_continuity(self, packet: "av.Packet[Any]") -> None:
+    def _check_continuity(self, packet: Packet) -> None:
         """Refuse a jump in time over bytes that the demuxer could not read.
 
         A jump alone is a dropped frame, which cameras make.
@@ -111,7 +113,7 @@ class CheckedDecoder:
                 )
         self._last_tick = max(packet.pts, self._last_tick or 0)
 
-    def _decode(self, packet: "av.Packet[Any]") -> list[av.VideoFrame]:
+    def _decode(self, packet: Packet) -> list[av.VideoFrame]:
         # An empty packet only flushes the decoder.
         if packet.size > 0:
             self._n_packets += 1

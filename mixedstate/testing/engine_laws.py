@@ -199,7 +199,7 @@ def _on_a_tree(case: ModelCase) -> AutoModel:
     lengths = np.random.default_rng(case.seed).uniform(1, 2, len(heads))
     n_sites = math.prod(case.shape)
     distances = coo_array((lengths, (heads, tails)), shape=(n_sites, n_sites))
-    tree = csgraph.minimum_spanning_tree(distances).toarray()
+    tree = csgraph.minimum_spanning_tree(distances.toarray()).toarray()
     in_tree = tree + tree.T > 0
 
     terms = []
