@@ -19,11 +19,6 @@ from mixedstate.errors import ModelError
 Solution = TypeVar("Solution")
 
 
-def is_compiling() -> bool:
-    """Whether JAX is building a program, so that even a constant becomes a tracer."""
-    return is_traced(jax.device_put(0))
-
-
 def host_error(engine: object) -> ModelError:
     """The error for an engine, or a verb, that has to read values which are traced."""
     name = getattr(engine, "__name__", type(engine).__name__)

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from mixedstate.arrays import Numeric, Shape
+from mixedstate.elementary import erf_inv
 
 Words: TypeAlias = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 """Two 32-bit words: a seed of Threefry, or its output."""
@@ -130,7 +131,7 @@ class Noise:
         # With 24 bits, every point of this grid on (−1, 1) is exact in float32.
         steps = (self.bits() >> 8).astype(jnp.int32) - (1 << 23)
         symmetric = (steps.astype(self.dtype) + 0.5) * 2.0**-23
-        return math.sqrt(2) * lax.erf_inv(symmetric)
+        return math.sqrt(2) * erf_inv(symmetric)
 
     def attempt(self, number: Numeric) -> "Noise":
         """A separate stream for a round of a rejection loop. `number` may be traced."""

@@ -55,6 +55,7 @@ def name_of(value):
         (ms.Binomial(5), (-8.0, -0.5, 3.0)),
         (ms.Binomial(200), (-9.0, -3.0, 1.0)),
         (ms.NegativeBinomial(0.3), (-6.0, -0.5, -0.01)),
+        (ms.NegativeBinomial(4.0), (-9.0, -1.5, -0.75, -0.6)),
         (OwnPoisson(), (-2.0, 1.0, 4.0)),
     ],
     ids=name_of,

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from mixedstate import centring
 from mixedstate.arrays import AnyArray, Count, Host, Numeric, materialised
+from mixedstate.compilation import jit_wide
 from mixedstate.inference.fitting.blocks import Blocks
 from mixedstate.inference.fitting.coordinates import Coordinates
 from mixedstate.inference.fitting.curvature import curvature_of
@@ -238,7 +239,7 @@ def flat_statistics(
     return np.asarray(coordinates.normals(flat))
 
 
-@jax.jit
+@jit_wide
 def observed_statistics(
     model: AutoModel,
     fields: Float[Array, "replicates *field"],

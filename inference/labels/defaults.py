@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, Real
 
 from mixedstate.arrays import AnyArray, Shape, is_traced
+from mixedstate.control import is_being_staged
 from mixedstate.errors import ConvergenceError
 from mixedstate.families.categorical import AbstractFinite
 from mixedstate.inference.budget import Budget
@@ -23,7 +24,6 @@ from mixedstate.inference.labels.rao_blackwell import RaoBlackwell
 from mixedstate.inference.labels.reweighted import TreeReweighted
 from mixedstate.inference.results import Marginals, Mode
 from mixedstate.inference.structure import acting_edge_terms
-from mixedstate.inference.tracing import is_compiling
 from mixedstate.model import AutoModel
 
 # Labels are simulated up to this many sites times labels, which takes some seconds.
@@ -47,7 +47,7 @@ def default_marginals(
         return RaoBlackwell().marginals(model, shape, key, init)
 
     is_small = math.prod(shape) * family.n_labels <= _SIMULATED_ENTRIES
-    on_host = not is_traced((model, key, init)) and not is_compiling()
+    on_host = not is_traced((model, key, init)) and not is_being_staged()
     if on_host and is_small and family.n_labels <= UNROLLED_LABELS and not has_messages:
         try:
             return RaoBlackwell().marginals(model, shape, key, init)

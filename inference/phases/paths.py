@@ -31,6 +31,7 @@ from mixedstate.arrays import (
     detached,
     materialised,
 )
+from mixedstate.compilation import jit_wide
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference.phases.gaussian import GaussianField
 from mixedstate.inference.restriction import existing
@@ -140,7 +141,7 @@ def visit(
     return seen._replace(slopes=slopes, totals=totals)
 
 
-@functools.partial(jax.jit, static_argnames="sampler")
+@functools.partial(jit_wide, static_argnames="sampler")
 def _visit(
     sampler: Sampler,
     model: AutoModel,

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mixedstate.arrays import Host, Numeric, to_host
+from mixedstate.compilation import jit_wide
 from mixedstate.errors import ConvergenceError, DataError, ModelError
 from mixedstate.inference.progress import Progress
 from mixedstate.inference.sampling.chains import AbstractChains, statistic_totals
@@ -117,7 +118,7 @@ class BurnIn:
         return max(within_chains, of_the_mean) < self.max_autocorrelation
 
 
-@functools.partial(jax.jit, static_argnames="draws")
+@functools.partial(jit_wide, static_argnames="draws")
 def _run_round(
     chains: AbstractChains, seed: Words, burn: Array, thin: Array, draws: int
 ) -> tuple[AbstractChains, Array, Array, Float[Array, "3 statistics"]]:

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree, Real
 
 from mixedstate.arrays import AnyArray, Numeric
+from mixedstate.compilation import jit_wide
 from mixedstate.inference.guarantee import Engine
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold
@@ -87,7 +88,7 @@ class AbstractChains(eqx.Module):
         return chains, observations
 
 
-@functools.partial(jax.jit, static_argnames=("draws", "observe", "average"))
+@functools.partial(jit_wide, static_argnames=("draws", "observe", "average"))
 def _record(
     chains: AbstractChains,
     seed: Words,
@@ -183,7 +184,7 @@ def pair_log_density(
     return -model.edge_potentials(fields).reshape(len(fields), -1).sum(1)
 
 
-@jax.jit
+@jit_wide
 def advance(
     chains: AbstractChains, seed: Words, sweeps: Array
 ) -> tuple[AbstractChains, Float[Array, "chains *field"]]:

@@ -4,12 +4,12 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mixedstate.arrays import Host
+from mixedstate.compilation import jit_wide
 from mixedstate.errors import ConvergenceError, DataError
 from mixedstate.families.base import AbstractFamily
 from mixedstate.inference.phases.groups import telling_statistics
@@ -132,7 +132,7 @@ class GapBurnIn:
         return np.asarray(gap > self.max_drift * distances.between + noise)
 
 
-@jax.jit
+@jit_wide
 def _site_distances(
     family: AbstractFamily,
     earlier: Float[Array, "chains *field"],

@@ -22,6 +22,7 @@ from mixedstate.arrays import (
     is_traced,
     namespace,
 )
+from mixedstate.control import is_being_staged
 from mixedstate.errors import ModelError
 from mixedstate.families.mixed import MixedState
 from mixedstate.fields import (
@@ -42,7 +43,7 @@ from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
 from mixedstate.inference.sampling.records import filled_forward
 from mixedstate.inference.sampling.run import Run, begin, require_at_least
 from mixedstate.inference.sampling.starts import initial_fields
-from mixedstate.inference.tracing import host_error, is_compiling, on_host
+from mixedstate.inference.tracing import host_error, on_host
 from mixedstate.latent.field import LatentField
 from mixedstate.model import AutoModel
 from mixedstate.names import is_data_array
@@ -97,7 +98,7 @@ def impute(
         verbs.refuse(sweeps=sweeps, engine=engine, burn_in=burn_in)
         with on_host(model, key):
             filled = verbs.impute(key, model, x, mask, draws)
-    elif is_traced((key, model, x, mask, sweeps)) or is_compiling():
+    elif is_traced((key, model, x, mask, sweeps)) or is_being_staged():
         sampler = engine or OVER_RELAXED
         return _impute_traced(key, model, x, mask, draws, sweeps, sampler)
     else:

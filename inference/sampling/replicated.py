@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray, Real
 
 from mixedstate import limits
 from mixedstate.arrays import AnyArray, Data, Shape, is_traced, namespace
+from mixedstate.control import is_being_staged
 from mixedstate.errors import DataError
 from mixedstate.fields import in_site_order, per_site_option
 from mixedstate.inference.progress import Progress
@@ -19,7 +20,6 @@ from mixedstate.inference.sampling.burn_in import sweeps_needed
 from mixedstate.inference.sampling.chains import Sampler
 from mixedstate.inference.sampling.conditional import settling_sweeps
 from mixedstate.inference.sampling.gibbs import Gibbs
-from mixedstate.inference.tracing import is_compiling
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold, key_words
 
@@ -65,7 +65,7 @@ def sample_replicates(
     engine = options["engine"] or Gibbs()
     is_batched = isinstance(engine, Gibbs)
     if is_batched and options["sweeps"] is None and options["atom_share"] is None:
-        if is_traced((key, model)) or is_compiling():
+        if is_traced((key, model)) or is_being_staged():
             raise sweeps_needed()
         model.require_integrable(sites)
         sweeps = None

@@ -27,6 +27,8 @@ from mixedstate.arrays import (
     is_traced,
     materialised,
 )
+from mixedstate.compilation import jit_wide
+from mixedstate.control import is_being_staged
 from mixedstate.errors import DataError, ModelError
 from mixedstate.fields import as_mask, check_fields, per_site_option
 from mixedstate.inference.exact.engine import INSTANT, Exact
@@ -46,7 +48,7 @@ from mixedstate.inference.sampling.gibbs import Gibbs
 from mixedstate.inference.sampling.held import Goal
 from mixedstate.inference.sampling.pathwise import refuse_biased_derivative
 from mixedstate.inference.sampling.starts import STARTS, Start, initial_fields
-from mixedstate.inference.tracing import is_compiling, on_host
+from mixedstate.inference.tracing import on_host
 from mixedstate.model import AutoModel
 from mixedstate.noise import Words, fold, key_words
 
@@ -145,7 +147,7 @@ class Run(eqx.Module):
         """Whether a run until convergence covers all phases, or just its start's."""
         if self.engine.guarantee is Guarantee.EXACT:
             return False
-        if is_traced(self) or is_compiling():
+        if is_traced(self) or is_being_staged():
             return False
         return self.given is None and self.start == "half"
 
@@ -227,7 +229,7 @@ class Run(eqx.Module):
         elif sweeps is not None:
             require_at_least(0, sweeps, "sweeps")
             recording = _begin_and_record(run, recorder, sweeps, thin)
-        elif is_traced(run) or is_compiling():
+        elif is_traced(run) or is_being_staged():
             raise sweeps_needed()
         else:
             recording, sweeps = self._converge_and_record(
@@ -351,11 +353,11 @@ def _nothing(model: AutoModel, fields: Array) -> None:
 begin = jax.jit(Run.begin)
 """`Run.begin`, compiled."""
 
-_record = jax.jit(_Recorder.record, static_argnums=0)
+_record = jit_wide(_Recorder.record, static_argnums=0)
 _finish = jax.jit(_Recorder.finish, static_argnums=0)
 
 
-@functools.partial(jax.jit, static_argnames="recorder")
+@functools.partial(jit_wide, static_argnames="recorder")
 def _begin_and_record(
     run: Run, recorder: _Recorder, burn: Array, thin: Array
 ) -> _Recording:

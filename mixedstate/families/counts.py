@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mixedstate.arrays import Components, as_float
+from mixedstate.elementary import expm1, log1p
 from mixedstate.errors import ModelError
 from mixedstate.families.base import (
     NON_POSITIVE,
@@ -24,6 +25,7 @@ from mixedstate.families.variates import (
     binomial_variate,
     first_arrival,
     logarithmic_variate,
+    negative_binomial_variate,
     poisson_variate,
 )
 from mixedstate.integrability import Condition, Couplings
@@ -140,14 +142,31 @@ class NegativeBinomial(_AbstractPowerSeries):
         return -self.size * _log_one_minus_exp(as_float(theta[0]))
 
     def sample(self, noise: Noise, theta: Components) -> Values:
-        return _gamma_poisson(noise, self.size, as_float(theta[0]))
+        log_ratio = as_float(theta[0])
+        of_zero = jnp.exp(-self.log_normalizer(theta))
+
+        def as_mixture(noise: Noise) -> Values:
+            return _gamma_poisson(noise, self.size, log_ratio)
+
+        return negative_binomial_variate(
+            noise, self.size, log_ratio, 0, of_zero, as_mixture
+        )
 
     def sample_above_zero(self, noise: Noise, theta: Components) -> Values:
-        # The count is a Poisson number of jumps, each of a logarithmic size.
         log_ratio = as_float(theta[0])
-        left = 1 - first_arrival(noise, self.log_normalizer(theta))
-        first = logarithmic_variate(noise, _log_one_minus_exp(log_ratio))
-        return first + _gamma_poisson(noise, self.size * left, log_ratio)
+        n_jumps = self.log_normalizer(theta)
+        # This is 0 / 0 where the ratio underflows, and the draw is then surely 1.
+        of_one = jnp.nan_to_num(self.size * jnp.exp(log_ratio) / expm1(n_jumps), nan=1)
+
+        def by_jumps(noise: Noise) -> Values:
+            # The count is a Poisson number of jumps, each of a logarithmic size.
+            left = 1 - first_arrival(noise, n_jumps)
+            first = logarithmic_variate(noise, _log_one_minus_exp(log_ratio))
+            return first + _gamma_poisson(noise, self.size * left, log_ratio)
+
+        return negative_binomial_variate(
+            noise, self.size, log_ratio, 1, of_one, by_jumps
+        )
 
     def typical(self) -> tuple[float, ...]:
         return (-math.log1p(self.size),)
@@ -166,5 +185,5 @@ def _gamma_poisson(noise: Noise, size: PerSite | float, log_ratio: PerSite) -> V
 def _log_one_minus_exp(z: PerSite) -> PerSite:
     """log(1 − eᶻ), by the formula that keeps its digits on each side of −log 2."""
     is_near = z > -math.log(2)
-    near = jnp.log(-jnp.expm1(jnp.where(is_near, z, -1)))
-    return jnp.where(is_near, near, jnp.log1p(-jnp.exp(jnp.where(is_near, -1, z))))
+    near = jnp.log(-expm1(jnp.where(is_near, z, -1)))
+    return jnp.where(is_near, near, log1p(-jnp.exp(jnp.where(is_near, -1, z))))

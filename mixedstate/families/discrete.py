@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from mixedstate.arrays import AnyArray, Components, Numeric, namespace
+from mixedstate.elementary import expm1
 from mixedstate.errors import ModelError
 from mixedstate.families.base import (
     AbstractFamily,
@@ -108,7 +109,7 @@ class ZeroTruncated(AbstractFamily):
         is_rare = (whole - zero < _RARE) & (two - one < math.log(_RARE))
         from_first_two = one + jnp.exp(jnp.where(is_rare, two - one, 0))
         log_chance_of_zero = jnp.where(is_rare, -1, zero - whole)
-        from_whole = whole + jnp.log(-jnp.expm1(log_chance_of_zero))
+        from_whole = whole + jnp.log(-expm1(log_chance_of_zero))
         return jnp.where(is_rare, from_first_two, from_whole)
 
     def _log_weight(self, count: int, theta: Components, dtype: DTypeLike) -> PerSite:

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mixedstate.arrays import Components, Numeric, as_float
+from mixedstate.elementary import log1p
 from mixedstate.families.base import (
     NON_POSITIVE,
     AbstractContinuous,
@@ -104,7 +105,7 @@ def gamma_variate(noise: Noise, shape: Numeric) -> Float[Array, "*sites"]:
         w = stream.normal() * lax.rsqrt(9 * d)
         # The log acceptance ratio is z²/2 + d·(1 − v + log v) for v = (1 + w)³. Its
         # z²/2 is cancelled by hand, so that large shapes keep their digits.
-        log_ratio = 3 * d * (jnp.log1p(w) - w * (1 - w * (1 / 2 - w / 3)))
+        log_ratio = 3 * d * (log1p(w) - w * (1 - w * (1 / 2 - w / 3)))
         accepted = jnp.log(stream.uniform()) < log_ratio
         proposal = jnp.where(accepted, d * (1 + w) ** 3, 0)
         draws = jnp.where(state.draws > 0, state.draws, proposal)

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from mixedstate.arrays import Components
+from mixedstate.elementary import expm1, log1p
 from mixedstate.errors import ModelError
 from mixedstate.families.base import (
     REAL_LINE,
@@ -66,7 +67,7 @@ class TruncatedExponential(AbstractContinuous):
         y = rate * self.upper
         # Invert the distribution function on (0, 1), and mirror it if λ is negative.
         decay = jnp.maximum(jnp.abs(y), _SMALLEST_RATE)
-        share = -jnp.log1p(noise.uniform() * jnp.expm1(-decay)) / decay
+        share = -log1p(noise.uniform() * expm1(-decay)) / decay
         return self.inside(self.upper * jnp.where(y > 0, share, 1 - share))
 
     def couplings(self) -> dict[StatisticPair, Interval]:

@@ -1,6 +1,7 @@
 """Draws of counts, written to fuse with a sampler's arithmetic."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mixedstate.arrays import Numeric
+from mixedstate.elementary import expm1, log1p
 from mixedstate.noise import Noise
 
 Draws = Float[Array, "*sites"]
@@ -18,6 +20,8 @@ Draws = Float[Array, "*sites"]
 # chance of a larger one is under 10⁻⁸.
 _SMALL_MEAN = 10.0
 _STEPS = 33
+# A tail whose chance has a bound below this is finer than a uniform draw in float32.
+_LOG_NEGLIGIBLE = math.log(1e-7)
 # A round of rejection accepts over three draws in four.
 _MAX_ROUNDS = 32
 
@@ -40,7 +44,7 @@ def binomial_variate(
     rare = -jnp.abs(theta)
     if most <= _STEPS:
         odds = jnp.exp(rare)
-        none = jnp.exp(-counts * jnp.log1p(odds))
+        none = jnp.exp(-counts * log1p(odds))
         draws = _by_inversion(noise, none, counts * odds, -odds, most)
     else:
         chance = jax.nn.sigmoid(rare)
@@ -51,31 +55,74 @@ def binomial_variate(
     return jnp.where(theta > 0, counts - draws, draws) + 0 * theta
 
 
+def negative_binomial_variate(
+    noise: Noise,
+    size: float,
+    log_ratio: Numeric,
+    least: int,
+    of_least: Array,
+    otherwise: Callable[[Noise], Draws],
+) -> Draws:
+    """A draw in which P(k + 1) = P(k)·ratio·(size + k) / (k + 1), from `least` up.
+
+    Args:
+        noise: The random numbers.
+        size: The family's own.
+        log_ratio: Its natural parameter.
+        least: The lowest count.
+        of_least: The chance of that count.
+        otherwise: A sampler for the sites whose tail is too long to invert. It runs
+            only if there are any.
+    """
+    ratio = jnp.exp(jnp.asarray(log_ratio, noise.dtype))
+    start = of_least.astype(noise.dtype)
+    draws = least + _by_inversion(noise, start, size * ratio, ratio, _STEPS, least)
+    # Chernoff's bound on the log chance of `beyond` or more, which holds past the mean.
+    beyond = least + _STEPS
+    log_chance_of_zero = size * jnp.log(1 - ratio)
+    log_tail = beyond * jnp.log(ratio * (1 + size / beyond)) + log_chance_of_zero
+    log_tail += size * math.log(1 + beyond / size)
+    is_short = (ratio * (size + beyond) < beyond) & (log_tail < _LOG_NEGLIGIBLE)
+    draws = jnp.where(is_short, draws, -1)
+    spare = noise.split()
+    completed: Draws = lax.cond(
+        draws.min() < 0,
+        lambda: jnp.where(draws < 0, otherwise(spare), draws),
+        lambda: draws,
+    )
+    return completed
+
+
 def first_arrival(noise: Noise, mean: Numeric) -> Draws:
     """The first time of a Poisson process on (0, 1) with this mean, given one arrival.
 
     What arrives later is free, which makes a draw above zero as cheap as any other.
     """
     rate = jnp.maximum(jnp.asarray(mean, noise.dtype), 1e-30)
-    arrival = -jnp.log1p(noise.uniform() * jnp.expm1(-rate)) / rate
+    arrival = -log1p(noise.uniform() * expm1(-rate)) / rate
     return jnp.minimum(arrival, 1 - 1e-6)
 
 
 def logarithmic_variate(noise: Noise, log_complement: Numeric) -> Draws:
     """A draw with P(k) ∝ pᵏ / k for k ≥ 1, given log(1 − p) (Kemp 1981)."""
-    ratio = -jnp.expm1(noise.uniform() * jnp.asarray(log_complement, noise.dtype))
+    ratio = -expm1(noise.uniform() * jnp.asarray(log_complement, noise.dtype))
     return jnp.floor(1 + jnp.log(noise.uniform()) / jnp.log(ratio))
 
 
 def _by_inversion(
-    noise: Noise, of_zero: Array, first: Array, slope: Numeric, steps: int
+    noise: Noise,
+    of_least: Array,
+    first: Array,
+    slope: Numeric,
+    steps: int,
+    least: int = 0,
 ) -> Draws:
-    """A draw from a law in which P(k + 1) = P(k)·(first + slope·k) / (k + 1)."""
+    """A draw of k − `least`, where P(k + 1) = P(k)·(first + slope·k) / (k + 1)."""
     # Rounding leaves the sum of the chances up to this far short of one.
     remaining = noise.uniform() * (1 - 4 * float(np.finfo(noise.dtype).eps))
-    chance = of_zero
+    chance = of_least
     draws = jnp.zeros_like(remaining)
-    for k in range(steps):
+    for k in range(least, least + steps):
         remaining -= chance
         draws += (remaining > 0).astype(draws.dtype)
         chance *= (first + slope * k) * (1 / (k + 1))
