@@ -8,8 +8,10 @@ As a script, it fits the first pairs of frames of a video:
 import itertools
 import sys
 
+import av
+import cv2
 import numpy as np
-from scipy import ndimage, optimize, special
+from scipy import optimize
 
 STEPS = ((0, 1), (1, 0), (1, 1), (1, -1))
 # The parameters are a and the four d, then c and the four h, then b.
@@ -21,7 +23,7 @@ def regressors(field):
     """A row of ones, and each site's sum over its two neighbours along each step."""
     rows, cols = field.shape
     padded = np.pad(field, 1)
-    design = [np.ones(field.size)]
+    design = [np.ones(field.size, field.dtype)]
     for i, j in STEPS:
         ahead = padded[1 + i : 1 + i + rows, 1 + j : 1 + j + cols]
         behind = padded[1 - i : 1 - i + rows, 1 - j : 1 - j + cols]
@@ -29,10 +31,13 @@ def regressors(field):
     return np.stack(design)
 
 
-def fit(field):
-    """The estimate by L-BFGS-B with analytic gradients, without standard errors."""
-    field = np.asarray(field, float)
-    moving = (field != 0).astype(float)
+def fit(field, start=None):
+    """The estimate by L-BFGS-B with analytic gradients, without standard errors.
+
+    Sites are evaluated in float32.
+    """
+    field = np.asarray(field, np.float32)
+    moving = (field != 0).astype(np.float32)
     counts = regressors(moving)
     sums = regressors(field)
     x = field.ravel()
@@ -40,22 +45,26 @@ def fit(field):
     observed = np.concatenate([counts @ moving.ravel(), sums @ x, [-sum_of_squares]])
 
     def loss_and_gradient(params):
-        b = params[10]
-        linear = params[5:10] @ sums
+        single = params.astype(np.float32)
+        b = single[10]
+        linear = single[5:10] @ sums
         mean = linear / (2 * b)
-        logit = params[:5] @ counts + 0.5 * linear * mean + 0.5 * np.log(np.pi / b)
-        loss = np.logaddexp(0, logit).sum() - params @ observed
+        logit = single[:5] @ counts + 0.5 * linear * mean + 0.5 * np.log(np.pi / b)
+        # NumPy vectorises exp and log, but neither logaddexp nor SciPy's expit.
+        softplus = np.maximum(logit, 0) + np.log(1 + np.exp(-np.abs(logit)))
+        loss = softplus.sum(dtype=float) - params @ observed
 
         # The gradient is the expected statistics less the observed ones.
-        p_moving = special.expit(logit)
+        p_moving = np.exp(logit - softplus)
         expected_squares = p_moving @ (mean * mean + 0.5 / b)
         expected = np.concatenate(
             [counts @ p_moving, sums @ (p_moving * mean), [-expected_squares]]
         )
-        return loss / x.size, (expected - observed) / x.size
+        return loss / x.size, (expected - observed).astype(float) / x.size
 
-    start = np.zeros(11)
-    start[10] = moving.sum() / (2 * sum_of_squares)
+    if start is None:
+        start = np.zeros(11)
+        start[10] = moving.sum() / (2 * sum_of_squares)
     result = optimize.minimize(
         loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=BOUNDS
     )
@@ -63,13 +72,13 @@ def fit(field):
 
 
 def window_sums(image):
-    return ndimage.convolve(image, np.ones((3, 3)))
+    return cv2.boxFilter(image, -1, (3, 3), normalize=False)
 
 
 def normal_flow(first, second):
     """The motion along the gradient, pooled over 3×3 windows, and zero if slight."""
-    first = first.astype(float)
-    second = second.astype(float)
+    first = first.astype(np.float32)
+    second = second.astype(np.float32)
     change = second - first
     down, right = np.gradient((first + second) / 2)
     squared_gradient = down**2 + right**2
@@ -81,12 +90,12 @@ def normal_flow(first, second):
 
 
 def fit_pairs(path, n_pairs):
-    import av
-
     decoded = av.open(path).decode(video=0)
     frames = (frame.to_ndarray(format="gray") for frame in decoded)
+    estimate = None
     for first, second in itertools.islice(itertools.pairwise(frames), n_pairs):
-        print(fit(normal_flow(first, second)).tolist())
+        estimate = fit(normal_flow(first, second), start=estimate)
+        print(estimate.tolist())
 
 
 if __name__ == "__main__":

@@ -6,12 +6,14 @@ from scipy import ndimage
 from sklearn.cluster import KMeans
 from sklearn.mixture import GaussianMixture
 
+# Made once, it keeps its buffers from one pair to the next.
+DIS = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+
 
 def dis_flow(pair):
     """OpenCV's dense inverse search flow, of shape (rows, cols, 2)."""
     first, second = map(np.ascontiguousarray, pair)
-    method = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    return method.calc(first, second, None)
+    return DIS.calc(first, second, None)
 
 
 def horn_schunck(pair, smoothness=15.0, iterations=200):
@@ -37,15 +39,21 @@ def mixture_labels(flow, count):
 
 
 def flow_kmeans(pair, count):
-    """Label a pair by k-means on its blurred flow, change and normal speed."""
+    """Label a pair by k-means on its blurred flow, change and normal speed.
+
+    The centres are fitted to every fourth row and column.
+    """
     first, second = pair.astype(np.float32)
     change = np.abs(second - first)
     slope = np.hypot(*np.gradient(first))
     normal_speed = change / (slope + 2)
     channels = [dis_flow(pair), np.log1p(change), np.log(normal_speed + 0.02)]
-    features = cv2.GaussianBlur(np.dstack(channels), (0, 0), 4).reshape(-1, 4)
-    standardised = (features - features.mean(axis=0)) / (features.std(axis=0) + 1e-9)
-    labels = KMeans(count, random_state=0).fit_predict(standardised)
+    features = cv2.GaussianBlur(np.dstack(channels), (0, 0), 4)
+    sample = features[::4, ::4].reshape(-1, 4)
+    # K-means does not depend on the origin, so scaling is enough.
+    scales = 1 / (sample.std(axis=0) + 1e-9)
+    clusters = KMeans(count, random_state=0).fit(sample * scales)
+    labels = clusters.predict(features.reshape(-1, 4) * scales)
     return labels.reshape(first.shape)
 
 

@@ -134,6 +134,7 @@ class _Walk:
         total = jnp.zeros(())
         for term in model.terms:
             difference = (of_data[term.name] - of_simulated[term.name]).sum(axis=0)
+            assert term.value is not None
             total += jnp.sum(jnp.where(difference == 0, 0, term.value * difference))
         return total
 

@@ -4,7 +4,7 @@ import abc
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -85,7 +85,7 @@ class AbstractChains(eqx.Module):
             `average`, their mean over the draws takes their place.
         """
         chains, observations = _record(self, seed, burn, thin, draws, observe, average)
-        return chains, observations
+        return cast(Chains, chains), observations
 
 
 @functools.partial(jit_wide, static_argnames=("draws", "observe", "average"))

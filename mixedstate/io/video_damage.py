@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import av
 from av.container import InputContainer
@@ -10,7 +10,11 @@ from av.container import InputContainer
 from mixedstate.errors import DataError
 from mixedstate.io.files import PathLike
 
-Packet: TypeAlias = av.Packet  # type: ignore[type-arg]
+if TYPE_CHECKING:
+    Packet = av.Packet[Any]
+else:
+    # It is generic only in the stubs of some of PyAV's versions.
+    Packet = av.Packet
 
 # These state no length and may be cut anywhere, so a damaged end is normal in them.
 _OPEN_ENDED_FORMATS = ("mpeg", "mpegts", "mpegvideo")
