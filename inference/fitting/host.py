@@ -217,6 +217,9 @@ def solve(
         if isinstance(loss, TiledLoss) and isinstance(loss.source, Parts):
             parts = loss.source
             pilots = SCHEDULE.pilot_strides(parts.n_tiles, parts.least_stride)
+        if np.isfinite(template.given).all():
+            # The smaller samples would only lead away from a good start.
+            pilots = pilots[-1:]
         stages = Stages.of(pilots, settings, template.tolerance)
         start = estimator.start(template.given)
         problem = estimator.problem(_reporting(loss.evaluate))

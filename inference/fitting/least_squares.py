@@ -93,16 +93,19 @@ class LeastSquares:
         therefore matched at a site whose regressors are all zero, which is exact for
         independent sites. `fit` matches it on average over the sites.
         """
+        regression = self.regression(model, moments)
+        return model.holding(regression.values(roles_of(model)))
+
+    def regression(self, model: AutoModel, moments: Moments) -> Regression:
+        """The same estimate as `solve`, as regression coefficients and a variance."""
         roles = roles_of(model)
         if moments.products.shape[-1] != 1 + len(roles.mean):
             raise DataError(
                 f"these moments are of {moments.products.shape[-1]} variables, but "
                 f"this model's are of {1 + len(roles.mean)}"
             )
-        return model.holding(self._regression(roles, moments).values(roles))
 
-    def _regression(self, roles: Roles, moments: Moments) -> Regression:
-        """Solve the normal equations, in float64 unless the moments are JAX's."""
+        # The normal equations are solved in float64, unless the moments are JAX's.
         products = moments.products
         xp = namespace(products)
         if xp is np:
@@ -179,7 +182,7 @@ class LeastSquares:
         if not _is_determined(roles, moments):
             return None
 
-        regression = self._regression(roles, moments)
+        regression = self.regression(model, moments)
         estimates = regression.values(roles)
         log_odds = None
         if roles.atom is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mixedstate.arrays import AnyArray, Numeric, is_traced, namespace
+from mixedstate.arrays import AnyArray, Numeric, is_traced
 from mixedstate.errors import ModelError
 from mixedstate.families.mixed_gaussian import MixedGaussianLaw
 from mixedstate.inference.fitting.regressors import (
@@ -26,7 +26,6 @@ class Role(NamedTuple):
     """A free term whose value, times `factor`, is one natural parameter."""
 
     name: str
-    position: int
     factor: float = 1.0
 
 
@@ -55,15 +54,15 @@ def roles_of(model: AutoModel) -> Roles:
 
     slopes: dict[str, Role | None] = {r.name: None for r in layout.regressors}
     constants: dict[str, Role] = {}
-    for position, term in enumerate(model.terms):
+    for term in model.terms:
         if term.fixed:
             if is_traced(term.value) or np.any(term.value != 0):
                 raise _refusal(f"term {term.name!r} is fixed at a value other than 0")
         elif term.name in slopes and statistics_in(term) == {layout.value}:
-            slopes[term.name] = Role(term.name, position)
+            slopes[term.name] = Role(term.name)
         elif _is_constant(term) and term.statistics[0][0] not in constants:
             ((statistic, factor),) = term.statistics
-            constants[str(statistic)] = Role(term.name, position, factor)
+            constants[str(statistic)] = Role(term.name, factor)
         else:
             raise _refusal(
                 f"term {term.name!r} is not a coefficient of the regression of "
@@ -102,29 +101,6 @@ class Regression(NamedTuple):
     coefficients: Float[AnyArray, "*batch regressors"]
     variance: Numeric
     atom_share: Numeric
-
-    @classmethod
-    def of(cls, fitted: AutoModel, template: AutoModel | None = None) -> "Regression":
-        """The regression that a fitted model defines. Batch axes are kept.
-
-        Giving the `template` from which it was fitted saves reading its terms again.
-        """
-        roles = roles_of(fitted if template is None else template)
-        terms = fitted.terms
-
-        def natural(role: Role) -> Any:
-            return scaled(terms[role.position].value, role.factor)
-
-        half_precision = natural(roles.square)
-        variance = 0.5 / half_precision
-        linear = [natural(role) if role else 0 * variance for role in roles.mean]
-        first_axis = namespace(variance).asarray(linear)
-        last_axis = first_axis.transpose(*range(1, first_axis.ndim), 0)
-        coefficients = last_axis * variance[..., None]
-        if roles.atom is None:
-            return cls(coefficients, variance, 0.0)
-        theta = (natural(roles.atom), half_precision, linear[0])
-        return cls(coefficients, variance, MixedGaussianLaw.from_natural(theta).rho)
 
     def values(self, roles: Roles) -> dict[str, Any]:
         """The value of each free term, by name."""

@@ -12,8 +12,6 @@ from mixedstate.arrays import Host
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference.fitting.least_squares import LeastSquares
 from mixedstate.inference.fitting.moments import Moments
-from mixedstate.inference.fitting.site_regression import Regression
-from mixedstate.model import AutoModel
 from mixedstate.models.motion_texture.channels import Channel
 from mixedstate.models.motion_texture.evidence import Evidence
 from mixedstate.models.motion_texture.pixel_classes import PixelClasses
@@ -39,19 +37,10 @@ class CellClasses:
     identities: Int[Host, " classes"] | None = None
 
     @functools.cached_property
-    def models(self) -> dict[Channel, AutoModel]:
-        """Each channel's fitted model, whose values have an axis of classes."""
-        models = {}
-        for channel, moments in self.moments.items():
-            engine = LeastSquares(self.settings.shrinkage, channel.variance_floor)
-            models[channel] = engine.solve(channel.model, moments)
-        return models
-
-    @functools.cached_property
     def _costs(self) -> dict[Channel, "_Cost"]:
         return {
-            channel: _Cost.of(channel, model, self.settings)
-            for channel, model in self.models.items()
+            channel: _Cost.of(channel, moments, self.settings)
+            for channel, moments in self.moments.items()
         }
 
     def refitted(
@@ -146,10 +135,11 @@ class _Cost(NamedTuple):
 
     @classmethod
     def of(
-        cls, channel: Channel, fitted: AutoModel, settings: SegmentationSettings
+        cls, channel: Channel, moments: Moments, settings: SegmentationSettings
     ) -> "_Cost":
-        """The cost under a channel's fitted model."""
-        regression = Regression.of(fitted, channel.model)
+        """The cost under the channel's model, fitted to each class's moments."""
+        engine = LeastSquares(settings.shrinkage, channel.variance_floor)
+        regression = engine.regression(channel.model, moments)
         variance = np.asarray(regression.variance)
         # R = rᵀ M r, for a class's residual vector r and a cell's moments M.
         residual = np.ones((len(variance), 1 + regression.coefficients.shape[1]))
@@ -159,7 +149,7 @@ class _Cost(NamedTuple):
 
         per_site = np.zeros((len(variance), 2), np.float32)
         per_site[:, 0] = np.log(variance) / 2
-        if isinstance(fitted.family, MixedState):
+        if isinstance(channel.model.family, MixedState):
             least = settings.least_share
             zeros = np.clip(regression.atom_share, least, 1 - least)
             per_site[:, 0] -= settings.atom_weight * np.log1p(-zeros)

@@ -28,6 +28,7 @@ from mixedstate.models.motion_texture.readings import Reading
 from mixedstate.models.motion_texture.settings import ChangeSettings
 from mixedstate.models.video.framing import checked_mask
 from mixedstate.models.video.pairs import Pair, pairs_of
+from mixedstate.threads import one_blas_thread
 
 # For the published preset: the penalty that keeps the fit to one pair finite, and the
 # divergence that simulation noise alone gives.
@@ -105,6 +106,7 @@ class Detector:
         )
         return descriptors.describe_model(fitted.model, self._seed)
 
+    @one_blas_thread()
     def update(self, pair: Pair, region: Data | None = None) -> list[Reading]:
         """Take in a pair, or the part of it where `region` is true."""
         settings = self._settings

@@ -12,7 +12,6 @@ from mixedstate.errors import DataError
 from mixedstate.families.mixed import MixedState
 from mixedstate.inference.fitting.least_squares import LeastSquares
 from mixedstate.inference.fitting.moments import Moments
-from mixedstate.inference.fitting.site_regression import Regression
 from mixedstate.model import AutoModel
 from mixedstate.models.motion_texture.channels import DESCRIPTORS, Channel
 from mixedstate.models.motion_texture.model import MotionTexture
@@ -56,8 +55,7 @@ def describe(
     features = []
     for channel, scales in zip(DESCRIPTORS, zip(*by_scale)):
         moments = _with_totals(scales)
-        fitted = _ENGINE.solve(channel.model, moments)
-        features.append(_features(channel, fitted, moments))
+        features.append(_features(channel, moments))
     rows_by_scale = np.concatenate(features, axis=-1)
     return np.concatenate(list(rows_by_scale), axis=-1)
 
@@ -92,9 +90,9 @@ def _with_totals(scales: Sequence[Moments]) -> Moments:
 
 
 def _features(
-    channel: Channel, fitted: AutoModel, moments: Moments
+    channel: Channel, moments: Moments
 ) -> Float[Host, "scales regions features"]:
-    """The figures that describe a fitted model, each scaled to be of order one.
+    """The figures that describe a fit to the moments, each scaled to be of order one.
 
     They are the mean and the log spread of the values; for a model with couplings, the
     log share of the variance that they leave, their regression coefficients and
@@ -109,7 +107,7 @@ def _features(
         mean = np.abs(mean)
     features = [mean, np.log(variance) / 2]
 
-    regression = Regression.of(fitted, channel.model)
+    regression = _ENGINE.regression(channel.model, moments)
     couplings = regression.coefficients[..., 1:]
     if couplings.size:
         unexplained = np.asarray(regression.variance)[..., None] / variance
@@ -117,7 +115,7 @@ def _features(
         correlations = covariances[..., 2:] / (2 * variance)
         correlations = correlations.clip(-_LARGEST_CORRELATION, _LARGEST_CORRELATION)
         features += [np.log(unexplained) / 4, couplings, np.arctanh(correlations)]
-    if isinstance(fitted.family, MixedState):
+    if isinstance(channel.model.family, MixedState):
         zeros = 1 - moments.off_atoms / np.maximum(moments.sites, 1)
         features.append(2 * zeros[..., None])
     return np.concatenate(features, axis=-1)

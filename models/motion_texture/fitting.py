@@ -1,7 +1,9 @@
 """Fitting the motion-texture model to a clip."""
 
+import collections
 import functools
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +15,11 @@ from mixedstate.inference.fitting.fit import Stream, fit
 from mixedstate.inference.fitting.parts import EvenSample
 from mixedstate.inference.fitting.result import Fit
 from mixedstate.io.frames import Frames, FrameSource, read_frames
+from mixedstate.model import AutoModel
 from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
 from mixedstate.models.video.framing import scene_of
-from mixedstate.models.video.pairs import pairs_of
+from mixedstate.models.video.pairs import Pair, pairs_of
 from mixedstate.threads import prefetched
 
 _NOTHING_MOVES = (
@@ -104,20 +107,44 @@ def fit_pairs(
     measurement: Measurement | None = None,
     stabilise: bool = True,
 ) -> Iterator[PairFit]:
-    """A model for each pair in turn, started from the one before."""
+    """A model for each pair in turn.
+
+    Two pairs are fitted at a time, each from the model of the pair two before it. One
+    can then sum over its sites while the other is in Python.
+    """
     clip, region = scene_of(read_frames(frames), mask, stabilise)
-    pairs = pairs_of(clip, stabilise=stabilise)
     measure = measurement or Measurement()
-    start = MotionTexture()
+    recent = collections.deque[Future[_Progress]](maxlen=2)
     moved = False
-    for pair, flow in prefetched((pair, measure(pair)) for pair in pairs):
-        if pair.repeated or not (flow if region is None else flow[region]).any():
-            yield PairFit(pair.frame, pair.time, None)
-            continue
-        result = fit(start, flow, mask=region)
-        if not result.undetermined:
-            start = result.model
-        moved = True
-        yield PairFit(pair.frame, pair.time, result)
+    with ThreadPoolExecutor(recent.maxlen) as pool:
+
+        def begin(pair: Pair) -> Future[_Progress]:
+            earlier = recent[0] if recent else None
+            recent.append(pool.submit(_fit_pair, pair, measure(pair), region, earlier))
+            return recent[-1]
+
+        for future in prefetched(map(begin, pairs_of(clip, stabilise=stabilise))):
+            result = future.result().result
+            moved |= result.fit is not None
+            yield result
     if not moved:
         raise DataError(_NOTHING_MOVES.format(clip.name))
+
+
+class _Progress(NamedTuple):
+    """A pair's result, and the last model that is a good start for a later pair."""
+
+    result: PairFit
+    start: AutoModel
+
+
+def _fit_pair(
+    pair: Pair, flow: Host, region: Host | None, earlier: Future[_Progress] | None
+) -> _Progress:
+    start = MotionTexture() if earlier is None else earlier.result().start
+    fitted = None
+    if not pair.repeated and (flow if region is None else flow[region]).any():
+        fitted = fit(start, flow, mask=region)
+        if not fitted.undetermined:
+            start = fitted.model
+    return _Progress(PairFit(pair.frame, pair.time, fitted), start)

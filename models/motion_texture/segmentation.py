@@ -21,12 +21,13 @@ from mixedstate.models.motion_texture.examples import Examples
 from mixedstate.models.motion_texture.known import KnownModels
 from mixedstate.models.motion_texture.measurement import MeasuredPair, Measurement
 from mixedstate.models.motion_texture.model import MotionTexture
-from mixedstate.models.motion_texture.observer import Observer
+from mixedstate.models.motion_texture.observer import Observation, Observer
 from mixedstate.models.motion_texture.pixel_classes import lattice_of
 from mixedstate.models.motion_texture.settings import Energy, SegmentationSettings
 from mixedstate.models.video.framing import checked_mask
 from mixedstate.models.video.pairs import Pair, pairs_of
 from mixedstate.table import Table, Tabular
+from mixedstate.threads import prefetched, with_one_blas_thread
 
 STILL = 0.9
 """A region is still background if at least this share of its normal flow is zero."""
@@ -268,10 +269,13 @@ def segment_pairs(
         shares_flow = measurement is not None
         observe = Observer(method, known, template, shares_flow, region)
         search = cells.Search(method, engine, seed)
-        steps = tracking.follow(map(observe, sources), count, search, known, examples)
+        observations: Iterator[Observation] = map(observe, sources)
+        if clip.repeatable:  # a live source is read no further than the answer needs
+            observations = prefetched(observations)
+        steps = tracking.follow(observations, count, search, known, examples)
 
     moved = False
-    for step in steps:
+    for step in with_one_blas_thread(steps):
         moved |= not step.source.pair.repeated
         if region is not None:
             inside = checked_mask(region, step.labels.shape)

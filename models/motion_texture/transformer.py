@@ -18,6 +18,7 @@ from mixedstate.models.motion_texture.measurement import Measurement
 from mixedstate.models.motion_texture.metric import Observed
 from mixedstate.models.video.framing import checked_mask, scene_of
 from mixedstate.models.video.pairs import pairs_of
+from mixedstate.threads import one_blas_thread
 
 
 class Described(NamedTuple):
@@ -104,6 +105,7 @@ class MotionDescriptor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
 
+@one_blas_thread()
 def _observe(frames: Frames, mask: Data | None, stabilise: bool) -> Observed:
     """A clip's mean descriptor, and its covariance over quadrants and over pairs."""
     frames, mask = scene_of(frames, mask, stabilise)

@@ -6,11 +6,13 @@ the inverse of its squared residual, so that rigid parts of the scene outweigh a
 texture.
 """
 
+import dataclasses
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float, Float32
+from jaxtyping import Float, Float32, Shaped
 
 from mixedstate.arrays import Host
 
@@ -35,7 +37,8 @@ _SHORT_STEP = 0.1
 _LANCZOS_LOBES = 3
 
 
-class Registration(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Registration:
     """How the second of two standardised frames lies on the first.
 
     Attributes:
@@ -56,6 +59,16 @@ class Registration(NamedTuple):
     moments: Float[Host, "_ _ 5 5"]
     reduction: int
 
+    @functools.cached_property
+    def ratios(self) -> Float[Host, "rows cols"]:
+        """The share of each block's squared difference that the shift leaves."""
+        return np.asarray((self.residuals + FLOOR) / (self.unshifted + FLOOR))
+
+    @functools.cached_property
+    def lower_quartiles(self) -> Float[Host, " 2"]:
+        """Those of the ratios and of the residuals."""
+        return np.asarray(np.quantile([self.ratios, self.residuals], 0.25, (1, 2)))
+
     def advantage_over(self, shift: Shift, relit: bool) -> float:
         """The mean log ratio of the residuals at a nearby shift to ours."""
         light = (0.0, 0.0) if relit else (self.gain, self.offset)
@@ -64,13 +77,22 @@ class Registration(NamedTuple):
         return float(np.mean(np.log((others + FLOOR) / (self.residuals + FLOOR))))
 
 
-def register(first: Image, second: Image) -> Registration:
-    """Estimate the camera's part in the difference of two standardised frames."""
+def register(
+    first: Shaped[Host, "rows cols"],
+    second: Shaped[Host, "rows cols"],
+    standardise: Callable[[Host], Image] = np.asarray,
+) -> Registration:
+    """Estimate the camera's part in the difference of two frames.
+
+    They are standardised, if they are not yet, only once they are small.
+    """
     reduction = 1
     while first.size > _MOST_PIXELS and min(first.shape) >= 2 * _LEAST_SIDE:
         first = halved(first)
         second = halved(second)
         reduction *= 2
+    first = standardise(first)
+    second = standardise(second)
     levels = [(first, second)]
     while min(levels[-1][0].shape) >= 2 * _LEAST_SIDE:
         levels.append((halved(levels[-1][0]), halved(levels[-1][1])))
@@ -157,9 +179,12 @@ def resampled(image: Image, shift: Shift) -> Image:
     return image
 
 
-def halved(image: Image) -> Image:
+def halved(image: Shaped[Host, "rows cols"]) -> Float[Host, "_ _"]:
     """Every second pixel, after a [1 2 1] blur."""
-    rows = image[:-2:2] + image[2::2] + 2 * image[1:-1:2]
+    dtype = np.result_type(image.dtype, np.float32)
+    rows = np.multiply(image[1:-1:2], 2, dtype=dtype)
+    rows += image[:-2:2]
+    rows += image[2::2]
     both = rows[:, :-2:2] + rows[:, 2::2] + 2 * rows[:, 1:-1:2]
     return np.asarray(both * np.float32(1 / 16))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mixedstate.models.video.camera import FLOOR, Registration, Shift
+from mixedstate.models.video.camera import Registration, Shift
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +60,8 @@ class Stabilisation:
 
     def _rigidity(self, pair: Registration) -> tuple[float, float, float]:
         """Lower quartiles of what the shift leaves, and the share that it spoils."""
-        ratios = (pair.residuals + FLOOR) / (pair.unshifted + FLOOR)
-        spoiled = ratios > 1 / self.rigid_ratio
-        relative, absolute = np.quantile([ratios, pair.residuals], 0.25, axis=(1, 2))
+        relative, absolute = pair.lower_quartiles
+        spoiled = pair.ratios > 1 / self.rigid_ratio
         return float(relative), float(absolute), float(spoiled.mean())
 
     def _jitter_gain(self, pair: Registration, usual: Shift) -> float:
