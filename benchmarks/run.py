@@ -34,6 +34,8 @@ BENCHMARKS = {
         "changes",
         "stability",
         "speed",
+        "busy_machine",
+        "many_clips",
     ],
     "commands": ["per_frame", "start_up", "streaming"],
     "accelerator": ["gibbs", "fit", "propagation", "batched_fits", "latent"],

@@ -1,6 +1,9 @@
 """Segmentation, recognition and change detection on real video."""
 
 import itertools
+import os
+import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -11,6 +14,7 @@ from baselines.vision import flow_kmeans, lbp_top
 from matplotlib.figure import Figure
 from scores import best_overlap, percent_wrong
 from subjects import KEY, ROWS
+from threadpoolctl import threadpool_limits
 from timing import warm
 
 import mixedstate as ms
@@ -248,3 +252,42 @@ def speed(data):
         "flow + k-means": 1e3 * theirs,
         "pairs a second": 1 / ours,
     }
+
+
+def busy_machine():
+    """Seconds to segment a small clip while other processes fill every core."""
+    frames, _ = mt.render_scene()
+    segment = partial(mt.segment, frames)
+    segment()
+    spin = [sys.executable, "-c", "while True: pass"]
+    others = [subprocess.Popen(spin) for _ in range(os.cpu_count())]
+    try:
+        default = warm(segment, 10)
+        with threadpool_limits(1, "blas"):
+            one_thread = warm(segment, 10)
+    finally:
+        for other in others:
+            other.kill()
+    yield {"default": default, "one BLAS thread": one_thread, "×": default / one_thread}
+
+
+def many_clips():
+    """Seconds to train a recogniser on measured clips, and to name 50."""
+    rng = np.random.default_rng(0)
+    example = mt.MotionDescriptor().describe(mt.render("waves", frames=3))
+
+    for count in (50, 500, 5000):
+        classes = np.arange(count) % 10
+        vectors = rng.normal(
+            classes[:, None], size=(count, len(example.observed.vector))
+        )
+        clips = [
+            example._replace(observed=example.observed._replace(vector=vector))
+            for vector in vectors
+        ]
+        train = partial(mt.Recognizer().fit, clips, classes)
+        yield {
+            "clips": count,
+            "train": warm(train),
+            "name 50": warm(partial(train().predict, clips[:50])),
+        }
