@@ -25,6 +25,7 @@ plugins:
             members_order: source
 nav:
   - Quick start: index.md
+  - Which model: models.md
   - Tutorials: [tutorials/define.md, tutorials/verify.md, tutorials/video.md, tutorials/areal.md, tutorials/rain.md]
   - How to: [engines.md, fitting.md, regression.md, realism.md, extending.md, scaling.md]
   - Reference: [theory.md, methods.md, formats.md, commands.md, api.md, benchmarks.md]

@@ -8,7 +8,7 @@ def Rainfall(graph: ms.Lattice | ms.Graph | None = None) -> ms.AutoModel:
 
     Neighbours interact through being wet (`d`), through their amounts (`h`, of either
     sign), and through one's wetness and the other's amount (`e`). Fit radar with
-    `BlockLikelihood`, and simulate it with `atom_share`.
+    `BlockLikelihood`, and draw from the fit with its `simulate`.
 
     Args:
         graph: By default a lattice with 24 neighbours, on which each offset has its
