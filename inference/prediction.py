@@ -183,8 +183,7 @@ def _valid_conditionals(model: AutoModel, x: Array) -> site_laws.Theta:
     if model.graph.mask is None:
         return theta
     exists = jnp.broadcast_to(model.graph.mask, theta[0].shape)
-    typical = model.family.typical()
-    return tuple(jnp.where(exists, own, other) for own, other in zip(theta, typical))
+    return site_laws.harmless_except(exists, model.family, theta)
 
 
 @jax.jit

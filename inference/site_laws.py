@@ -71,6 +71,12 @@ def distribution_function(
     return below, at
 
 
+def harmless_except(where: Array, family: AbstractFamily, theta: Theta) -> Theta:
+    """θ at those sites, and a typical law at the rest, which then give no NaN."""
+    pairs = zip(theta, family.typical())
+    return tuple(jnp.where(where, own, other) for own, other in pairs)
+
+
 def atoms_of(family: AbstractFamily, theta: Theta) -> tuple[PerSite, PerSite]:
     """The probability of any atom, and what the atoms add to the mean."""
     probability = total = jnp.zeros_like(theta[0])

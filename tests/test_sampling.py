@@ -16,6 +16,7 @@ from scipy import ndimage, signal
 
 import mixedstate as ms
 from mixedstate import inference, models, testing
+from mixedstate.testing.strong import state_couplings
 
 pytestmark = pytest.mark.usefixtures("optimised")
 
@@ -107,6 +108,7 @@ def varying(graph):
 
 CUBE = ms.AutoModel(ms.Gaussian(), ms.Lattice.within(1, ndim=3))
 INFLATED_BETA = ms.AutoModel(ms.MixedState(ms.Beta(), (0, 1)), ms.Lattice([1]))
+RAIN = models.Rainfall(ms.Lattice([1]))
 
 
 @pytest.mark.parametrize(
@@ -116,13 +118,17 @@ INFLATED_BETA = ms.AutoModel(ms.MixedState(ms.Beta(), (0, 1)), ms.Lattice([1]))
         (inference.Gibbs(), varying(ms.Lattice([1, -2], periodic=True)), (8,)),
         (inference.Gibbs(), CUBE, (2, 2, 3)),
         (inference.Gibbs(), INFLATED_BETA, None),
-        (inference.Gibbs(relaxation=0.9), models.Rainfall(ms.Lattice([1])), None),
+        (inference.Gibbs(relaxation=0.9), RAIN, None),
         (inference.ParallelTempering(3), varying(ms.Lattice([1])), None),
         (inference.Exact(), varying(ms.Lattice([1])), None),
     ],
     ids=["hub", "odd ring", "3-D", "beta", "over-relaxed", "tempering", "exact"],
 )
 def test_samplers_keep_their_guarantee(engine, model, shape, depth):
+    if depth == 1 and any(model is dear for dear in (INFLATED_BETA, RAIN)):
+        # Left unset, these are also tried with several phases, which takes minutes.
+        couplings = state_couplings(model, [term.name for term in model.terms])
+        model = model.with_params({term.name: 0.5 for term in couplings})
     report = testing.check_engine(engine, model, shape, examples=2 * depth)
     assert report.rows()[0]["result"].startswith("held")
 

@@ -260,9 +260,7 @@ def _averages(
     """A step may leave some sites with no law, and they are then left out."""
     theta = tuple(jnp.moveaxis(points, 2, 0))
     has_law = jnp.isfinite(family.log_normalizer(theta))
-    valid = tuple(
-        jnp.where(has_law, own, other) for own, other in zip(theta, family.typical())
-    )
+    valid = site_laws.harmless_except(has_law, family, theta)
     atom, _ = site_laws.atoms_of(family, valid)
     parts = (atom, site_laws.mean_off_atoms(family, valid))
     return jnp.column_stack([part.mean(axis=1, where=has_law) for part in parts])

@@ -82,7 +82,7 @@ class LatentLikelihood:
         blocks = robust.summed(scores, np.asarray(runs), np.ones(len(runs))).in_blocks()
         scatter = np.asarray(blocks.widening() * blocks.root())
         optimum = optimum._replace(scatter=scatter)
-        n_sites = int(np.isfinite(chosen.of(readings.values)).sum())
+        n_sites = chosen.n_observed(readings.values)
         fitted = fit_of(model, form, optimum, METHOD, n_sites)
         if model.covariates:
             simulated = _simulated_scores(fitted.model, readings, chosen, last, rng)

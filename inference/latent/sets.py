@@ -46,6 +46,11 @@ class Selection(NamedTuple):
         found = values[self.replicates[..., None], self.sites]
         return np.where(self.sites < 0, np.nan, found)
 
+    def n_observed(self, values: Float[Host, "replicates _"]) -> int:
+        """How many observed sites are in any of the sets, which overlap."""
+        numbers = self.replicates[..., None] * values.shape[1] + self.sites
+        return len(np.unique(numbers[np.isfinite(self.of(values))]))
+
     def positions(self, readings: Readings) -> Float[Host, " sets"]:
         """Where each centre lies in the flattened data, in units of a replicate."""
         within = self.sites[..., 0] / readings.values.shape[1]

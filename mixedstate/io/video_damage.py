@@ -158,7 +158,9 @@ class CheckedDecoder:
         stream = self._stream
         is_avi = self._container.format.name == "avi"
         # Other codecs may rightly give no picture for a packet.
-        n_read = self._n_frames if stream.codec.intra_only else self._n_packets
+        n_read = (
+            self._n_frames if stream.codec_context.codec.intra_only else self._n_packets
+        )
         if is_avi and n_read < self._n_indexed:
             raise DataError(
                 f"damaged: only {n_read} of its {self._n_indexed} frames can be read"

@@ -72,7 +72,9 @@ def field(
     else:
         (ids,) = axis_names(x) or (None,)
         draw = functools.partial(Places.of(where, ids, len(values)).draw, ax)
-    colour_bar(ax, draw(np.ma.masked_invalid(values), colours, Normalize(low, high)))
+    key = draw(np.ma.masked_invalid(values), colours, Normalize(low, high))
+    if _continuous(values, atoms).size:
+        colour_bar(ax, key)
 
     # Each atom is a layer of one colour on top, transparent at the other sites.
     for k, atom in enumerate(atoms):
@@ -90,8 +92,12 @@ def _image(
     return image
 
 
+def _continuous(values: Host, atoms: Sequence[float | int]) -> Host:
+    return np.asarray(values[np.isfinite(values) & ~np.isin(values, atoms)])
+
+
 def _colour_limits(values: Host, atoms: Sequence[float | int]) -> tuple[float, float]:
-    continuous = values[np.isfinite(values) & ~np.isin(values, atoms)]
+    continuous = _continuous(values, atoms)
     if continuous.size == 0:
         return 0.0, 1.0
     low, high = np.quantile(continuous, _COLOUR_QUANTILES).tolist()
