@@ -48,10 +48,9 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/pip install -q -e .
 	touch $@
 
-# Most of what this installs is never imported, so compiling it would be wasted.
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --no-compile -e ".[dev]"
+	$(BIN)/pip install -q -e ".[dev]"
 	touch $(VENV)/.base $@
 
 # PGMax's own requirements would replace JAX with an old one.

@@ -16,7 +16,8 @@ WORK = Path(TEMPORARY.name)
 
 def command(*arguments, cache="cache"):
     """Run `mixedstate`, with its compiled code kept in the folder named `cache`."""
-    env = {"XDG_CACHE_HOME": str(WORK / cache)}
+    # An installed copy has its bytecode, so a checkout must be allowed to keep it too.
+    env = {"XDG_CACHE_HOME": str(WORK / cache), "PYTHONDONTWRITEBYTECODE": ""}
     return process("-m", "mixedstate", *arguments, env=env)
 
 

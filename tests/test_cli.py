@@ -177,7 +177,9 @@ def test_arrays_are_frames_or_fields_and_gaps_are_filled(run):
     np.testing.assert_array_equal(filled[known], io.read_field("gaps.csv")[known])
 
 
-def test_video_takes_a_latent_field_that_simulates_and_compares(run):
+def test_video_takes_a_latent_field_that_simulates_and_compares(run, monkeypatch):
+    # A model is as far from itself on a few patches as on many.
+    monkeypatch.setattr("mixedstate.inference.latent.assessment._PATCHES", 20)
     run("fit sea.mp4 --model latent-field -o latent.json --plot latent.png")
     run("simulate latent.json --shape 40x50 -o field.npy")
     share = np.mean(mt.normal_flow("sea.mp4") == 0)

@@ -1,7 +1,9 @@
 """The process around a command: its cache, its messages and its progress."""
 
+import atexit
 import contextlib
 import dataclasses
+import gc
 import glob
 import io
 import os
@@ -40,6 +42,10 @@ def set_up() -> None:
     signal.signal(signal.SIGTERM, _exit_tidily)
     # OpenBLAS's idle threads spin, and our matrices are too small to need them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Importing and tracing make many objects that last. The collector would scan them
+    # again and again, and once more as the process ends.
+    gc.set_threshold(50_000, 20)
+    atexit.register(gc.freeze)
     # A cache that cannot be used only costs time.
     with contextlib.suppress(OSError):
         _set_up_cache()
