@@ -114,7 +114,6 @@ class Planes(AbstractLayout):
     def sweep(self, seed: Words, options: SweepOptions) -> "Planes":
         geometry = self.geometry
         planes = dict(self.planes)
-        has_coordinates = bool(self.family.event_shape)
 
         def take(block: Block) -> Array:
             residue, corner = geometry.locate(block)
@@ -129,7 +128,7 @@ class Planes(AbstractLayout):
             start = (0, *corner, *[0] * (values.ndim - 1 - len(block)))
             planes[residue] = lax.dynamic_update_slice(planes[residue], values, start)
 
-        def draw(colour: int) -> tuple[Array, ...]:
+        def draw(colour: int) -> Array:
             block = geometry.blocks[colour]
             old = take(block)
             numbers = self._site_numbers(block, old.shape, options.placement)
@@ -140,14 +139,11 @@ class Planes(AbstractLayout):
             )
             free = None if self.free is None else self.free[colour]
             noise = Noise(seed, numbers, old.dtype)
-            new = self.redraw(noise, alpha, sums, options, old, free)
-            # XLA would vectorise along the short axis of a vector's coordinates.
-            return jnp.unstack(new, axis=-1) if has_coordinates else (new,)
+            return self.redraw(noise, alpha, sums, options, old, free)
 
         for colour, block in enumerate(geometry.blocks):
             # Fused into the in-place write, the draw would run on one core.
-            parts = materialised(functools.partial(draw, colour), seed[0])
-            new = jnp.stack(parts, axis=-1) if has_coordinates else parts[0]
+            new = materialised(functools.partial(draw, colour), seed[0])
             put(block, new)
             for part, destination in geometry.halo_copies(block):
                 put(destination, new[part])
