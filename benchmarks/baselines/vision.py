@@ -57,6 +57,15 @@ def flow_kmeans(pair, count):
     return labels.reshape(first.shape)
 
 
+def activity_threshold(frames):
+    """Label a clip by Otsu's threshold on its blurred mean of log(1 + |change|)."""
+    changes = np.abs(np.diff(frames.astype(np.float32), axis=0))
+    activity = cv2.GaussianBlur(np.log1p(changes).mean(axis=0), (0, 0), 4)
+    levels = cv2.normalize(activity, None, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
+    _, labels = cv2.threshold(levels, 0, 1, cv2.THRESH_OTSU)
+    return labels
+
+
 def lbp_top(clip):
     """Local binary patterns on three orthogonal planes.
 

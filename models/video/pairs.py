@@ -261,6 +261,7 @@ def _measured_pairs(frames: Frames, stabilise: bool) -> Iterator[_MeasuredPair]:
             interval = end - start
         pair = Pair(first, second, number, frames.numbers.step, start, interval)
         if stabilise and min(first.shape) >= _LEAST_STABILISED_SIDE:
-            pair = pair._replace(camera=register(first, second, pair.scale()))
+            camera = register(first, second, standardise=pair.scale().__call__)
+            pair = pair._replace(camera=camera)
         difference = np.subtract(thinned(second), thinned(first), dtype=np.float64)
         yield _MeasuredPair(pair, float(np.abs(difference).mean()))
