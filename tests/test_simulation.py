@@ -87,18 +87,18 @@ def test_a_true_model_needs_no_taper(key):
 
 def test_a_tapered_fit_matches_the_data_from_a_cold_start(key, tmp_path):
     model = ms.AutoModel(SCORES, ms.Lattice.within(1))
-    data = waves()[:3]
-    engine = inference.MaximumLikelihood(taper=True)
-    fitted = inference.fit(model, data, engine=engine, max_steps=120)
+    fitted = inference.fit(
+        model, waves(), engine=inference.MaximumLikelihood(taper=True), max_steps=120
+    )
     assert "tapered" in fitted.method
     io.save(tmp_path / "fit.json", fitted)
     loaded = io.load(tmp_path / "fit.json")
     target = io.load_target(tmp_path / "fit.json")
 
     x = np.asarray(inference.simulate(key, loaded, SHAPE, target=target, chains=8))
-    assert np.mean(x == 0) == pytest.approx(np.mean(data == 0), abs=0.02)
+    assert np.mean(x == 0) == pytest.approx(np.mean(waves() == 0), abs=0.02)
     assert np.mean((x != 0) & (np.abs(x) < 0.29)) < 0.01
-    found, expected = jax.device_get([loaded.statistics(y) for y in (x, data)])
+    found, expected = jax.device_get([loaded.statistics(y) for y in (x, waves())])
     for name in ("alpha[-x^2]", "alpha[|x|]", "beta[x,x](0,1)", "beta[x,x](1,0)"):
         assert np.mean(found[name]) == pytest.approx(np.mean(expected[name]), rel=0.15)
 
