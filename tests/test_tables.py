@@ -34,6 +34,7 @@ def path(tmp_path):
         ",0,1,2\n0,0,1.5,\n1,2.25,0,10\n",
         "A,B,C,,\n0,1.5,,,\n2.25,0,10,,\n",
         "day,A,B,C\nMon,0,1.5,\nTue,2.25,0,10\n,,,\n,,,\n",
+        "A,B,C,day,note\n0,1.5,,2020-01-01,checked\n2.25,0,10,2020-01-02,\n",
         # R gives its row names no heading.
         '"A"\t"B"\t"C"\n"1"\t0\t1.5\tNA\n"2"\t2.25\t0\t10\n',
     ],
@@ -58,6 +59,7 @@ def test_labels_and_encoding_come_back_as_they_went_in(encoding, path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (b"A,B,C\n0,1,12 mm\n1.5,0,3 mm\n", "'12 mm' is not a number"),
         (b"1,2,5\n3,oops,4\n", "row 2, column 2: 'oops'"),
         (b"1,oops,5\n3,2,4\n", "row 1, column 2: 'oops'"),
         (b"1,2\n3\n", "row 2 has 1 cells"),

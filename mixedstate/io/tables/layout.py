@@ -1,6 +1,7 @@
 """Where the data lies in a table, among its titles, labels and totals."""
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from mixedstate.io.tables.cells import Cells, Row
 
 # A long table has at most this many columns of coordinates.
 _MOST_KEYS = 3
+_WORD_OR_DATE = re.compile(r"[^\W\d]{2}|\d+[-/.]\d\d?[-/.]\d+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +62,9 @@ def find_layout(cells: Cells, lengths: list[int], options: FieldOptions) -> Layo
             )
 
     bottom = top + _filled_length(is_filled[top:].any(axis=1))
+    while len(headings) > 1 and _holds_notes(cells[top:bottom, right - 1]):
+        right -= 1
+        headings = headings[:right]
     left, is_long = _find_left(cells[top:bottom, :right], headings, options)
     if left == 0:
         # With no labels to end, a last row of empty cells is missing data.
@@ -157,6 +162,14 @@ def _holds_names(column: Cells) -> bool:
     names = column.text[column.is_text]
     n_numbers = int(column.is_number.sum())
     return len(set(names)) > n_numbers
+
+
+def _holds_notes(column: Cells) -> bool:
+    """Whether it holds only words or dates, unlike "12 mm", "#REF!" or the flag "M"."""
+    cells = set(column.text[column.is_text])
+    if not cells or column.is_number.any():
+        return False
+    return all(_WORD_OR_DATE.match(cell) for cell in cells)
 
 
 def _find_left(body: Cells, headings: Row, options: FieldOptions) -> tuple[int, bool]:

@@ -111,7 +111,7 @@ class Sheet:
         axes = self._axes()
         rows = []
         for place in np.argwhere(is_absent).tolist():
-            row = [""] * len(self.layout.headings)
+            row = [""] * len(self.rows[self.layout.top])
             for column, own, position in zip(axes, labels, place):
                 row[column] = own[position]
             row[self.layout.right - 1] = dialect.cell(values[tuple(place)])
