@@ -150,9 +150,10 @@ def load_target(path: PathLike) -> Target | None:
 def load_measurement(path: PathLike) -> dict[str, Any] | None:
     """Read the measurement settings that were saved with a model, if any were."""
     with read_document(path, "model", VERSION) as document:
-        if document["measurement"] is None:
-            return None
-        return dict(document["measurement"])
+        measurement = document["measurement"]
+        if not isinstance(measurement, dict | None):
+            raise DataError("its measurement is not a table of settings")
+        return measurement
 
 
 def _describe_family(part: object) -> object:

@@ -48,11 +48,13 @@ def _marginal(description: Mapping[str, Any]) -> Marginal:
 
 
 def _kernel(description: Mapping[str, Any]) -> Kernel:
-    return Kernel(**{**description, "reach": float(description["reach"])})
+    numbers = {name: float(description[name]) for name in ("nugget", "reach")}
+    return Kernel(**{**description, **numbers})
 
 
 def _amplitude(description: Mapping[str, Any]) -> Amplitude:
-    return Amplitude(**{**description, "kernel": _kernel(description["kernel"])})
+    numbers = {name: float(description[name]) for name in ("sigma", "shared", "offset")}
+    return Amplitude(kernel=_kernel(description["kernel"]), **numbers)
 
 
 def _coefficients(description: Mapping[str, Any]) -> dict[str, float]:

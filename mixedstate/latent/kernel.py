@@ -65,10 +65,12 @@ class Kernel(eqx.Module):
     def __check_init__(self) -> None:
         count = len(self.weights)
         shapes = (self.lengths.shape, self.exponents.shape, self.shears.shape)
-        if shapes != ((count, self.ndim), (count,), (count, math.comb(self.ndim, 2))):
+        expected = ((count, self.ndim), (count,), (count, math.comb(self.ndim, 2)))
+        if shapes != expected or self.weights.ndim != 1:
             raise ModelError(
                 f"a kernel of {count} components needs lengths with axes (component, "
-                "axis), an exponent for each, and shears with axes (component, pair)"
+                "axis), a weight and an exponent for each, and shears with axes "
+                "(component, pair)"
             )
         if is_traced(self):
             return
