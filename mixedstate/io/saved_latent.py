@@ -53,7 +53,8 @@ def _kernel(description: Mapping[str, Any]) -> Kernel:
 
 
 def _amplitude(description: Mapping[str, Any]) -> Amplitude:
-    numbers = {name: float(description[name]) for name in ("sigma", "shared", "offset")}
+    names = ("sigma", "shared", "offset")
+    numbers = {name: np.array(float(description[name])) for name in names}
     return Amplitude(kernel=_kernel(description["kernel"]), **numbers)
 
 
