@@ -5,7 +5,7 @@ from itertools import compress
 import footage
 import numpy as np
 import pandas as pd
-from baselines.vision import activity_threshold, flow_kmeans
+from baselines.vision import activity_threshold, flow_kmeans_by_pair
 from scipy import ndimage
 from scores import best_overlap
 
@@ -74,7 +74,7 @@ def scenes(data):
         boxes = [central_box(~mask), central_box(mask)]
         labels = mt.segment(frames, examples=boxes).labels
         row["from boxes"] = np.mean([best_overlap(own, mask) for own in labels])
-        labels = [flow_kmeans(frames[t : t + 2], 2) for t in range(len(frames) - 1)]
+        labels = flow_kmeans_by_pair(frames, 2)
         row["flow + k-means"] = np.mean([best_overlap(own, mask) for own in labels])
         row["threshold"] = best_overlap(activity_threshold(frames), mask)
         yield row

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from baselines.vision import flow_kmeans, lbp_top
+from baselines.vision import flow_kmeans, flow_kmeans_by_pair, lbp_top
 from matplotlib.figure import Figure
 from scores import best_overlap, percent_wrong
 from subjects import KEY, ROWS
@@ -26,11 +26,6 @@ PRESETS = ("default", "published")
 
 def our_labels(frames, count, preset):
     return mt.segment(frames, count, preset=preset).labels
-
-
-def baseline_labels(frames, count):
-    pairs = [frames[t : t + 2] for t in range(len(frames) - 1)]
-    return np.array([flow_kmeans(pair, count) for pair in pairs])
 
 
 def mean_percent_wrong(method, case):
@@ -52,7 +47,7 @@ def segmentation(data):
     methods = {
         "default": partial(our_labels, preset="default"),
         "published": partial(our_labels, preset="published"),
-        "flow + k-means": baseline_labels,
+        "flow + k-means": flow_kmeans_by_pair,
     }
     for method_name, method in methods.items():
         row = {"method": method_name}

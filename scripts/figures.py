@@ -24,7 +24,7 @@ def draw(page):
     for part in PART.finditer(page.read_text(encoding="utf-8")):
         if part["code"]:
             exec(part["code"], namespace)
-        else:
+        elif pyplot.get_fignums():  # otherwise the picture has another source
             pyplot.savefig(page.parent / part["image"], dpi=DOTS_PER_INCH)
             pyplot.close("all")
 

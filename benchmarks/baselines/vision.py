@@ -57,6 +57,12 @@ def flow_kmeans(pair, count):
     return labels.reshape(first.shape)
 
 
+def flow_kmeans_by_pair(frames, count):
+    """Those labels for each pair of a clip."""
+    pairs = [frames[t : t + 2] for t in range(len(frames) - 1)]
+    return np.array([flow_kmeans(pair, count) for pair in pairs])
+
+
 def activity_threshold(frames):
     """Label a clip by Otsu's threshold on its blurred mean of log(1 + |change|)."""
     changes = np.abs(np.diff(frames.astype(np.float32), axis=0))

@@ -55,7 +55,8 @@ def _kernel(description: Mapping[str, Any]) -> Kernel:
 def _amplitude(description: Mapping[str, Any]) -> Amplitude:
     names = ("sigma", "shared", "offset")
     numbers = {name: np.array(float(description[name])) for name in names}
-    return Amplitude(kernel=_kernel(description["kernel"]), **numbers)
+    kernel = _kernel(description["kernel"])
+    return Amplitude(**{**description, **numbers, "kernel": kernel})
 
 
 def _coefficients(description: Mapping[str, Any]) -> dict[str, float]:

@@ -60,8 +60,9 @@ def field(
             "a picture needs a 2-D field, or one value for each site together with "
             f"where=, not shape {values.shape}"
         )
+    continuous = _continuous(values, atoms)
     if limits is None:
-        limits = _colour_limits(values, atoms)
+        limits = _colour_limits(continuous)
     low, high = limits
 
     scale = colormaps[DIVERGING] if low < 0 < high else _SEQUENTIAL
@@ -73,7 +74,7 @@ def field(
         (ids,) = axis_names(x) or (None,)
         draw = functools.partial(Places.of(where, ids, len(values)).draw, ax)
     key = draw(np.ma.masked_invalid(values), colours, Normalize(low, high))
-    if _continuous(values, atoms).size:
+    if continuous.size:
         colour_bar(ax, key)
 
     # Each atom is a layer of one colour on top, transparent at the other sites.
@@ -96,8 +97,7 @@ def _continuous(values: Host, atoms: Sequence[float | int]) -> Host:
     return np.asarray(values[np.isfinite(values) & ~np.isin(values, atoms)])
 
 
-def _colour_limits(values: Host, atoms: Sequence[float | int]) -> tuple[float, float]:
-    continuous = _continuous(values, atoms)
+def _colour_limits(continuous: Host) -> tuple[float, float]:
     if continuous.size == 0:
         return 0.0, 1.0
     low, high = np.quantile(continuous, _COLOUR_QUANTILES).tolist()
@@ -118,7 +118,7 @@ def comparison(
     """Draw a field beside a simulation, on two axes with one colour scale."""
     if axes is None:
         axes = new_axes(2)
-    limits = _colour_limits(as_numbers(data), atoms)
+    limits = _colour_limits(_continuous(as_numbers(data), atoms))
     panels = {"Data": data, "Simulation": simulated}
     for ax, (title, values) in zip(axes, panels.items(), strict=True):
         field(values, ax, atoms=atoms, limits=limits, where=where)
